@@ -1,0 +1,176 @@
+"""The two classes that a vendor subclasses. They translate; the harness judges."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_conformance.adapters.plan import Clip, OptimizerFactory, Plan
+from fsdp_conformance.devices.hooks import DeviceHooks
+from fsdp_conformance.spec.features import BEHAVIOURS, Feature
+
+
+@dataclass(frozen=True)
+class RankContext:
+    rank: int
+    world_size: int
+    local_rank: int
+    device: torch.device
+    backend: str
+
+
+class Sharded:
+    """A sharded model with its optimizer. The defaults suit a PyTorch-style engine.
+
+    Every rank of the plan's mesh calls each method. Only `full_state` is required; a method whose
+    docstring starts with a feature is needed when the adapter claims that feature.
+    """
+
+    def __init__(self, module: nn.Module, optimizer: torch.optim.Optimizer, plan: Plan) -> None:
+        self.module = module
+        self.optimizer = optimizer
+        self.plan = plan
+        self.scaler = None if plan.loss_scale is None else self.make_scaler(plan.loss_scale)
+
+    def microbatch(self, *, last: bool, sync: bool) -> AbstractContextManager[object]:
+        """A context around one forward and backward. `last`: the optimizer steps next."""
+        return nullcontext() if sync else self.no_sync()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def backward(self, loss: Tensor, *, retain_graph: bool = False) -> None:
+        scaled = loss if self.scaler is None else self.scaler.scale(loss)
+        scaled.backward(retain_graph=retain_graph)
+
+    def step(self) -> Tensor | float | None:
+        """Clip if the plan says so, then update. Returns the norm before clipping, if clipping."""
+        if self.scaler is not None:
+            self.scaler.unscale_(self.optimizer)
+        norm = None if self.plan.clip is None else self.clip_grad_norm(self.plan.clip)
+        if self.scaler is None:
+            self.optimizer.step()
+        else:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        return norm
+
+    def zero_grad(self, *, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none=set_to_none)
+
+    def train(self, mode: bool) -> None:
+        self.module.train(mode)
+
+    def full_state(self) -> Mapping[str, Tensor]:
+        """What the unwrapped model's `state_dict()` would be. May be empty on all ranks but the first."""
+        raise NotImplementedError
+
+    def no_sync(self) -> AbstractContextManager[object]:
+        """`NO_SYNC`: a context in which gradients stay local. Or override `microbatch`."""
+        raise NotImplementedError
+
+    def clip_grad_norm(self, clip: Clip) -> Tensor | float:
+        """`CLIPPING`: clip, and return the norm before clipping. Or override `step`."""
+        raise NotImplementedError
+
+    def make_scaler(self, initial_scale: float) -> Any:
+        """`LOSS_SCALING`: an object like `torch.amp.GradScaler`. Or override `backward` and `step`."""
+        return None
+
+    def loss_scale(self) -> float:
+        """`LOSS_SCALING`: the current scale."""
+        assert self.scaler is not None
+        return float(self.scaler.get_scale())
+
+    def full_grads(self) -> Mapping[str, Tensor | None]:
+        """`FULL_GRADS`: whole, reduced gradients by original name; `None` for a parameter without one."""
+        raise NotImplementedError
+
+    def set_requires_grad(self, name: str, requires_grad: bool) -> None:
+        """`REFREEZE`: freeze or unfreeze the parameter with this original name."""
+        self.module.get_parameter(name).requires_grad_(requires_grad)
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """`FORWARD_METHODS`: call one of `plan.forward_methods`."""
+        return getattr(self.module, method)(*args, **kwargs)
+
+    def load_full_state(self, state: Mapping[str, Tensor]) -> None:
+        """`LOAD_STATE`: load, strictly, an unwrapped model's state. Every rank gets it, on the CPU."""
+        raise NotImplementedError
+
+    def local_state(self) -> object:
+        """`LOCAL_STATE`: a copy of this rank's part of the model, which later steps do not change."""
+        raise NotImplementedError
+
+    def load_local_state(self, state: Any) -> None:
+        """`LOCAL_STATE`: load what `local_state` returned on this rank."""
+        raise NotImplementedError
+
+    def full_optimizer_state(self) -> Mapping[str, Any]:
+        """`OPTIMIZER_STATE`: like `optimizer.state_dict()`, with whole tensors keyed by original name.
+
+        May be empty on all ranks but the first.
+        """
+        raise NotImplementedError
+
+    def load_full_optimizer_state(self, state: Mapping[str, Any]) -> None:
+        """`OPTIMIZER_STATE`: load what `full_optimizer_state` returned on the first rank."""
+        raise NotImplementedError
+
+    def save(self, folder: Path) -> None:
+        """`SHARDED_CHECKPOINT`: write model and optimizer into an empty folder that all ranks share."""
+        raise NotImplementedError
+
+    def load(self, folder: Path) -> None:
+        """`SHARDED_CHECKPOINT`: restore model and optimizer from what `save` wrote."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Release what dropping the last reference would not, as the implementation's manual says to."""
+
+
+class Adapter:
+    """Describes one implementation and shards models with it. Each rank process has one instance."""
+
+    #: The name in reports; by default the name that the adapter was loaded by.
+    name: str = ""
+    #: Distributions whose versions reports record. The first is the implementation's own.
+    libraries: tuple[str, ...] = ()
+    features: frozenset[Feature] = BEHAVIOURS
+    #: The low-precision dtypes that `MIXED_PRECISION` covers.
+    dtypes: frozenset[torch.dtype] = frozenset({torch.bfloat16, torch.float16})
+    #: The world sizes that the implementation runs at; `None` for all.
+    world_sizes: frozenset[int] | None = None
+    #: With "sum", the harness divides each loss by the number of data-parallel ranks.
+    reduction: Literal["mean", "sum"] = "mean"
+    #: Start each rank as a new interpreter, for a library that does not survive a fork.
+    spawn: bool = False
+    #: On `sim`, point `torch.cuda` at the simulated device, for a library that knows only CUDA.
+    redirect_cuda: bool = False
+    #: The vendor's own device, if PyTorch's defaults for it are not enough.
+    device_hooks: DeviceHooks | None = None
+    #: `FSDP1_API`, `FSDP2_API`: the modules in which the API's names are looked up, in order.
+    api_modules: tuple[str, ...] = ()
+    #: `FSDP2_API`: the environment variables that turn the implementation's log on.
+    log_switch: Mapping[str, str] = {}
+
+    def versions(self) -> dict[str, str]:
+        return {library: metadata.version(library) for library in self.libraries}
+
+    def preload(self) -> None:
+        """Import the implementation, once, before ranks are forked. Do not touch a device here."""
+
+    def setup(self, context: RankContext) -> None:
+        """Prepare a rank's process. The default process group is ready."""
+
+    def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
+        raise NotImplementedError
+
+    def lightning_strategy(self, plan: Plan) -> Any:
+        """`LIGHTNING`: a strategy for `Trainer` that does what the plan says."""
+        raise NotImplementedError

@@ -1,0 +1,92 @@
+"""What the harness asks of an implementation. An adapter sees only settings whose feature it claims."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Protocol
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Compute in `param` while the master weights keep the model's dtype. `None` changes nothing."""
+
+    param: torch.dtype | None = None
+    #: The dtype in which gradients are reduced and summed; `None` means `param`.
+    reduce: torch.dtype | None = None
+    buffer: torch.dtype | None = None
+    #: The dtype of the model's floating-point outputs.
+    output: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Clip by the norm of all gradients together before each step, like `clip_grad_norm_`."""
+
+    max_norm: float
+    norm_type: float = 2.0
+    error_if_nonfinite: bool = False
+
+
+class Placement(Enum):
+    """Where the model is when the adapter receives it."""
+
+    DEVICE = "device"
+    #: On the CPU. Give the implementation `plan.device` and let it do the move.
+    HOST = "host"
+    #: On the CPU. Name no device if the API allows that; the optimizer factory then moves the model.
+    MOVED_AFTER = "moved_after"
+    #: On the meta device. Materialise it; each module's `reset_parameters()` fills its own tensors.
+    META = "meta"
+
+
+class Wrapping(Enum):
+    """How a user would have named the units. Only an API with several ways needs to look."""
+
+    MANUAL = "manual"
+    POLICY = "policy"
+    #: By size: `units` is what a threshold of `plan.min_unit_numel` parameters gives.
+    SIZE = "size"
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: torch.device
+    #: The data-parallel ranks, with dimensions `("shard",)` or `("replicate", "shard")`.
+    mesh: DeviceMesh
+    #: The submodules that are gathered one at a time, innermost first. The root is a unit as well.
+    units: tuple[nn.Module, ...] = ()
+    wrapping: Wrapping = Wrapping.MANUAL
+    min_unit_numel: int = 0
+    reshard_after_forward: bool = True
+    precision: Precision = Precision()
+    #: Units that depart from `precision`.
+    unit_precision: Mapping[nn.Module, Precision] = field(default_factory=dict)
+    #: Keep parameters, gradients and optimizer state on the CPU between uses.
+    offload: bool = False
+    placement: Placement = Placement.DEVICE
+    #: Only the mesh's first rank holds the right parameters and buffers.
+    broadcast: bool = False
+    clip: Clip | None = None
+    #: The first scale of a dynamic loss scaler that halves on overflow and does not grow within a case.
+    loss_scale: float | None = None
+    #: Methods of the root, besides `forward`, that will be called through `Sharded.call`.
+    forward_methods: tuple[str, ...] = ()
+
+    def precision_of(self, unit: nn.Module) -> Precision:
+        return self.unit_precision.get(unit, self.precision)
+
+
+class OptimizerFactory(Protocol):
+    """Builds the case's optimizer. Call it once, where a user of the implementation would.
+
+    Pass the wrapped module if there is one: the factory first does whatever the case does between
+    wrapping and building the optimizer (a move, a cast, a forward). Named parameters are accepted too.
+    """
+
+    def __call__(
+        self, source: nn.Module | Iterable[tuple[str, nn.Parameter]], /
+    ) -> torch.optim.Optimizer: ...
