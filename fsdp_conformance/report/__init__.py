@@ -1,0 +1,1 @@
+"""One result model, its renderings, expectations files and the gate. Nothing here imports torch."""

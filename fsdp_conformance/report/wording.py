@@ -1,0 +1,91 @@
+"""The phrases that all renderings share, so that they say the same thing."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from fsdp_conformance.report.model import CaseResult, Difference, MemoryChart, RankReport, RunInfo
+from fsdp_conformance.report.text import count
+from fsdp_conformance.spec.verdicts import Verdict
+
+
+@dataclass
+class RankGroup:
+    """Ranks that ended in the same way."""
+
+    title: str
+    traceback: str
+
+
+def implementation_name(run: RunInfo) -> str:
+    return f"{run.implementation} {run.implementation_version}".strip()
+
+
+def run_facts(run: RunInfo) -> dict[str, str]:
+    hardware = " x ".join(filter(None, [str(run.device_count), run.device_name])) if run.device_name else ""
+    nodes = f"on {run.nodes} nodes" if run.nodes > 1 else ""
+    why = "; ".join(filter(None, [f"{hardware} {nodes}".strip(), run.device_reason]))
+    versions = [f"{name} {version}" for name, version in run.versions.items()]
+    return {
+        "implementation": implementation_name(run),
+        "versions": ", ".join([*versions, f"spec {run.spec_version}"]),
+        "device": f"{run.device} ({why})" if why else run.device,
+        "backend": f"{run.backend}, seed {run.seed}" + (", isolated cases" if run.isolated else ""),
+    }
+
+
+def caveats(run: RunInfo) -> list[str]:
+    """What a reader must know before trusting the verdicts of `run`."""
+    notes = []
+    if run.interrupted:
+        notes.append(f"The run ended early: {run.interrupted}")
+    if run.selection:
+        notes.append(f"The run was narrowed: {', '.join(run.selection)}")
+    if run.devices_shared:
+        notes.append(f"Some ranks shared a device, using {run.shared_backend or run.backend}.")
+    if run.cuda_redirected:
+        notes.append(f"torch.cuda was redirected to the {run.device} device.")
+    return notes
+
+
+def describe_difference(difference: Difference) -> str:
+    allowed = f"tolerance {difference.tolerance:.3g}" if difference.tolerance else "must be bit for bit"
+    text = (
+        f"{difference.what} of {difference.tensor} on rank {difference.rank} at step {difference.step}: "
+        f"error {difference.error:.3g}, {allowed}"
+    )
+    return f"{text}; {difference.detail}" if difference.detail else text
+
+
+def describe_bytes(size: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if abs(size) >= scale:
+            return f"{size / scale:.4g} {unit}"
+    return count(round(size), "byte")
+
+
+def describe_peak(chart: MemoryChart) -> str:
+    peak = max(chart.values)
+    index = chart.values.index(peak)
+    where = f" at {chart.labels[index]}" if index < len(chart.labels) else ""
+    return f"peak {describe_bytes(peak)}{where}, bound {describe_bytes(chart.bound)}"
+
+
+def fold_ranks(ranks: list[RankReport]) -> list[RankGroup]:
+    """`ranks` in their order, the root cause first, with identical endings folded into one."""
+    if all(rank.state in ("passed", "skipped") and not rank.traceback for rank in ranks):
+        return []
+    numbers = defaultdict(list)
+    for rank in ranks:
+        numbers[rank.state, rank.traceback].append(rank.rank)
+    groups = []
+    for (state, traceback), members in numbers.items():
+        noun = "rank" if len(members) == 1 else "ranks"
+        groups.append(RankGroup(f"{noun} {', '.join(map(str, sorted(members)))} {state}", traceback))
+    if len(groups) > 1:
+        groups[0].title += " (root cause)"
+    return groups
+
+
+def shows_collectives(case: CaseResult) -> bool:
+    hung = case.verdict is Verdict.TIMEOUT or any(rank.state == "hung" for rank in case.ranks)
+    return hung and any(rank.collectives for rank in case.ranks)
