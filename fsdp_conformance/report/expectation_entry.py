@@ -6,13 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.model import CaseResult, RunInfo
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -90,12 +88,9 @@ class Entry:
             and not (name in self._patterns and any(map(self._patterns[name].match, folded)))
         ]
 
-    def require_reason(self, path: Path) -> None:
-        if self.reason.startswith(REASON_PLACEHOLDER):
-            raise SetupError(
-                f"{path}:{self.line}: this entry's reason is still the placeholder. "
-                "Replace it with why the verdict is expected."
-            )
+    @property
+    def is_unexplained(self) -> bool:
+        return self.reason.startswith(REASON_PLACEHOLDER)
 
     def _fold(self, name: str) -> str:
         # Two case ids may differ only in letter case; clause ids and features never do.

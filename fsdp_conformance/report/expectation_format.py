@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,9 @@ def read_source(path: Path) -> str:
     return read_text(path, "an expectations file", MAX_EXPECTATIONS_BYTES)
 
 
-def parse_document(source: str, path: Path) -> tomlkit.TOMLDocument:
+def _parse_document(source: str, path: Path) -> tomlkit.TOMLDocument:
     try:
-        return tomlkit.parse(_unix_lines(source))
+        return tomlkit.parse(unix_lines(source))
     except (TOMLKitError, RecursionError, ValueError) as error:
         place = f"{path}:{error.line}" if isinstance(error, ParseError) else str(path)
         hint = " Use straight quotes." if re.search(r"=\s*[\u2018\u201c]", source) else ""
@@ -45,21 +46,18 @@ def parse_document(source: str, path: Path) -> tomlkit.TOMLDocument:
 
 
 def parse_entries(source: str, path: Path) -> tuple[Entry, ...]:
-    data = parse_document(source, path).unwrap()
+    data = _parse_document(source, path).unwrap()
     # tomlkit keeps no positions, so places come from the text, with its long strings blanked out.
-    lines = _MULTILINE_STRING.sub(lambda match: "=" + "\n" * match[0].count("\n"), _unix_lines(source))
+    lines = _MULTILINE_STRING.sub(lambda match: "=" + "\n" * match[0].count("\n"), unix_lines(source))
     numbered = list(enumerate(lines.split("\n"), start=1))
     top = _Table(data, path, numbered)
     _check_format(top)
     top.check_keys(("format", "expect"))
     tables = top.get("expect", [])
-    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        raise top.complaint("expect", "each entry must start with [[expect]], in double brackets.")
     starts = [number - 1 for number, line in numbered if _ENTRY_HEADER.match(line)]
-    if len(starts) == len(tables):
-        spans = [numbered[start:end] for start, end in zip(starts, [*starts[1:], None], strict=False)]
-    else:  # written as an inline array
-        spans = [numbered[top.line_of("expect") - 1 :]] * len(tables)
+    if not isinstance(tables, list) or len(tables) != len(starts):
+        raise top.complaint("expect", "each entry must start with the line [[expect]], in double brackets.")
+    spans = [numbered[start:end] for start, end in pairwise([*starts, len(numbered)])]
     return tuple(_entry(_Table(table, path, span)) for table, span in zip(tables, spans, strict=True))
 
 
@@ -68,7 +66,7 @@ def spelling(table: Mapping[str, Any], key: str) -> str:
     return next((name for name in table if name.strip().lower() == key), key)
 
 
-def _unix_lines(source: str) -> str:
+def unix_lines(source: str) -> str:
     return re.sub(r"\r+\n|\r", "\n", source)
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from fsdp_conformance.report.expectation_entry import Entry, Subject, names_in
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.report.expectation_entry import Conditions, Entry, Subject, names_in
 from fsdp_conformance.report.expectation_format import parse_entries, read_source
-from fsdp_conformance.report.model import CaseResult, ClauseInfo, RunInfo
+from fsdp_conformance.report.model import CaseResult, ClauseInfo, Report, RunInfo
 from fsdp_conformance.report.text import one_line
 from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
@@ -50,7 +51,11 @@ def load_expectations(path: str | Path) -> Expectations:
     path = Path(path)
     entries = parse_entries(read_source(path), path)
     for entry in entries:
-        entry.require_reason(path)
+        if entry.is_unexplained:
+            raise SetupError(
+                f"{path}:{entry.line}: this entry's reason is still the placeholder. "
+                "Replace it with why the verdict is expected."
+            )
     return Expectations(path, entries)
 
 
@@ -76,6 +81,19 @@ def objection(
     outcome = "unexpected pass" if case.verdict is Verdict.PASS else f"the verdict is {case.verdict}"
     allowed = " or ".join(entry.verdicts)
     return f"{outcome}, but {expectations.path}:{entry.line} expects {allowed} ({one_line(entry.reason)})"
+
+
+def objected_ids(report: Report) -> set[str]:
+    """The cases that failed the run, by the expectations that `report` recorded; the file may be gone."""
+    clauses = {clause.id: clause for clause in report.clauses}
+    return {case.id for case in report.cases if objection(case, clauses, _recorded(case, report.run))}
+
+
+def _recorded(case: CaseResult, run: RunInfo) -> Expectations | None:
+    if not run.expectations and not case.expected:
+        return None
+    entry = Entry(Subject.CASE, (case.id,), tuple(case.expected), case.expected_reason, Conditions(), line=0)
+    return Expectations(Path(run.expectations), (entry,) if case.expected else ())
 
 
 def _declines_core(case: CaseResult, clauses: Mapping[str, ClauseInfo]) -> bool:

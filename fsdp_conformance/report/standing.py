@@ -45,9 +45,10 @@ def is_known(case: CaseResult) -> bool:
     return case.verdict in case.expected
 
 
-def is_surprise(case: CaseResult) -> bool:
-    """Whether the run's expectations file has an entry for the case that names other verdicts."""
-    return bool(case.expected) and not is_known(case) and case.verdict is not Verdict.NOT_RUN
+def absent_cases(report: Report) -> list[str]:
+    """The ids of the installed cases that have no result."""
+    ran = {case.id for case in report.cases}
+    return [case_id for case_id in report.catalog if case_id not in ran]
 
 
 @dataclass
@@ -115,8 +116,13 @@ class ProfileStanding:
 
     @property
     def detail(self) -> str:
-        left_out = f"; {count(len(self.absent), 'case')} left out" if self.absent else ""
-        return describe_tally(self.cases) + left_out
+        cases, absent = self.cases, self.absent
+        unjudged = sum(not clause.is_judged for clause in self.clauses)
+        if absent:
+            return f"{describe_tally(cases)}; {count(len(absent), 'case')} left out"
+        if unjudged and self.claimed:
+            return f"{describe_tally(cases)}; {count(unjudged, 'clause')} not judged"
+        return describe_tally(cases)
 
 
 def declines(case: CaseResult, profiles: Collection[str]) -> bool:
@@ -127,21 +133,19 @@ def declines(case: CaseResult, profiles: Collection[str]) -> bool:
 
 
 def clause_standings(report: Report) -> list[ClauseStanding]:
-    """The clauses that have a case, run or not, in the order of the spec."""
+    """Every clause with its cases, in the order of the spec."""
     standings = {clause.id: ClauseStanding(clause, [], []) for clause in report.clauses}
     for case in report.cases:
         for name in standings.keys() & case.clauses:
             standings[name].cases.append(case)
-    ran = {case.id for case in report.cases}
-    for case_id, names in report.catalog.items():
-        if case_id not in ran:
-            for name in standings.keys() & names:
-                standings[name].absent.append(case_id)
-    return [standing for standing in standings.values() if standing.cases or standing.absent]
+    for case_id in absent_cases(report):
+        for name in standings.keys() & report.catalog[case_id]:
+            standings[name].absent.append(case_id)
+    return list(standings.values())
 
 
 def profile_standings(report: Report) -> list[ProfileStanding]:
-    """The profiles that have a case: `core`, then the others by name."""
+    """The profiles that have a clause: `core`, then the others by name."""
     grouped = defaultdict(list)
     for standing in clause_standings(report):
         grouped[standing.clause.profile].append(standing)

@@ -2,32 +2,88 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.encoding import case_from_json, report_from_json, run_from_json, to_json
 from fsdp_conformance.report.files import MEBIBYTE, read_text, write_text
+from fsdp_conformance.report.html import render_html
+from fsdp_conformance.report.junit import render_junit
+from fsdp_conformance.report.markdown import render_summary
 from fsdp_conformance.report.model import Report
+from fsdp_conformance.report.validation import find_defect
 
 __all__ = ["case_from_json", "prepare_folder", "read_report", "run_from_json", "to_json", "write_reports"]
 
 REPORT_NAME = "report.json"
 MAX_REPORT_BYTES = 256 * MEBIBYTE
+RENDERINGS: dict[str, Callable[[Report], str]] = {
+    "report.html": render_html,
+    "junit.xml": render_junit,
+    "summary.md": render_summary,
+}
 
 
 def read_report(path: str | Path) -> Report:
-    return report_from_json(json.loads(read_text(Path(path), "a report", MAX_REPORT_BYTES)))
+    """The report in the file `path`, or in the report folder `path`."""
+    path = Path(path)
+    if path.is_dir():
+        path /= REPORT_NAME
+        if not path.exists():
+            raise SetupError(f"{path}: no such file. Was the run killed, or given another --fsdp-report?")
+    data = _parse(read_text(path, "a report", MAX_REPORT_BYTES), path)
+    if defect := find_defect(data):
+        raise SetupError(f"{path}: {defect}")
+    try:
+        return report_from_json(data)
+    except (OverflowError, ValueError) as error:
+        raise SetupError(f"{path}: not a valid report: {error}.") from None
 
 
 def prepare_folder(folder: str | Path) -> None:
+    """Make sure that `folder` can be written, and remove the reports of an earlier run from it.
+
+    Otherwise a run that is killed would leave the old verdicts for the gate to accept.
+    """
     folder = Path(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        (folder / REPORT_NAME).unlink(missing_ok=True)
+        for name in (REPORT_NAME, *RENDERINGS):
+            (folder / name).unlink(missing_ok=True)
     except OSError as error:
-        raise SetupError(f"{folder}: cannot write reports there: {error.strerror}.") from None
+        cause = "it is a file, not a folder" if folder.is_file() else error.strerror
+        raise SetupError(f"{folder}: cannot write reports there: {cause}. Choose another folder.") from None
 
 
 def write_reports(report: Report, folder: str | Path) -> None:
-    write_text(Path(folder) / REPORT_NAME, json.dumps({"schema": report.schema} | to_json(report), indent=1))
+    """Write `report.json` first, since the rest can be made again from it. Each file appears whole."""
+    data = {"schema": report.schema} | to_json(report)
+    write_text(Path(folder) / REPORT_NAME, json.dumps(data, indent=1, allow_nan=False) + "\n")
+    stored = report_from_json(data)
+    for name, render in RENDERINGS.items():
+        write_text(Path(folder) / name, render(stored))
+
+
+def _parse(text: str, path: Path) -> Any:
+    def refuse_constant(name: str) -> None:
+        raise ValueError(f"{name} must be written in quotes")
+
+    try:
+        return json.loads(text, parse_constant=refuse_constant)
+    except json.JSONDecodeError as error:
+        raise SetupError(f"{path}: {_syntax_problem(text.strip(), error)}") from None
+    except (RecursionError, ValueError) as error:
+        raise SetupError(f"{path}: not a valid report: {error}.") from None
+
+
+def _syntax_problem(text: str, error: json.JSONDecodeError) -> str:
+    if not text:
+        return "the file is empty. Run the suites again."
+    if not text.startswith("{"):
+        return "not an fsdp-conformance report: it is not a JSON object. Give the report.json of a run."
+    if not error.doc[error.pos :].strip() or error.msg.startswith("Unterminated") or "}" not in text[-80:]:
+        return f"the report is truncated at line {error.lineno}. Copy it again, or run the suites again."
+    return f"not valid JSON, damaged or truncated at line {error.lineno}, column {error.colno}: {error.msg}."

@@ -34,3 +34,9 @@ def count(number: int, noun: str) -> str:
 def abridge(items: list[str], limit: int) -> list[str]:
     """The first `limit` of `items`, then how many are left."""
     return items if len(items) <= limit else [*items[:limit], f"and {len(items) - limit} more"]
+
+
+def split_code(text: str) -> list[tuple[str, bool]]:
+    """The pieces of `text`, each with whether it stood between backticks."""
+    pieces = re.split(r"(?<!`)`([^`|]+)`(?!`)", text)
+    return [(piece, index % 2 == 1) for index, piece in enumerate(pieces)]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from fsdp_conformance.report.model import CaseResult, Difference, MemoryChart, RankReport, RunInfo
-from fsdp_conformance.report.text import count
+from fsdp_conformance.report.text import count, one_line
 from fsdp_conformance.spec.verdicts import Verdict
 
 
@@ -89,3 +89,20 @@ def fold_ranks(ranks: list[RankReport]) -> list[RankGroup]:
 def shows_collectives(case: CaseResult) -> bool:
     hung = case.verdict is Verdict.TIMEOUT or any(rank.state == "hung" for rank in case.ranks)
     return hung and any(rank.collectives for rank in case.ranks)
+
+
+def rank_output(case: CaseResult) -> str:
+    """What the ranks printed and warned of, each under its number."""
+    parts = []
+    for rank in sorted(case.ranks, key=lambda rank: rank.rank):
+        lines = [rank.output.rstrip(), *(f"warning: {warning}" for warning in rank.warnings)]
+        if text := "\n".join(filter(None, lines)):
+            parts.append(f"--- rank {rank.rank} ---\n{text}")
+    return "\n".join(parts)
+
+
+def gist(case: CaseResult) -> str:
+    """One line on why the verdict of `case` is what it is."""
+    if not case.message and case.difference:
+        return one_line(describe_difference(case.difference))
+    return one_line(case.message)

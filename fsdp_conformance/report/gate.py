@@ -1,0 +1,181 @@
+"""The gate: does a report prove what a CI owner asks for? Nothing is accepted by not having run."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+
+from fsdp_conformance.errors import SetupError, nearest
+from fsdp_conformance.report.expectations import Expectations, objection
+from fsdp_conformance.report.model import CaseResult, Report, RunInfo
+from fsdp_conformance.report.standing import (
+    ClauseStanding,
+    absent_cases,
+    clause_standings,
+    declines,
+    describe_tally,
+)
+from fsdp_conformance.report.text import abridge, count, one_line
+from fsdp_conformance.report.wording import caveats, gist, implementation_name
+from fsdp_conformance.spec.features import CORE, PROFILES
+from fsdp_conformance.spec.verdicts import Verdict
+
+ALL = "all"
+_MAX_ITEMS = 15
+
+
+@dataclass(frozen=True)
+class Demands:
+    profiles: tuple[str, ...] = (CORE,)
+    device: str | None = None
+    backend: str | None = None
+    min_devices: int | None = None
+    expectations: Expectations | None = None
+    allow_shared_devices: bool = False
+    allow_redirected_cuda: bool = False
+
+
+class Kind(Enum):
+    """Why a report is refused. When there are several reasons, the first here sets the exit code."""
+
+    WRONG = "wrong verdicts", 1
+    SETUP = "broken set-up", 2
+    INCOMPLETE = "incomplete", 1
+
+    def __init__(self, label: str, exit_code: int) -> None:
+        self.label = label
+        self.exit_code = exit_code
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    text: str
+    items: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Decision:
+    findings: list[Finding]
+    notes: list[str]
+    conclusion: str
+
+    @property
+    def exit_code(self) -> int:
+        kinds = {finding.kind for finding in self.findings}
+        return next((kind.exit_code for kind in Kind if kind in kinds), 0)
+
+    def lines(self) -> list[str]:
+        lines = []
+        for finding in self.findings:
+            lines.append(f"{finding.kind.label}: {one_line(finding.text, 600)}")
+            lines += [f"  {one_line(item, 500)}" for item in abridge(finding.items, _MAX_ITEMS)]
+        lines += [f"note: {one_line(note, 600)}" for note in self.notes]
+        return [*lines, one_line(self.conclusion, 600)]
+
+
+def decide(report: Report, demands: Demands) -> Decision:
+    profiles = _resolve_profiles(report, demands.profiles)
+    required = [standing for standing in clause_standings(report) if standing.clause.profile in profiles]
+    cases = list({case.id: case for standing in required for case in standing.cases}.values())
+    expectations = demands.expectations.for_run(report.run) if demands.expectations else None
+    findings = [
+        *(Finding(Kind.SETUP, text) for text in _machine_problems(report.run, demands)),
+        *_profile_findings(report, demands.profiles),
+        *_coverage_findings(report, required),
+        *_verdict_findings(report, cases, profiles, expectations),
+    ]
+    subject = f"{implementation_name(report.run)} on {report.run.device} with {report.run.backend}"
+    scope = f"{', '.join(dict.fromkeys(demands.profiles))}: {describe_tally(cases)}"
+    if findings:
+        return Decision(findings, [], f"gate failed: {subject} ({scope})")
+    outcome = "no regression" if expectations else "conformant"
+    notes = caveats(report.run)
+    if others := sum(case.verdict.is_failure for case in report.cases) - _failures(cases):
+        notes.append(f"Outside the requested profiles, {count(others, 'case')} failed.")
+    return Decision([], notes, f"gate passed: {outcome}: {subject} ({scope})")
+
+
+def _failures(cases: list[CaseResult]) -> int:
+    return sum(case.verdict.is_failure for case in cases)
+
+
+def _resolve_profiles(report: Report, requested: tuple[str, ...]) -> set[str]:
+    known = {ALL, *PROFILES, *(clause.profile for clause in report.clauses)}
+    for name in requested:
+        if name not in known:
+            raise SetupError(f"Unknown profile {name!r}. {nearest(name, known)}")
+    profiles = set(requested) - {ALL}
+    return profiles | {CORE, *report.run.features} if ALL in requested else profiles
+
+
+def _machine_problems(run: RunInfo, demands: Demands) -> Iterator[str]:
+    why = f" ({run.device_reason})" if run.device_reason else ""
+    if demands.device and demands.device != run.device:
+        yield f"The run used {run.device}{why}, not {demands.device}."
+    elif run.device_requested not in ("auto", run.device):
+        yield f"The run asked for {run.device_requested} and fell back to {run.device}{why}."
+    if demands.backend and demands.backend != run.backend:
+        yield f"The run used the {run.backend} backend, not {demands.backend}."
+    if demands.min_devices and run.device_count < demands.min_devices:
+        yield f"The run had {count(run.device_count, 'device')}, but {demands.min_devices} are required."
+    # Ranks on the CPU always share it.
+    if run.devices_shared and run.device != "cpu" and not demands.allow_shared_devices:
+        yield "Some ranks shared a device. Use more devices, or pass --allow-shared-devices."
+    if run.cuda_redirected and not demands.allow_redirected_cuda:
+        yield f"torch.cuda was redirected to {run.device}. To accept that, pass --allow-redirected-cuda."
+
+
+def _profile_findings(report: Report, requested: tuple[str, ...]) -> Iterator[Finding]:
+    with_clauses = {clause.profile for clause in report.clauses}
+    for name in dict.fromkeys(CORE if name == ALL else name for name in requested):
+        if name != CORE and name not in report.run.features:
+            yield Finding(Kind.WRONG, f"The adapter does not claim {name}.")
+        elif name not in with_clauses:
+            yield Finding(
+                Kind.INCOMPLETE, f"The report has no clause of {name}, so it proves nothing about it."
+            )
+
+
+def _coverage_findings(report: Report, required: list[ClauseStanding]) -> Iterator[Finding]:
+    run = report.run
+    if run.interrupted:
+        yield Finding(Kind.INCOMPLETE, f"The run ended early: {run.interrupted}")
+    if not report.catalog:
+        yield Finding(Kind.SETUP, "The report does not list the installed cases, so none can be demanded.")
+    named = {name for names in report.catalog.values() for name in names}
+    if undefined := sorted(named - {clause.id for clause in report.clauses}):
+        yield Finding(Kind.SETUP, "The report's cases name clauses that it does not define:", undefined)
+    if absent := list(dict.fromkeys(name for standing in required for name in standing.absent)):
+        cause = f" from a run narrowed by {', '.join(run.selection)}" if run.selection else ""
+        files = Counter(name.partition("::")[0] for name in absent)
+        by_file = [f"{file}: {count(number, 'case')}" for file, number in files.items()]
+        text = f"{count(len(absent), 'required case')} missing{cause}:"
+        yield Finding(Kind.INCOMPLETE, text, absent if len(absent) <= _MAX_ITEMS else by_file)
+    if unjudged := [each.clause.id for each in required if not each.is_judged and not each.absent]:
+        yield Finding(Kind.INCOMPLETE, f"No case judged {count(len(unjudged), 'required clause')}:", unjudged)
+
+
+def _verdict_findings(
+    report: Report, cases: list[CaseResult], profiles: set[str], expectations: Expectations | None
+) -> Iterator[Finding]:
+    clauses = {clause.id: clause for clause in report.clauses}
+    groups: dict[tuple[Kind, str], list[str]] = {}
+    for case in cases:
+        why = gist(case)
+        if case.verdict is Verdict.NOT_RUN:
+            group = Kind.INCOMPLETE, "could not run on this machine"
+        elif case.verdict is Verdict.ERROR:
+            group = Kind.SETUP, "ended in an error of the harness or the adapter"
+        elif declines(case, profiles):
+            group = Kind.WRONG, "came out unsupported, though required"
+        elif complaint := objection(case, clauses, expectations):
+            group = Kind.WRONG, "departed from the expectations" if expectations else "failed"
+            why = complaint if expectations else f"{case.verdict}: {why}"
+        else:
+            continue
+        groups.setdefault(group, []).append(f"{case.id} [{', '.join(case.clauses)}] {why}")
+    for (kind, what), items in groups.items():
+        yield Finding(kind, f"{count(len(items), 'case')} {what}:", items)
+    if expectations and not absent_cases(report) and (stale := expectations.unmatched(report.cases)):
+        yield Finding(Kind.WRONG, "The expectations name cases that do not exist:", stale)
