@@ -1,0 +1,112 @@
+"""The composable face: `fully_shard` changes a module in place."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, NoReturn
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from .config import MixedPrecisionPolicy, OffloadPolicy, UnitConfig
+from .forward import run_forward
+from .initialization import InitFn
+from .module import ShardedModule
+from .topology import Topology, default_mesh
+from .tree import make_unit, unit_of, units_in
+from .unit import Unit
+
+_USER = "unshard()"
+
+
+class FSDPModule(ShardedModule):
+    """The class that `fully_shard` mixes into a module's own."""
+
+    _unsharded_class: type[nn.Module]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # A container builds its slices by calling its own class, and a slice is not a unit.
+        return cls._unsharded_class(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise AssertionError("FSDP does not support deepcopy. Copy the state dict into a new module instead.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The user's forward hooks run inside, so they see the full parameters."""
+        return run_forward(self._fsdp_unit, super().__call__, args, kwargs)
+
+    def unshard(self) -> None:
+        """Gather this unit's parameters, until `reshard()` or the next forward. Collective."""
+        self._fsdp_unit.acquire(_USER)
+        self._fsdp_unit.schedule.finish_gathers()
+
+    def reshard(self) -> None:
+        """Free this unit's full parameters, unless it is running."""
+        self._fsdp_unit.release(_USER)
+        self._fsdp_unit.release_keepers()
+
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        """With `False`, backward adds to each rank's own full gradients and sends none of them."""
+        for unit in self._units(recurse):
+            unit.syncs_gradients = requires_gradient_sync
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        _check_reshard(reshard_after_forward)
+        for unit in self._units(recurse):
+            unit.config.reshard_after_forward = reshard_after_forward
+
+    def _units(self, recurse: bool) -> list[Unit]:
+        return units_in(self) if recurse else [self._fsdp_unit]
+
+
+@cache
+def _sharded_class(cls: type[nn.Module]) -> type[FSDPModule]:
+    return type(f"FSDP{cls.__name__}", (FSDPModule, cls), {"_unsharded_class": cls})
+
+
+def _check_reshard(value: object) -> None:
+    if value is not None and not isinstance(value, bool):
+        raise ValueError(f"reshard_after_forward should be a bool or None, not {value!r}")
+
+
+def fully_shard(
+    module: nn.Module,
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | None = None,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    offload_policy: OffloadPolicy | None = None,
+    ignored_params: Iterable[nn.Parameter] | None = None,
+    param_init_fn: InitFn | None = None,
+    sync_module_states: bool = False,
+) -> Any:
+    """Make `module` a unit, and return it. Call it on inner modules first and on the root last.
+
+    Args:
+        mesh: 1-D to shard; 2-D to replicate along the first dimension and shard along the second.
+            By default all ranks, in a process group that is started from the environment if need be.
+        reshard_after_forward: See `UnitConfig`.
+        ignored_params: Parameters to leave whole, where they are, with gradients that are not averaged.
+        param_init_fn: Fills each module that has tensors on the meta device, once they have been
+            allocated. Without it they stay there until `to_empty`.
+        sync_module_states: Take parameters and buffers from the first rank of the mesh.
+    """
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"fully_shard expects one nn.Module, but got {type(module).__name__}")
+    if unit_of(module) is not None:
+        raise AssertionError(f"fully_shard can only be applied to a module once, but got {module} again")
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict)) and type(module).forward is nn.Module.forward:
+        raise ValueError(f"fully_shard does not support containers that do not implement forward: {module}")
+    _check_reshard(reshard_after_forward)
+    config = UnitConfig(
+        Topology.of_mesh(default_mesh() if mesh is None else mesh),
+        mp_policy or MixedPrecisionPolicy(),
+        offload_policy or OffloadPolicy(),
+        reshard_after_forward,
+    )
+    make_unit(module, config, ignored=set(ignored_params or ()), init=param_init_fn, sync=sync_module_states)
+    module.__class__ = _sharded_class(type(module))
+    return module
+
+
+# As in PyTorch: the state that `fully_shard` attached to a module, or `None`.
+fully_shard.state = unit_of  # type: ignore[attr-defined]

@@ -1,0 +1,145 @@
+"""The forward pass: gather a unit, run it, free it, and arrange for its backward."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .backward import BackwardPass, in_backward
+from .call import Call
+from .containers import map_tensors
+from .log import log_phase
+from .schedule import Schedule
+from .unit import Unit
+
+
+@torch.compiler.disable(recursive=False)  # The module may be compiled; the engine around it is not.
+def run_forward(
+    unit: Unit, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    forward_pass = unit.forward_pass
+    call = forward_pass.open(unit)
+    try:
+        args, kwargs = forward_pass.before(call, args, kwargs)
+        return forward_pass.after(call, forward(*args, **kwargs))
+    finally:
+        forward_pass.close(call)
+
+
+class ForwardPass:
+    """A pass is one outermost call and the calls inside it. A recomputation belongs to no pass."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.backward_pass = BackwardPass(schedule)
+        self.summoned: dict[Unit, Callable[[], None]] = {}  # How to save each one's edits, if any.
+        self._clock = itertools.count()
+        self._stack: list[Call] = []
+        self._order: list[Unit] = []
+        self._last_orders: dict[Unit, list[Unit]] = {}
+        self._expected: list[Unit] = []
+        self._previous: Unit | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._stack) or in_backward()
+
+    def settle(self) -> None:
+        """Between passes, leave only shards, so that whoever changes them makes no copy stale."""
+        if not self.is_running:
+            self.backward_pass.reset()
+
+    def _is_outermost(self, call: Call) -> bool:
+        return call.parent is None and not in_backward()
+
+    @torch.compiler.disable
+    def open(self, unit: Unit) -> Call:
+        self.settle()
+        call = Call(unit, self._stack[-1] if self._stack else None, next(self._clock))
+        self._stack.append(call)
+        return call
+
+    @torch.compiler.disable
+    def before(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        unit, config = call.unit, call.unit.config
+        outermost = self._is_outermost(call)
+        if outermost:
+            self._begin_pass(unit)
+        log_phase("pre_forward", unit.name)
+        self.backward_pass.watch_inputs(call, args)
+        if outermost and config.device.type != "cpu":
+            args, kwargs = map_tensors(lambda tensor: tensor.to(config.device), (args, kwargs))
+        if config.precision.cast_forward_inputs or (outermost and config.cast_root_inputs):
+            args, kwargs = _cast((args, kwargs), config.precision.param_dtype)
+        unit.acquire(call)
+        if unit.shards and not in_backward():
+            self._prefetch_after(unit)
+        return args, kwargs
+
+    def _begin_pass(self, unit: Unit) -> None:
+        log_phase("root_pre_forward")
+        self.schedule.phase = "forward"
+        self._order, self._expected, self._previous = [], self._last_orders.get(unit, []), None
+        for save_edits in self.summoned.values():
+            save_edits()
+
+    def _prefetch_after(self, unit: Unit) -> None:
+        """Follow the order of the last pass for as long as this one does."""
+        position = len(self._order)
+        self._order.append(unit)
+        if position + 1 < len(self._expected) and self._expected[position] is unit:
+            self.schedule.prefetch(self._expected[position + 1])
+        else:
+            self._expected = []
+
+    @torch.compiler.disable
+    def after(self, call: Call, output: Any) -> Any:
+        unit = call.unit
+        log_phase("post_forward", unit.name)
+        output = _cast(_detach_from_parameters(output, unit), unit.config.precision.output_dtype)
+        if self.backward_pass.watch_outputs(call, output):
+            self._prepare_backward(call)
+        if self._is_outermost(call):
+            self.schedule.confirm(unit, f"finish, after {[unit.name for unit in self._order]},")
+            self._last_orders[unit] = self._order
+        return output
+
+    def _prepare_backward(self, call: Call) -> None:
+        unit = call.unit
+        if in_backward():
+            self.backward_pass.keep_recomputed(unit)
+            return
+        reshard = unit.config.reshard_after_forward
+        if reshard is False or (reshard is None and call.parent is None):
+            self.backward_pass.keep(call)
+        call.previous = self._previous
+        if unit.shards:
+            self._previous = unit
+
+    @torch.compiler.disable
+    def close(self, call: Call) -> None:
+        """Runs after an exception too."""
+        self._stack.pop()
+        call.end = next(self._clock)
+        call.unit.release(call)
+        if self._is_outermost(call):
+            self.schedule.finish_gathers()
+
+
+def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return value
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
+
+
+def _detach_from_parameters(output: Any, unit: Unit) -> Any:
+    """Copy the outputs that are views of full parameters, whose memory is about to be freed."""
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided:
+            return tensor
+        storage = tensor.untyped_storage()
+        return tensor.clone() if any(storage is full.storage for full in unit.fulls) else tensor
+
+    return map_tensors(own, output)

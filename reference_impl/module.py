@@ -1,0 +1,100 @@
+"""What a sharded module does differently from any other `nn.Module`, whichever face made it."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from .clipping import clip_grad_norm_
+from .forward import run_forward
+from .shard import find_shard
+from .state import load_full_state_dict, make_whole
+from .tree import settle, unit_of, units_in
+from .unit import Unit
+
+
+class ShardedModule(nn.Module):
+    _fsdp_unit: Unit
+
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    ) -> torch.Tensor:
+        """Clip by the norm of all ranks' gradients together, and return that norm. Collective."""
+        settle(self)
+        return clip_grad_norm_(self.parameters(), max_norm, norm_type, error_if_nonfinite)
+
+    def set_order_check(self, enabled: bool) -> None:
+        """Switch the check for diverging ranks, which costs one tiny collective for each large one."""
+        for unit in units_in(self):
+            unit.config.check_order = enabled
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        forward_pass = self._fsdp_unit.forward_pass
+        if not forward_pass.is_running:
+            forward_pass.backward_pass.recover()
+        super().zero_grad(set_to_none)
+
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+        """The unsharded model's state, on the CPU of every rank. Collective.
+
+        With `keep_vars=True` it holds the variables themselves, which are the shards.
+        """
+        state = OrderedDict() if destination is None else destination
+        if not keep_vars:
+            settle(self)
+        self._add_own_state(state, prefix)
+        if not keep_vars:
+            make_whole(self, state, prefix)
+        return state
+
+    def _add_own_state(self, state: dict[str, Any], prefix: str) -> None:
+        super().state_dict(destination=state, prefix=prefix, keep_vars=True)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Load the unsharded model's state, which every rank holds. Collective."""
+        if assign:
+            raise ValueError("A sharded module cannot take over whole tensors: leave out assign=True.")
+        return load_full_state_dict(self, state_dict, strict=strict)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._cut_to_shards(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _cut_to_shards(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """The tensors are still whole if the load started at an unsharded module around this one."""
+        self._fsdp_unit.forward_pass.settle()
+        for name, param in self.state_dict(prefix=prefix, keep_vars=True).items():
+            shard = find_shard(param)
+            if shard and name in state_dict and state_dict[name].shape == shard.layout.whole_shape:
+                state_dict[name] = shard.layout.shard_of(state_dict[name])
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Casts and `to_empty` act on the shards. After a move they return to where the policy wants them."""
+        unit = self._fsdp_unit
+        unit.forward_pass.settle()
+        super()._apply(fn, recurse)
+        for shard, slots in unit.slots.items():
+            table, name = slots[-1]
+            shard.store(table[name].detach())  # PyTorch may have put a new parameter there.
+            shard.refill_slots()
+        return self
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Gather the module's unit for this method as for `forward`. Does nothing to an unsharded module."""
+    unit = unit_of(module)
+    if unit is None:
+        return
+    if not callable(method := getattr(module, method_name, None)):
+        raise ValueError(f"{type(module)} does not have a method {method_name}")
+
+    @wraps(method)
+    def gathered(*args: Any, **kwargs: Any) -> Any:
+        return run_forward(unit, method, args, kwargs)
+
+    setattr(module, method_name, gathered)

@@ -1,0 +1,122 @@
+"""An optimizer's state, keyed by the parameters' original names instead of their positions."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .shard import ShardedParameter, find_shard
+from .state import gather_whole, named_parameters, refuse_together
+
+# What torch.optim keeps once for each parameter. For a scalar parameter, shape alone cannot tell.
+_COUNTERS = frozenset({"step", "mu", "mu_product", "eta"})
+
+
+def is_elementwise(key: str, shape: torch.Size | None, param_shape: torch.Size) -> bool:
+    """Whether a state entry has a value for each element of its parameter, and is sharded with it."""
+    return key not in _COUNTERS and shape == param_shape
+
+
+def _names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
+    names = {param: name for name, param in named_parameters(model).items()}
+    try:
+        return [[names[param] for param in group["params"]] for group in optimizer.param_groups]
+    except KeyError:
+        raise ValueError("The optimizer holds a parameter that is not one of this model's.") from None
+
+
+def own_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """`optimizer.state_dict()` by name. Its tensors are the optimizer's own."""
+    groups = _names(model, optimizer)
+    names = [name for group in groups for name in group]
+    state = optimizer.state_dict()
+    return {
+        "state": {names[index]: dict(entries) for index, entries in state["state"].items()},
+        "param_groups": [
+            {**group, "params": members} for group, members in zip(state["param_groups"], groups, strict=True)
+        ],
+    }
+
+
+def full_optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """The state with whole tensors, on the CPU of every rank. Collective."""
+    own = own_optimizer_state(model, optimizer)
+    params = named_parameters(model)
+    whole = {name: dict.fromkeys(entries) for name, entries in own["state"].items()}
+    for key in sorted({key for entries in whole.values() for key in entries}):
+        values = {name: entries[key] for name, entries in own["state"].items() if key in entries}
+        pieces: dict[ShardedParameter, torch.Tensor] = {
+            shard: value
+            for name, value in values.items()
+            if (shard := find_shard(params[name]))
+            and is_elementwise(key, getattr(value, "shape", None), shard.param.shape)
+        }
+        gathered = gather_whole(model, pieces.get)
+        for name, value in values.items():
+            shard = find_shard(params[name])
+            whole[name][key] = gathered[shard] if shard in gathered else _cpu_copy(value)
+    return {"state": whole, "param_groups": copy.deepcopy(own["param_groups"])}
+
+
+def _cpu_copy(value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+
+
+def optimizer_mismatches(
+    model: nn.Module,
+    optimizer: Optimizer,
+    param_groups: list[dict[str, Any]],
+    shapes: Mapping[str, Mapping[str, torch.Size | None]],
+) -> list[str]:
+    """Why a saved state, whose entries have these whole shapes, does not fit; empty if it does."""
+    groups = _names(model, optimizer)
+    if [set(group["params"]) for group in param_groups] != [set(names) for names in groups]:
+        return ["the optimizer's parameter groups hold other parameters"]
+    params = named_parameters(model)
+    problems = []
+    for name, entries in shapes.items():
+        if not any(name in names for names in groups):
+            problems.append(f"unexpected optimizer state for {name!r}")
+            continue
+        shard = find_shard(params[name])
+        expected = shard.layout.whole_shape if shard else params[name].shape
+        problems += [
+            f"size mismatch for {key} of {name}: the state has {shape} and the model {expected}"
+            for key, shape in entries.items()
+            if shape and shape != expected
+        ]
+    return problems
+
+
+def load_full_optimizer_state_dict(model: nn.Module, optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    """Load what `full_optimizer_state_dict` returned, at any world size. Collective."""
+    shapes = {
+        name: {key: getattr(value, "shape", None) for key, value in entries.items()}
+        for name, entries in state["state"].items()
+    }
+    refuse_together(model, optimizer_mismatches(model, optimizer, state["param_groups"], shapes))
+    params = named_parameters(model)
+
+    def piece(name: str, key: str, value: Any) -> Any:
+        shard = find_shard(params[name])
+        if shard and is_elementwise(key, shapes[name][key], shard.layout.whole_shape):
+            value = shard.layout.shard_of(value).contiguous()
+        return _cpu_copy(value)  # The optimizer would otherwise train the caller's tensors.
+
+    pieces = {
+        name: {key: piece(name, key, value) for key, value in entries.items()}
+        for name, entries in state["state"].items()
+    }
+    load_optimizer_pieces(model, optimizer, pieces, state["param_groups"])
+
+
+def load_optimizer_pieces(
+    model: nn.Module, optimizer: Optimizer, pieces: dict[str, Any], param_groups: list[dict[str, Any]]
+) -> None:
+    groups = zip(param_groups, _names(model, optimizer), strict=True)
+    optimizer.load_state_dict(
+        {"state": pieces, "param_groups": [{**group, "params": names} for group, names in groups]}
+    )

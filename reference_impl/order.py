@@ -1,0 +1,34 @@
+"""Refuse ranks that have taken different paths through the model.
+
+Collectives are paired by their order alone. If the ranks run different units they hang, or, when the
+sizes happen to match, silently mix unrelated weights. So before each collective they compare a
+checksum of what they are about to do.
+"""
+
+import zlib
+
+import torch
+
+from .streams import SideStream
+from .topology import Topology
+
+
+class RankDivergenceError(RuntimeError):
+    """Raised on every rank when the ranks are not about to run the same collective."""
+
+
+def confirm_order(action: str, topology: Topology, stream: SideStream) -> None:
+    """`stream` is an otherwise idle one: the host waits for the answer, but not for computation."""
+    if topology.size == 1:
+        return
+    checksum = zlib.crc32(action.encode())
+    with stream.current():
+        # The maximum of x and of -x gives both extremes in one collective.
+        extremes = torch.tensor([checksum, -checksum], dtype=torch.int64, device=topology.device)
+        highest, negated_lowest = topology.all_max(extremes).tolist()
+    if highest != -negated_lowest:
+        raise RankDivergenceError(
+            f"The ranks have diverged: this one is about to {action}, and another is not. Every rank "
+            "must run the same units in the same order, with the same parameters frozen. Put branches "
+            "that differ between ranks inside one unit."
+        )

@@ -1,0 +1,112 @@
+"""Choose the modules that the wrapper face makes units of: by policy, or by hand."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import nn
+
+# Called with `module`, `recurse` and `nonwrapped_numel`. With `recurse=True` it says whether to look at
+# the module at all; with `recurse=False`, after the module's children, whether to wrap it.
+Policy = Callable[..., bool]
+
+_wrap_settings: ContextVar[dict[str, Any] | None] = ContextVar("wrap_settings", default=None)
+
+
+def always_wrap_policy(*args: Any, **kwargs: Any) -> bool:
+    return True
+
+
+def size_based_auto_wrap_policy(
+    module: nn.Module,
+    recurse: bool,
+    nonwrapped_numel: int,
+    min_num_params: int = 100_000_000,
+    force_leaf_modules: Iterable[type[nn.Module]] | None = None,
+    exclude_wrap_modules: Iterable[type[nn.Module]] | None = None,
+) -> bool:
+    """Wrap a module that has at least `min_num_params` elements outside the units within it."""
+    # Attention reads its output projection's weight without calling it, and containers are never called.
+    leaves = (nn.MultiheadAttention,) if force_leaf_modules is None else tuple(force_leaf_modules)
+    excluded = (nn.ModuleList, nn.ModuleDict) if exclude_wrap_modules is None else tuple(exclude_wrap_modules)
+    return nonwrapped_numel >= min_num_params and not isinstance(module, leaves if recurse else excluded)
+
+
+def lambda_auto_wrap_policy(
+    module: nn.Module, recurse: bool, nonwrapped_numel: int, lambda_fn: Callable[[nn.Module], bool]
+) -> bool:
+    return recurse or lambda_fn(module)
+
+
+def transformer_auto_wrap_policy(
+    module: nn.Module, recurse: bool, nonwrapped_numel: int, transformer_layer_cls: Iterable[type[nn.Module]]
+) -> bool:
+    return recurse or isinstance(module, tuple(transformer_layer_cls))
+
+
+class ModuleWrapPolicy:
+    """Wrap every instance of the given classes."""
+
+    def __init__(self, module_classes: Iterable[type[nn.Module]]) -> None:
+        self._classes = tuple(module_classes)
+
+    def __call__(self, module: nn.Module, recurse: bool, nonwrapped_numel: int = 0) -> bool:
+        return transformer_auto_wrap_policy(module, recurse, nonwrapped_numel, self._classes)
+
+
+def wrap_children(
+    root: nn.Module,
+    policy: Policy,
+    wrapper: Callable[[nn.Module], nn.Module],
+    ignored_modules: Collection[nn.Module],
+    ignored_params: Collection[nn.Parameter],
+) -> None:
+    """Replace the modules below `root` that `policy` picks by their wrappers, innermost first."""
+    # Counted first, because wrapping shrinks parameters.
+    numels = {
+        module: sum(param.numel() for param in module.parameters() if param not in ignored_params)
+        for module in root.modules()
+    }
+    results: dict[nn.Module, tuple[nn.Module, int]] = {}  # A module with two parents is visited once.
+
+    def visit(module: nn.Module) -> tuple[nn.Module, int]:
+        """What takes the module's place, and how many of its elements are now inside wrappers."""
+        numel = numels[module]
+        if module in ignored_modules or not policy(module=module, recurse=True, nonwrapped_numel=numel):
+            return module, 0
+        for child in module.children():
+            if child not in results:
+                results[child] = visit(child)
+        wrapped_numel = sum(results[child][1] for child in module.children())
+        for name, child in module._modules.items():
+            if child is not None:
+                module._modules[name] = results[child][0]
+        if module is not root and policy(
+            module=module, recurse=False, nonwrapped_numel=numel - wrapped_numel
+        ):
+            return wrapper(module), numel
+        return module, wrapped_numel
+
+    visit(root)
+
+
+@contextmanager
+def enable_wrap(*, wrapper_cls: Callable[..., nn.Module], **settings: Any) -> Iterator[None]:
+    """Within this context, `wrap(module)` is `wrapper_cls(module, **settings)`."""
+    if _wrap_settings.get() is not None:
+        raise NotImplementedError("You are already within an autowrap context, and they cannot be nested.")
+    token = _wrap_settings.set({"wrapper_cls": wrapper_cls, **settings})
+    try:
+        yield
+    finally:
+        _wrap_settings.reset(token)
+
+
+def wrap(module: nn.Module, **overrides: Any) -> nn.Module:
+    """Wrap `module` inside `enable_wrap`; outside it, return `module` as it is."""
+    settings = _wrap_settings.get()
+    if settings is None:
+        return module
+    settings = {**settings, **overrides}
+    return settings.pop("wrapper_cls")(module, **settings)
