@@ -11,7 +11,7 @@ import tomlkit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
-from tomlkit.exceptions import ParseError, TOMLKitError
+from tomlkit.exceptions import TOMLKitError
 
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.report.expectation_entry import Conditions, Entry, Subject
@@ -40,9 +40,24 @@ def _parse_document(source: str, path: Path) -> tomlkit.TOMLDocument:
     try:
         return tomlkit.parse(unix_lines(source))
     except (TOMLKitError, RecursionError, ValueError) as error:
-        place = f"{path}:{error.line}" if isinstance(error, ParseError) else str(path)
+        cause = re.sub(r"\.? at line \d+ col \d+$|\.$", "", one_line(str(error)))
+        line = _line_of_repeated_key(source) if "already exists" in cause else getattr(error, "line", None)
+        place = f"{path}:{line}" if line else str(path)
         hint = " Use straight quotes." if re.search(r"=\s*[\u2018\u201c]", source) else ""
-        raise SetupError(f"{place}: not valid TOML: {one_line(str(error)).rstrip('.')}.{hint}") from None
+        raise SetupError(f"{place}: not valid TOML: {cause}.{hint}") from None
+
+
+def _line_of_repeated_key(source: str) -> int | None:
+    """tomlkit notices this mistake only at the end of the table."""
+    seen: set[str] = set()
+    for number, line in enumerate(unix_lines(source).split("\n"), start=1):
+        if _ENTRY_HEADER.match(line):
+            seen.clear()
+        elif key := re.match(r"\s*(\w+)\s*=", line):
+            if key[1] in seen:
+                return number
+            seen.add(key[1])
+    return None
 
 
 def parse_entries(source: str, path: Path) -> tuple[Entry, ...]:

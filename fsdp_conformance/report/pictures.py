@@ -37,12 +37,14 @@ class MemoryPlot:
 
 @dataclass
 class Lane:
-    """One rank's last collectives. The first `shared` of them are the same on every rank."""
+    """One rank's last collectives. `odd` holds those that some other rank has not issued alike."""
 
     rank: int
     state: str
     calls: list[str]
-    shared: int
+    odd: set[str]
+    #: The empty rows that line this list up with the others.
+    indent: int
 
 
 def plot_memory(chart: MemoryChart) -> MemoryPlot:
@@ -70,9 +72,19 @@ def plot_memory(chart: MemoryChart) -> MemoryPlot:
 def collective_lanes(case: CaseResult) -> list[Lane]:
     ranks = sorted(case.ranks, key=lambda rank: rank.rank)
     calls = [rank.collectives[-_MAX_CALLS:] for rank in ranks]
-    differs = [len(set(step)) > 1 for step in zip(*calls, strict=False)]
-    shared = [*differs, True].index(True)
-    return [Lane(rank.rank, rank.state, own, shared) for rank, own in zip(ranks, calls, strict=True)]
+    shared = set(calls[0]).intersection(*calls)
+    firsts = [next((index for index, call in enumerate(own) if call in shared), 0) for own in calls]
+    # A rank that is behind still lists calls that have dropped off the others' lists; those are not odd.
+    return [
+        Lane(
+            rank.rank,
+            rank.state,
+            own,
+            odd=set(own[first - min(firsts) :]) - shared,
+            indent=max(firsts) - first,
+        )
+        for rank, own, first in zip(ranks, calls, firsts, strict=True)
+    ]
 
 
 def _peaks(values: list[int]) -> list[int]:

@@ -21,7 +21,7 @@ def implementation_name(run: RunInfo) -> str:
 
 
 def run_facts(run: RunInfo) -> dict[str, str]:
-    hardware = " x ".join(filter(None, [str(run.device_count), run.device_name])) if run.device_name else ""
+    hardware = f"{run.device_count} x {run.device_name}" if run.device_count and run.device_name else ""
     nodes = f"on {run.nodes} nodes" if run.nodes > 1 else ""
     why = "; ".join(filter(None, [f"{hardware} {nodes}".strip(), run.device_reason]))
     versions = [f"{name} {version}" for name, version in run.versions.items()]
@@ -81,7 +81,7 @@ def fold_ranks(ranks: list[RankReport]) -> list[RankGroup]:
     for (state, traceback), members in numbers.items():
         noun = "rank" if len(members) == 1 else "ranks"
         groups.append(RankGroup(f"{noun} {', '.join(map(str, sorted(members)))} {state}", traceback))
-    if len(groups) > 1:
+    if len(groups) > 1 and ranks[0].state in ("raised", "died"):
         groups[0].title += " (root cause)"
     return groups
 

@@ -40,7 +40,7 @@ function applyFilters() {
   const unfold = Boolean(words.length || verdict.value) && visibleCases <= MAX_UNFOLDED_CASES;
   for (const clause of clauses) clause.element.open = unfold || clause.openAtFirst;
   const visibleClauses = clauses.filter((clause) => !clause.element.hidden).length;
-  shown.textContent = visibleClauses ? `${visibleClauses} of ${clauses.length} shown.` : "Nothing matches.";
+  shown.textContent = visibleClauses ? `Clauses: ${visibleClauses} of ${clauses.length}.` : "Nothing matches.";
 }
 
 function resetFilters(chosenProfile) {

@@ -1,0 +1,47 @@
+# Runs the suites on real GPUs and gates on the report.
+# It needs a self-hosted runner labelled `gpu`, or whatever the repository variable GPU_RUNNER_LABEL says.
+name: GPU gate
+
+# Not on pull requests: those would run a stranger's code on your own machine.
+on:
+  push:
+    branches: [main]
+  merge_group:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: gpu-gate-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  gate:
+    runs-on:
+      - self-hosted
+      - linux
+      - ${{ vars.GPU_RUNNER_LABEL || 'gpu' }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Show the GPUs
+        run: nvidia-smi
+      - name: Install tox
+        run: python -m pip install tox
+      - name: Run the suites and the gate
+        run: tox -e gpu
+      - name: Put the summary on the job page
+        if: always() && hashFiles('reports/latest/summary.md') != ''
+        run: cat reports/latest/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - name: Keep the reports
+        if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: fsdp-conformance-report
+          path: reports/latest/

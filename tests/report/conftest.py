@@ -1,0 +1,42 @@
+import argparse
+import itertools
+
+import pytest
+
+from fsdp_conformance.report import commands
+from fsdp_conformance.report.model import Report
+from fsdp_conformance.report.storage import write_reports
+
+
+@pytest.fixture
+def command(tmp_path, capsys):
+    """Runs a subcommand and returns its exit code and output. A `Report` stands for its stored folder."""
+    parser = argparse.ArgumentParser()
+    commands.register(parser.add_subparsers())
+    folders = (tmp_path / f"run{number}" for number in itertools.count())
+
+    def as_argument(word):
+        if not isinstance(word, Report):
+            return str(word)
+        folder = next(folders)
+        write_reports(word, folder)
+        return str(folder)
+
+    def run(*words):
+        args = parser.parse_args([as_argument(word) for word in words])
+        return args.handler(args), capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def expectations_file(tmp_path):
+    """Writes a file with one entry for each argument, adding a reason where there is none."""
+
+    def write(*entries):
+        tables = [entry if "reason" in entry else f'{entry}\nreason = "known"' for entry in entries]
+        path = tmp_path / "expected.toml"
+        path.write_text("format = 1\n" + "".join(f"\n[[expect]]\n{table}\n" for table in tables))
+        return path
+
+    return write

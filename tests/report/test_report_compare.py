@@ -1,0 +1,57 @@
+import re
+
+import pytest
+from sample_reports import HEAD, MLP, PRIMES, failing_report, narrowed, passing_report, with_verdict
+
+from fsdp_conformance.errors import SetupError
+
+
+def test_matrix_has_a_row_for_each_clause_and_a_column_for_each_implementation(command):
+    code, out = command("compare", failing_report(), narrowed(passing_report(implementation="other"), MLP))
+    rows = [re.split(r"\s{2,}", line) for line in out.splitlines()]
+    assert code == 0 and rows[0] == ["clause", "acme", "other"]
+    assert ["[core]", "fails", "incomplete"] in rows
+    assert ["parity.gradients", "fail 1/2", "pass 1/2"] in rows
+    assert ["offload.host", "unsupported", "-"] in rows
+    assert "other: The run was narrowed" in out and "From " not in out
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "change"),
+    [
+        ("pass", "fail", "regressed"),
+        ("pass", "refused", "regressed"),
+        ("pass", "unsupported", "regressed"),
+        ("crash", "pass", "fixed"),
+        ("fail", "refused", "fixed"),
+        ("fail", "unsupported", "no longer judged"),
+        ("pass", "not-run", "no longer judged"),
+        ("unsupported", "fail", "newly judged and broken"),
+        ("fail", "crash", "changed otherwise"),
+    ],
+)
+def test_changes_between_two_runs(command, old, new, change):
+    before = with_verdict(passing_report(), HEAD, old)
+    after = with_verdict(passing_report(implementation_version="1.3"), HEAD, new)
+    assert command("compare", before, after)[1].endswith(
+        f"From acme (1.2.0) to acme (1.3):\n  {change} (1):\n    {HEAD} [tied.shared] {old} -> {new}\n"
+    )
+
+
+def test_a_failure_that_was_left_out_is_not_fixed(command):
+    out = command("compare", failing_report(), narrowed(passing_report(), PRIMES))[1]
+    assert "fail -> absent" in out and "fixed" not in out
+
+
+def test_scoreboard_leads_with_one_row_for_each_implementation(command, tmp_path):
+    path = tmp_path / "scoreboard.md"
+    command("compare", passing_report(implementation="good"), failing_report(), "--markdown", path)
+    lines = path.read_text().splitlines()
+    assert lines[6] == "| good | 1.2.0 | cpu | conformant | 2 of 2 claimed | 0 | 5 pass, 1 unsupported |"
+    assert lines[7].startswith("| acme | 1.2.0 | cpu | **fails** | 0 of 2 claimed | 3 |")
+    assert "| **tied.shared** Tied weights stay tied. | pass | **timeout** |" in lines
+
+
+def test_scoreboard_never_replaces_a_report(command, tmp_path):
+    with pytest.raises(SetupError, match="would overwrite"):
+        command("compare", "--markdown", tmp_path / "a.json", passing_report())

@@ -1,0 +1,95 @@
+import pytest
+from sample_reports import (
+    HEAD,
+    KEPT,
+    MLP,
+    PEAK,
+    PRIMES,
+    failing_report,
+    narrowed,
+    passing_report,
+    with_verdict,
+)
+
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.report.expectations import load_expectations
+
+OFFLOAD_ENTRY = 'feature = "cpu-offload"\nverdict = "unsupported"'
+
+
+def contents(path):
+    return [(entry.names, entry.verdicts, entry.reason) for entry in load_expectations(path).entries]
+
+
+def test_a_new_file_is_refused_until_its_reasons_are_filled_in(command, tmp_path):
+    path = tmp_path / "new" / "acme.toml"
+    code, out = command("expect", failing_report(), "--update", path)
+    assert code == 0 and out.count("fill in the reason") == 4
+    with pytest.raises(SetupError, match=r"acme\.toml:3: .*placeholder"):
+        load_expectations(path)
+    path.write_text(path.read_text().replace("TODO: say why", "Known"))
+    assert command("gate", failing_report(), "--profile", "all", "--expect", path)[0] == 0
+    assert "0 changes" in command("expect", failing_report(), "--update", path)[1]
+
+
+def test_reasons_comments_and_line_ends_stay(command, tmp_path):
+    text = (
+        f'# Top.\nformat = 1\n\n[[expect]]\ncase = "{PRIMES}"\nverdict = "fail"\nreason = "fixed since"\n\n'
+        f'# About ties.\n[[expect]]\ncase = "{HEAD}"\nverdict = "fail"  # inline\nreason = \'order\'\n\n'
+        f'[[expect]]\ncase = [\n  "{MLP}",  # first\n  "{KEPT}",\n  "{PEAK}",\n]\nverdict = "fail"\n'
+        f'reason = "reducer"\n\n[[expect]]\n{OFFLOAD_ENTRY}\nreason = "none"\n# End.\n'
+    )
+    path = tmp_path / "acme.toml"
+    path.write_text(text, newline="\r\n")
+    command("expect", failing_report(), "--update", path)
+    wanted = (
+        text.replace(f'[[expect]]\ncase = "{PRIMES}"\nverdict = "fail"\nreason = "fixed since"\n\n', "")
+        .replace('"fail"  # inline', '"timeout"  # inline')
+        .replace(f'  "{KEPT}",\n', "")
+    )
+    assert path.read_bytes().decode() == wanted.replace("\n", "\r\n")
+
+
+def test_entries_for_other_devices_and_unselected_cases_stay(command, expectations_file):
+    path = expectations_file(
+        f'case = "{MLP}"\nverdict = "fail"\ndevice = "cuda"',
+        f'case = "{HEAD}"\nverdict = "fail"',
+        'clause = "parity.*"\nverdict = ["fail", "pass"]',
+    )
+    before = path.read_text()
+    command("expect", narrowed(passing_report(), MLP), "--update", path)
+    assert path.read_text() == before
+
+
+def test_a_case_that_did_not_run_keeps_its_entry(command, expectations_file):
+    path = expectations_file(OFFLOAD_ENTRY, f'case = "{HEAD}"\nverdict = "fail"')
+    assert (
+        "0 changes" in command("expect", with_verdict(passing_report(), HEAD, "not-run"), "--update", path)[1]
+    )
+
+
+def test_a_full_run_drops_what_is_fixed_or_gone(command, expectations_file):
+    entries = [
+        f'{subject}\nverdict = "fail"'
+        for subject in ('case = "gone"', f'case = "{HEAD}"', 'feature = "tied"')
+    ]
+    path = expectations_file(OFFLOAD_ENTRY, *entries)
+    command("expect", passing_report(), "--update", path)
+    assert contents(path) == [(("cpu-offload",), ("unsupported",), "known")]
+
+
+def test_a_pattern_that_is_partly_fixed_gets_an_exception(command, expectations_file):
+    path = expectations_file(OFFLOAD_ENTRY, 'clause = "parity.*"\nverdict = "fail"')
+    command("expect", with_verdict(passing_report(), MLP, "fail"), "--update", path, "--reason", 'a "b" \\')
+    assert contents(path)[1:] == [(("parity.*",), ("fail",), "known"), ((KEPT,), ("pass",), 'a "b" \\')]
+
+
+def test_an_error_is_never_written(command, expectations_file):
+    path = expectations_file(OFFLOAD_ENTRY)
+    code, out = command("expect", with_verdict(passing_report(), MLP, "error"), "--update", path)
+    assert code == 1 and "cannot be expected" in out and len(contents(path)) == 1
+
+
+def test_a_dry_run_writes_nothing(command, tmp_path):
+    out = command("expect", failing_report(), "--update", tmp_path / "e.toml", "--dry-run")[1]
+    assert f"added case {MLP} (fail)" in out and not (tmp_path / "e.toml").exists()
