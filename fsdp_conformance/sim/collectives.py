@@ -1,0 +1,115 @@
+"""The device's kernels for collectives: NCCL's argument checks and stream order, around `transport`."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fsdp_conformance.sim import device_module, transport
+from fsdp_conformance.sim.names import BACKEND, DEVICE_TYPE
+
+_library = torch.library.Library("c10d", "IMPL")
+
+
+def register() -> None:
+    transport.keep_original_kernels()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in transport.OPERATORS:
+            _library.impl(name, _kernel(name), "PrivateUse1")
+
+
+def end_of_group_stream(group: dist.ProcessGroup) -> dist.Work:
+    """A handle on everything that the group has launched asynchronously so far."""
+    index = device_module.current_device()
+    stream = _group_stream(group.group_name, index, None)
+    return dist.Work.unbox(torch.ops.sim.launch_collective("c10d::coalesced", [], [], index, stream, None))
+
+
+@functools.cache
+def _group_stream(group_name: str, device_index: int, peer: int | None) -> int:
+    """Like NCCL, a group has one stream for its collectives and one for each peer that it talks to."""
+    return device_module.Stream(device_index).stream_id
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    schema = getattr(torch.ops.c10d, name).default._schema
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        arguments = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+        with torch._C.DisableTorchFunction():
+            work = _barrier(arguments) if name == "barrier" else _launch(name, arguments)
+        return (args[0], work) if len(schema.returns) == 2 else work
+
+    return kernel
+
+
+def _launch(name: str, arguments: dict[str, Any]) -> torch.ScriptObject:
+    op = f"c10d::{name}"
+    group = dist.ProcessGroup.unbox(arguments["process_group"])
+    inputs, outputs = _inputs_and_outputs(name, arguments, group.rank())
+    index = _check_tensors(op, arguments).index
+    if "reduce_op" in arguments:
+        arguments["reduce_op"] = transport.Reduction(arguments["reduce_op"], group.size())
+        inputs += arguments["reduce_op"].device_operands
+    on_host = {key: _to_host(value, op) for key, value in arguments.items()}
+    transfer = transport.run(name, on_host, group)
+    stream = None
+    if arguments.get("async_op", True):
+        stream = _group_stream(group.group_name, index, arguments.get("dst", arguments.get("src")))
+    return torch.ops.sim.launch_collective.default(op, inputs, outputs, index, stream, transfer)
+
+
+def _barrier(arguments: dict[str, Any]) -> torch.ScriptObject:
+    group = dist.ProcessGroup.unbox(arguments["process_group"])
+    index = arguments["tensor"].device.index
+    transport.run("barrier", arguments, group)
+    # NCCL's barrier drains the current stream. Gloo's does not.
+    if BACKEND in dist.distributed_c10d._world.pg_backend_config.get(group, BACKEND):
+        device_module.current_stream(index).synchronize()
+    return torch.ops.sim.launch_collective.default("c10d::barrier", [], [], index, None, None)
+
+
+def _inputs_and_outputs(
+    name: str, arguments: dict[str, Any], rank: int
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Each schema starts with what it writes and then what it reads, or with one list for both."""
+    first, second = (transport.tensors_in(value) for value in list(arguments.values())[:2])
+    is_root = arguments.get("root_rank") == rank
+    if name == "send" or (name == "broadcast_" and is_root) or (name == "reduce_" and not is_root):
+        return first, []
+    return second, first
+
+
+def _check_tensors(op: str, arguments: dict[str, Any]) -> torch.device:
+    """Return the one device that all the tensors are on."""
+    operands = list(arguments.values())[:2]
+    devices = {tensor.device for tensor in transport.tensors_in(operands)}
+    if len(devices) > 1:
+        found = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"Tensors must be on one {DEVICE_TYPE} device, but {op} got {found}")
+    for operand in operands:
+        # NCCL copies lists of lists through a flat buffer, so any layout will do for them.
+        for tensor in operand if isinstance(operand, list) else [operand]:
+            if isinstance(tensor, torch.Tensor) and not _is_contiguous(tensor, op):
+                raise ValueError(f"Tensors must be contiguous, but {op} got strides {tensor.stride()}")
+    return devices.pop()
+
+
+def _is_contiguous(tensor: torch.Tensor, op: str) -> bool:
+    if op in ("c10d::send", "c10d::recv_"):
+        return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor)
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(tensor.is_contiguous(memory_format=memory_format) for memory_format in formats)
+
+
+def _to_host(value: Any, op: str) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.ops.sim.cpu_alias.default(value, op)
+    return [_to_host(item, op) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,67 @@
+// Copies, with CUDA's rules for when the host waits.
+#pragma once
+
+#include "alias.h"
+#include "launch.h"
+#include "streams.h"
+
+namespace sim {
+
+constexpr std::string_view kCopy = "aten::copy_";
+
+// Whether the device can reach `host` by itself. Otherwise the host moves the data through a staging buffer.
+inline bool is_direct_transfer(const Tensor& host, const Tensor& device) {
+  if (!is_pinned(host) || host.numel() != device.numel()) return false;
+  bool same_layout = host.dtype() == device.dtype() && host.strides() == device.strides() && host.is_non_overlapping_and_dense();
+  return same_layout || host.is_contiguous();
+}
+
+inline void trace_upload(const Tensor& from, const Tensor& to, bool non_blocking) {
+  Lane lane = current_lane(to.device().index());
+  if (is_direct_transfer(from, to)) {
+    Launch(kCopy, lane).reads(from).writes(to).submit();
+  } else {
+    Launch(kCopy, kHost).reads(from).submit();
+    Launch(kCopy, lane).writes(to).submit();
+  }
+  if (!non_blocking) wait_lane(kHost, lane);
+}
+
+inline void trace_download(const Tensor& from, const Tensor& to, bool non_blocking) {
+  Lane lane = current_lane(from.device().index());
+  if (is_direct_transfer(to, from)) {
+    Launch(kCopy, lane).reads(from).writes(to).submit();
+    if (!non_blocking) wait_lane(kHost, lane);
+  } else {
+    Launch(kCopy, lane).reads(from).submit();
+    wait_lane(kHost, lane);
+    Launch(kCopy, kHost).writes(to).submit();
+  }
+}
+
+// Between two devices the copy runs on the source's stream, fenced against the destination's.
+inline void trace_device_copy(const Tensor& from, const Tensor& to) {
+  Lane source = current_lane(from.device().index());
+  Lane destination = current_lane(to.device().index());
+  if (source != destination) wait_lane(source, destination);
+  Launch(kCopy, source).reads(from).writes(to).submit();
+  if (source != destination) wait_lane(destination, source);
+}
+
+inline Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
+  check_backed(from, kCopy);
+  check_backed(to, kCopy);
+  cpu_alias(to).copy_(cpu_alias(from));
+  count_kernel(kCopy, {to, from}, to);
+  if (!trace.on() || to.numel() == 0) return to;
+  if (!is_sim(from)) {
+    trace_upload(from, to, non_blocking);
+  } else if (!is_sim(to)) {
+    trace_download(from, to, non_blocking);
+  } else {
+    trace_device_copy(from, to);
+  }
+  return to;
+}
+
+}  // namespace sim

@@ -1,0 +1,98 @@
+// The simulated accelerator's only translation unit: it registers the parts, and the operators that Python calls.
+#include <torch/library.h>
+
+#include "autocast.h"
+#include "compute.h"
+#include "copy.h"
+#include "hooks.h"
+#include "host_access.h"
+#include "metadata.h"
+#include "streams.h"
+#include "work.h"
+
+namespace sim {
+namespace {
+
+using c10::DispatchKey;
+using torch::CppFunction;
+
+// Never destroyed, because destroying a Library takes its kernels away.
+torch::Library& library(const char* name_space, DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+}
+
+// These have no CPU kernel of their own: they choose a backend by the device's type.
+bool is_convolution(const std::string& name) {
+  return name == "aten::convolution" || name == "aten::_convolution" || name == "aten::convolution_backward";
+}
+
+// A composite kernel outranks a backend's fallback, so each operator that has a CPU kernel is claimed by name.
+void claim_cpu_operators(torch::Library& aten) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    auto op = dispatcher.findSchema(name);
+    if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
+    bool convolution = is_convolution(name.name) && name.overload_name.empty();
+    if (!convolution && !op->hasKernelForDispatchKey(DispatchKey::CPU)) continue;
+    aten.impl(c10::toString(name).c_str(), changes_only_metadata(op->schema()) ? CppFunction::makeFromBoxedFunction<change_metadata>()
+                                                                               : CppFunction::makeFromBoxedFunction<compute>());
+  }
+}
+
+void install() {
+  c10::SetAllocator(kSim, device_allocator);
+  c10::impl::registerDeviceGuard(kSim, new GuardImpl);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+
+  torch::Library& aten = library("aten", DispatchKey::PrivateUse1);
+  aten.impl("empty.memory_format", TORCH_FN(empty));
+  aten.impl("empty_strided", TORCH_FN(empty_strided));
+  aten.impl("set_", TORCH_FN(set_empty));
+  aten.impl("record_stream", TORCH_FN(record_stream));
+  aten.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_share_implementation));
+  aten.impl("_copy_from", TORCH_FN(copy_from));
+  claim_cpu_operators(aten);
+  library("_", DispatchKey::PrivateUse1).fallback(CppFunction::makeFromBoxedFunction<compute>());
+
+  // copy_ reaches _copy_from without resolving lazy conjugation and negation; the aliases carry both.
+  for (DispatchKey key : {DispatchKey::Conjugate, DispatchKey::Negative}) library("aten", key).impl("_copy_from", CppFunction::makeFallthrough());
+
+  library("_", DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
+  register_autocast(library("aten", DispatchKey::AutocastPrivateUse1));
+}
+
+at::CallbackHandle host_watch;
+
+void start_trace(int64_t locator_address) {
+  trace.start("record_races()");
+  locate_source = reinterpret_cast<int64_t (*)()>(locator_address);
+  host_watch = watch_host_accesses();
+}
+
+std::string stop_trace() {
+  at::removeCallback(host_watch);
+  locate_source = nullptr;
+  return trace.stop();
+}
+
+Tensor checked_cpu_alias(const Tensor& tensor, std::string op) {
+  check_backed(tensor, op);
+  return cpu_alias(tensor);
+}
+
+}  // namespace
+
+TORCH_LIBRARY(sim, ops) {
+  ops.def("install", install);
+  ops.def("default_generator", [](int64_t device) -> at::Generator { return default_generator(device); });
+  ops.def("cpu_alias", checked_cpu_alias);
+  ops.def("launch_collective", launch_collective);
+  ops.def("describe_reduction", describe_reduction);
+  ops.def("start_trace", start_trace);
+  ops.def("stop_trace", stop_trace);
+  ops.def("trace_host_read", trace_host_read);
+  ops.def("start_counting", [] { kernel_log.start("count_kernels()"); });
+  ops.def("stop_counting", [] { return kernel_log.stop(); });
+}
+
+}  // namespace sim

@@ -1,0 +1,28 @@
+"""Kernels that PyTorch expects of an accelerator and has no CPU version of, made of simpler operators."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from fsdp_conformance.sim import batch_norm_kernels, recurrent_kernels
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def register() -> None:
+    kernels = {"native_dropout": native_dropout, **batch_norm_kernels.KERNELS, **recurrent_kernels.KERNELS}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, kernel in kernels.items():
+            _library.impl(name, kernel, "PrivateUse1")
+
+
+def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    """The CPU kernel takes no generator, and so would draw from the CPU's."""
+    if train is False:
+        return input.clone(), torch.ones_like(input, dtype=torch.bool)
+    kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
+    return (input * kept).mul_(0.0 if p == 1 else 1 / (1 - p)), kept

@@ -1,0 +1,100 @@
+"""Registers the device with PyTorch. That is permanent for the process, and starts no thread."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any
+
+from fsdp_conformance.sim.compiler import SimBuildError, build, check_buildable
+from fsdp_conformance.sim.names import DEVICE_TYPE
+
+_FREE_SLOT = "privateuseone"
+
+_lock = threading.Lock()
+_installed = False
+
+
+def is_installed() -> bool:
+    return _installed
+
+
+def unavailable_reason() -> str | None:
+    """Why `install` would fail, with the remedy; None if the library is cached or can be built."""
+    try:
+        _check_torch()
+        check_buildable()
+    except SimBuildError as error:
+        return str(error)
+    return None
+
+
+def install() -> None:
+    """Make "sim" this process's accelerator, building it first if need be. Later calls do nothing."""
+    global _installed
+    with _lock:
+        if _installed:
+            return
+        _check_torch()
+        _load_library()
+        _register()
+        _installed = True
+
+
+def redirect_cuda() -> None:
+    """Install the device, and make code that is written for CUDA alone use it. This cannot be undone."""
+    install()
+    from fsdp_conformance.sim import cuda_redirect
+
+    cuda_redirect.apply()
+
+
+def native_ops() -> Any:
+    """The operators that csrc/sim.cpp defines."""
+    if not _installed:
+        raise RuntimeError("the sim device is not installed in this process; call sim.install() first")
+    import torch
+
+    return torch.ops.sim
+
+
+def _check_torch() -> None:
+    if sys.platform != "linux":
+        raise SimBuildError(f"the sim device needs Linux, and this is {sys.platform}; use the cpu device")
+    import torch
+
+    if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
+        raise SimBuildError("the sim device needs gloo, which this torch lacks; install an official wheel")
+    owner = torch._C._get_privateuse1_backend_name()
+    if owner != _FREE_SLOT and not _installed:
+        raise SimBuildError(
+            f"PyTorch has one slot for an out-of-tree device, and {owner!r} holds it; use that device, "
+            "or set TORCH_DEVICE_BACKEND_AUTOLOAD=0 to keep it from loading"
+        )
+
+
+def _load_library() -> None:
+    import torch
+
+    library = build()
+    try:
+        torch.ops.load_library(str(library))
+    except OSError as error:
+        raise SimBuildError(
+            f"the sim device cannot be loaded ({error.__cause__ or error}); "
+            f"delete {library.parent} to have it built again"
+        ) from error
+
+
+def _register() -> None:
+    import torch
+
+    from fsdp_conformance.sim import collectives, device_module, extra_kernels, process_groups
+
+    torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
+    torch.ops.sim.install()
+    torch._register_device_module(DEVICE_TYPE, device_module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    extra_kernels.register()
+    collectives.register()
+    process_groups.register()

@@ -1,0 +1,60 @@
+"""Traces the device for a while, and checks the trace for races."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from fsdp_conformance.sim.happens_before import find_races
+from fsdp_conformance.sim.installation import native_ops
+from fsdp_conformance.sim.races import RaceReport
+
+# These hand a tensor's bytes to Python without calling an operator. The last is how torch.save begins.
+_DIRECT_READS = ("tolist", "numpy", "__reduce_ex__")
+
+
+@contextmanager
+def record_races() -> Iterator[RaceReport]:
+    """Trace all threads of this process. The report is filled in on exit."""
+    ops = native_ops()
+    from fsdp_conformance.sim.source_lines import SourceLines
+
+    report, lines = RaceReport(), SourceLines()
+    ops.start_trace(lines.callback_address)
+    try:
+        with _direct_reads_traced():
+            yield report
+    finally:
+        found = find_races(json.loads(ops.stop_trace()), lines.descriptions())
+        report.races, report.accesses, report.streams = found.races, found.accesses, found.streams
+
+
+@contextmanager
+def _direct_reads_traced() -> Iterator[None]:
+    import torch
+
+    with ExitStack() as restore:
+        for name in _DIRECT_READS:
+            method = getattr(torch.Tensor, name)
+            if name in vars(torch.Tensor):
+                restore.callback(setattr, torch.Tensor, name, method)
+            else:
+                restore.callback(delattr, torch.Tensor, name)
+            setattr(torch.Tensor, name, _traced_as_read(method, f"Tensor.{name}"))
+        yield
+
+
+def _traced_as_read(method: Callable[..., Any], op: str) -> Callable[..., Any]:
+    import torch
+
+    @functools.wraps(method)
+    def traced(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            if tensor.is_cpu and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+                torch.ops.sim.trace_host_read(tensor, op)
+        return method(tensor, *args, **kwargs)
+
+    return traced
