@@ -1,6 +1,7 @@
 """The subcommands that work on stored reports: `report`, `compare`, `gate` and `expect`."""
 
 import argparse
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ def _report(args: argparse.Namespace) -> int:
                 _print([f"=== {one_line(case.id, 400)} ===", explain(case, clauses), ""])
     _print(summary_lines(report))
     if args.output:
-        print(f"\nWrote {', '.join([REPORT_NAME, *RENDERINGS])} to {args.output}")
+        _print(["", f"Wrote {', '.join([REPORT_NAME, *RENDERINGS])} to {args.output}"])
     return 0
 
 
@@ -137,7 +138,7 @@ def _expect(args: argparse.Namespace) -> int:
     if not args.dry_run and (update.changes or not source.strip()):
         write_text(path, update.text)
     _print(one_line(change, 400) for change in update.changes)
-    print(f"{path}: {count(len(update.changes), 'change')}" + (", not written" if args.dry_run else ""))
+    _print([f"{path}: {count(len(update.changes), 'change')}" + (", not written" if args.dry_run else "")])
     if not args.dry_run:
         _print(
             f"{path}:{line}: fill in the reason; runs refuse the placeholder" for line in update.unexplained
@@ -161,5 +162,6 @@ def _positive(text: str) -> int:
 
 
 def _print(lines: Iterable[str]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
-        print(line)
+        print(line.encode(encoding, "backslashreplace").decode(encoding))

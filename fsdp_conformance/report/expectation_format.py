@@ -28,6 +28,11 @@ _NEVER_EXPECTED = {
     Verdict.ERROR: "it means that the harness or the adapter is at fault. Repair that instead.",
     Verdict.NOT_RUN: "it never fails a run, and the gate always refuses it. Remove it.",
 }
+_PASTING_HINTS = {
+    r"=\s*[\u2018\u201c]": "Use straight quotes.",
+    r"(?m)^```": "Remove the Markdown fence.",
+    r'(?m)^[^"#\n]*\xa0': "Replace the no-break spaces with plain ones.",
+}
 _ENTRY_HEADER = re.compile(r"""\s*\[\[\s*["']?expect["']?\s*\]\]""", re.IGNORECASE)
 _MULTILINE_STRING = re.compile(r"=\s*(\"\"\"|''').*?\1", re.DOTALL)
 
@@ -43,7 +48,7 @@ def _parse_document(source: str, path: Path) -> tomlkit.TOMLDocument:
         cause = re.sub(r"\.? at line \d+ col \d+$|\.$", "", one_line(str(error)))
         line = _line_of_repeated_key(source) if "already exists" in cause else getattr(error, "line", None)
         place = f"{path}:{line}" if line else str(path)
-        hint = " Use straight quotes." if re.search(r"=\s*[\u2018\u201c]", source) else ""
+        hint = next((f" {hint}" for sign, hint in _PASTING_HINTS.items() if re.search(sign, source)), "")
         raise SetupError(f"{place}: not valid TOML: {cause}.{hint}") from None
 
 
@@ -135,7 +140,9 @@ def _check_format(top: _Table) -> None:
     if version is None:
         raise top.complaint("", f"an expectations file starts with the line: format = {FORMAT_VERSION}")
     if type(version) is not int or version < 1:
-        raise top.complaint("format", f"format must be a whole number, as in: format = {FORMAT_VERSION}")
+        raise top.complaint(
+            "format", f"format must be a whole number without quotes, as in: format = {FORMAT_VERSION}"
+        )
     if version > FORMAT_VERSION:
         raise top.complaint(
             "format",

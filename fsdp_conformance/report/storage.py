@@ -83,7 +83,7 @@ def _syntax_problem(text: str, error: json.JSONDecodeError) -> str:
     if not text:
         return "the file is empty. Run the suites again."
     if not text.startswith("{"):
-        return "not an fsdp-conformance report: it is not a JSON object. Give the report.json of a run."
+        return f"not an fsdp-conformance report: it starts with {text[:20]!r}. Give the report.json of a run."
     if not error.doc[error.pos :].strip() or error.msg.startswith("Unterminated") or "}" not in text[-80:]:
         return f"the report is truncated at line {error.lineno}. Copy it again, or run the suites again."
     return f"not valid JSON, damaged or truncated at line {error.lineno}, column {error.colno}: {error.msg}."

@@ -20,9 +20,9 @@ def schema_text() -> str:
 
 def find_defect(data: Any) -> str | None:
     """Why `data` is not a readable report, or None if it is one."""
-    if not isinstance(data, dict) or type(data.get("schema")) is not int:
+    if not isinstance(data, dict) or "schema" not in data:
         return 'not an fsdp-conformance report: it has no "schema" number. Give the report.json of a run.'
-    if data["schema"] > SCHEMA_VERSION:
+    if isinstance(data["schema"], int | float) and data["schema"] > SCHEMA_VERSION:
         return (
             f"schema {data['schema']} is newer than this release reads ({SCHEMA_VERSION}). "
             "Upgrade fsdp-conformance."
@@ -45,6 +45,8 @@ def _describe(error: ValidationError) -> str:
     found = f"{place} is {one_line(json.dumps(error.instance), 60)}"
     if error.validator == "enum":
         return f"{found}. {nearest(one_line(str(error.instance)), wanted)}"
+    if error.validator == "const":
+        return f"{found}, but must be {wanted}."
     if error.validator == "type":
         return f"{found}, but must be of type {wanted if isinstance(wanted, str) else ' or '.join(wanted)}."
     return f"{found}, which the schema does not allow."

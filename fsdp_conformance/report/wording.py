@@ -24,7 +24,7 @@ def run_facts(run: RunInfo) -> dict[str, str]:
     hardware = f"{run.device_count} x {run.device_name}" if run.device_count and run.device_name else ""
     nodes = f"on {run.nodes} nodes" if run.nodes > 1 else ""
     why = "; ".join(filter(None, [f"{hardware} {nodes}".strip(), run.device_reason]))
-    versions = [f"{name} {version}" for name, version in run.versions.items()]
+    versions = [f"{name} {version}" for name, version in sorted(run.versions.items())]
     return {
         "implementation": implementation_name(run),
         "versions": ", ".join([*versions, f"spec {run.spec_version}"]),

@@ -106,6 +106,7 @@ def test_each_name_that_matches_nothing_is_reported_with_the_nearest(expectation
         ('case = "a"\nverdict = fail', ":5: not valid TOML"),
         ('case = "a"\nverdict = "fail"\nverdict = "crash"', ":6: not valid TOML"),
         ('case = \u201ca\u201d\nverdict = "fail"', ":4: .*straight quotes"),
+        ('case\xa0= "a"\nverdict = "fail"', ":4: .*no-break spaces"),
     ],
 )
 def test_a_mistake_is_reported_with_its_line(expectations_file, entry, complaint):

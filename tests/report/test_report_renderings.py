@@ -1,3 +1,5 @@
+import io
+from contextlib import redirect_stdout
 from xml.etree import ElementTree
 
 import pytest
@@ -54,7 +56,7 @@ def test_core_is_conformant_only_when_fully_shown(report, status):
 def test_header_names_the_run():
     assert terminal.header_lines(passing_report().run) == [
         "fsdp implementation: acme 1.2.0",
-        "fsdp versions: python 3.11.7, torch 2.13.0+cpu, Acme_Lib 0.16.1rc1, spec 1.0",
+        "fsdp versions: Acme_Lib 0.16.1rc1, python 3.11.7, torch 2.13.0+cpu, spec 1.0",
         "fsdp device: cpu (no real accelerator was found)",
         "fsdp backend: gloo, seed 7",
     ]
@@ -86,6 +88,12 @@ def test_hostile_text_cannot_drive_the_terminal(command):
     for words in (["report", "--explain"], ["gate"], ["compare"]):
         out = command(*words, hostile_report())[1]
         assert "window.hacked" in out and out.replace("\n", "").isprintable() and len(out) < 20_000
+
+
+def test_an_ascii_terminal_gets_escapes(command):
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as stream:
+        command("report", passing_report(implementation="zo\xeb"))
+    assert b"zo\\xeb" in stream.buffer.getvalue()
 
 
 def junit_outcomes(report):
