@@ -13,6 +13,9 @@ from fsdp_conformance.report.text import one_line
 from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
 
+# Finding the nearest id is slow, and a renamed file leaves hundreds of names unmatched.
+_MAX_SUGGESTIONS = 15
+
 
 @dataclass(frozen=True)
 class Expectations:
@@ -36,10 +39,11 @@ class Expectations:
         """A description of each name that matches none of `cases`. It only means something in a full run."""
         cases = list(cases)
         known = {subject: {name for case in cases for name in names_in(case, subject)} for subject in Subject}
-        descriptions = []
+        descriptions: list[str] = []
         for entry in self.entries:
             for name in entry.names_missing_from(known[entry.subject]):
-                close = get_close_matches(name, known[entry.subject], n=1, cutoff=0.8)
+                choices = known[entry.subject] if len(descriptions) < _MAX_SUGGESTIONS else set()
+                close = get_close_matches(name, choices, n=1, cutoff=0.8)
                 remedy = f"Did you mean {close[0]!r}?" if close else "Correct it or remove it."
                 descriptions.append(
                     f"{self.path}:{entry.line}: {entry.subject.value} {name!r} matches no case. {remedy}"

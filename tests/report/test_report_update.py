@@ -1,4 +1,8 @@
+from pathlib import Path
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sample_reports import (
     HEAD,
     KEPT,
@@ -12,7 +16,9 @@ from sample_reports import (
 )
 
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.report.expectations import load_expectations
+from fsdp_conformance.report.expectation_format import parse_entries
+from fsdp_conformance.report.expectation_update import update_expectations
+from fsdp_conformance.report.expectations import Expectations, load_expectations, objection
 
 OFFLOAD_ENTRY = 'feature = "cpu-offload"\nverdict = "unsupported"'
 
@@ -93,3 +99,30 @@ def test_an_error_is_never_written(command, expectations_file):
 def test_a_dry_run_writes_nothing(command, tmp_path):
     out = command("expect", failing_report(), "--update", tmp_path / "e.toml", "--dry-run")[1]
     assert f"added case {MLP} (fail)" in out and not (tmp_path / "e.toml").exists()
+
+
+SUBJECTS = [
+    *(f'case = "{name}"' for name in (MLP, HEAD, "*", "*Parity*", "gone")),
+    f'case = ["{MLP}", "{KEPT}", "*tied*"]',
+    'clause = ["parity.gradients", "memory.*"]',
+    'feature = ["tied", "cpu-offload"]',
+    'feature = "no-reshard"',
+]
+VERDICTS = st.sampled_from(["pass", "fail", "crash", "unsupported"])
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    entries=st.lists(st.tuples(st.sampled_from(SUBJECTS), VERDICTS, st.sampled_from(["", 'device = "cpu"']))),
+    verdicts=st.dictionaries(st.sampled_from([MLP, KEPT, HEAD, PEAK]), VERDICTS),
+)
+def test_after_any_update_the_run_has_no_objection_and_nothing_more_changes(entries, verdicts):
+    report, path = passing_report(), Path("e.toml")
+    for case_id, verdict in verdicts.items():
+        report = with_verdict(report, case_id, verdict)
+    tables = [f'[[expect]]\n{who}\nverdict = "{what}"\nreason = "r"\n{when}\n' for who, what, when in entries]
+    text = update_expectations("".join(["format = 1\n", *tables]), path, report).text
+    expectations = Expectations(path, parse_entries(text, path))
+    assert not any(objection(case, {}, expectations) for case in report.cases)
+    assert expectations.unmatched(report.cases) == []
+    assert update_expectations(text, path, report).changes == []
