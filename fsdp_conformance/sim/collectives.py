@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from fsdp_conformance.sim import device_module, transport
 from fsdp_conformance.sim.names import BACKEND, DEVICE_TYPE
+from fsdp_conformance.sim.reduction import Reduction
 
 _library = torch.library.Library("c10d", "IMPL")
 
 
 def register() -> None:
-    transport.keep_original_kernels()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in transport.OPERATORS:
@@ -54,26 +54,27 @@ def _launch(name: str, arguments: dict[str, Any]) -> torch.ScriptObject:
     op = f"c10d::{name}"
     group = dist.ProcessGroup.unbox(arguments["process_group"])
     inputs, outputs = _inputs_and_outputs(name, arguments, group.rank())
-    index = _check_tensors(op, arguments).index
+    device = _check_tensors(op, arguments)
     if "reduce_op" in arguments:
-        arguments["reduce_op"] = transport.Reduction(arguments["reduce_op"], group.size())
+        arguments["reduce_op"] = Reduction(arguments["reduce_op"], group.size())
         inputs += arguments["reduce_op"].device_operands
     on_host = {key: _to_host(value, op) for key, value in arguments.items()}
-    transfer = transport.run(name, on_host, group)
+    transfer = transport.OPERATORS[name](transport.Call(group._get_backend(device), on_host))
     stream = None
     if arguments.get("async_op", True):
-        stream = _group_stream(group.group_name, index, arguments.get("dst", arguments.get("src")))
-    return torch.ops.sim.launch_collective.default(op, inputs, outputs, index, stream, transfer)
+        stream = _group_stream(group.group_name, device.index, arguments.get("dst", arguments.get("src")))
+    boxed_transfer = None if transfer is None else transfer.boxed()
+    return torch.ops.sim.launch_collective.default(op, inputs, outputs, device.index, stream, boxed_transfer)
 
 
 def _barrier(arguments: dict[str, Any]) -> torch.ScriptObject:
     group = dist.ProcessGroup.unbox(arguments["process_group"])
-    index = arguments["tensor"].device.index
-    transport.run("barrier", arguments, group)
+    device = arguments["tensor"].device
+    transport.OPERATORS["barrier"](transport.Call(group._get_backend(device), arguments))
     # NCCL's barrier drains the current stream. Gloo's does not.
     if BACKEND in dist.distributed_c10d._world.pg_backend_config.get(group, BACKEND):
-        device_module.current_stream(index).synchronize()
-    return torch.ops.sim.launch_collective.default("c10d::barrier", [], [], index, None, None)
+        device_module.current_stream(device).synchronize()
+    return torch.ops.sim.launch_collective.default("c10d::barrier", [], [], device.index, None, None)
 
 
 def _inputs_and_outputs(
