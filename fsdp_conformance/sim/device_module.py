@@ -15,6 +15,9 @@ DeviceLike = torch.device | str | int | None
 
 _DEVICE_TYPE_NUMBER = int(torch._C._autograd.DeviceType.PrivateUse1)
 
+# Activation checkpointing saves the state of the generators only if it finds this.
+_initialized = True
+
 
 def _index(device: DeviceLike) -> int:
     if isinstance(device, str):

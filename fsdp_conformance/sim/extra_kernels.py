@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,12 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def register() -> None:
-    kernels = {"native_dropout": native_dropout, **batch_norm_kernels.KERNELS, **recurrent_kernels.KERNELS}
+    kernels = {
+        "native_dropout": native_dropout,
+        "_efficientzerotensor": zeros,
+        **batch_norm_kernels.KERNELS,
+        **recurrent_kernels.KERNELS,
+    }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, kernel in kernels.items():
@@ -26,3 +32,8 @@ def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor,
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
     kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
     return (input * kept).mul_(0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+def zeros(size: list[int], **options: Any) -> Tensor:
+    """The CPU kernel returns a tensor without memory, which cannot become an allocation."""
+    return torch.zeros(size, **options)

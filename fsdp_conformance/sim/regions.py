@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 Region = tuple[int, ...]
-"""In bytes: the offset, the length of one unbroken run, then a count and a stride for each outer dimension."""
+"""In bytes: the offset, the length of an unbroken run, then count and stride for each outer dimension."""
 
 
 def overlap(first: Region, second: Region) -> bool:

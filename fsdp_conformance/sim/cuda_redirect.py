@@ -1,0 +1,126 @@
+"""Makes code that is written for CUDA alone run on the device.
+
+Requests for CUDA are translated on their way in. What comes back still says "sim", so code that compares
+`tensor.device.type` with "cuda" is not fooled.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh
+
+from fsdp_conformance.sim import device_module
+from fsdp_conformance.sim.names import BACKEND, DEVICE_TYPE
+
+_FACTORIES = (
+    *("arange", "as_tensor", "asarray", "empty", "empty_strided", "eye", "full", "linspace", "logspace"),
+    *("normal", "ones", "rand", "randint", "randn", "randperm", "scalar_tensor", "tensor", "zeros"),
+    *("empty_like", "full_like", "ones_like", "rand_like", "randint_like", "randn_like", "zeros_like"),
+)
+_TENSOR_METHODS = ("to", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros")
+_PLACE_KEYWORDS = ("device", "device_type", "device_id", "map_location", "backend")
+_CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
+_CUDA_BACKEND = re.compile(r"(cpu:gloo,)?(cuda:)?nccl(,cpu:gloo)?")
+
+
+@functools.cache
+def apply() -> None:
+    # Importing it inspects torch's functions, and would find the stand-ins.
+    import torch._dynamo  # noqa: F401
+
+    _redirect_device_module()
+    _redirect_tensors()
+    _redirect_autocast()
+    _redirect_distributed()
+
+
+def _translate(value: Any) -> Any:
+    if isinstance(value, torch.device) and value.type == "cuda":
+        return torch.device(DEVICE_TYPE, value.index)
+    if isinstance(value, str) and (_CUDA_DEVICE.fullmatch(value) or _CUDA_BACKEND.fullmatch(value)):
+        return value.replace("cuda", DEVICE_TYPE).replace("nccl", BACKEND)
+    return value
+
+
+def _translating(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def translated(*args: Any, **kwargs: Any) -> Any:
+        kwargs.update({key: _translate(kwargs[key]) for key in _PLACE_KEYWORDS if key in kwargs})
+        return function(*map(_translate, args), **kwargs)
+
+    return translated
+
+
+def _translate_arguments_of(owner: Any, *names: str) -> None:
+    for name in names:
+        setattr(owner, name, _translating(getattr(owner, name)))
+
+
+def _replace(owner: Any, **stand_ins: Any) -> None:
+    for name, stand_in in stand_ins.items():
+        setattr(owner, name, stand_in)
+
+
+def _redirect_device_module() -> None:
+    class Stream(device_module.Stream):
+        __new__ = staticmethod(_translating(device_module.Stream.__new__))
+
+    class device(device_module.device):
+        __init__ = _translating(device_module.device.__init__)
+
+    for name, member in vars(device_module).items():
+        if getattr(member, "__module__", None) == device_module.__name__ and hasattr(torch.cuda, name):
+            setattr(torch.cuda, name, _translating(member) if inspect.isfunction(member) else member)
+    _replace(torch.cuda, Stream=Stream, device=device)
+    _replace(torch.cuda.nvtx, range_push=_do_nothing, range_pop=_do_nothing, mark=_do_nothing)
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    """There is no profiler to tell."""
+
+
+def _move_to_device(
+    tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any
+) -> Any:
+    return tensor.to(DEVICE_TYPE if device is None else device, non_blocking=non_blocking, **kwargs)
+
+
+def _redirect_tensors() -> None:
+    _translate_arguments_of(torch, *_FACTORIES, "load", "set_default_device")
+    _translate_arguments_of(torch.Tensor, *_TENSOR_METHODS)
+    # Module.cuda and Module.to call these for each tensor.
+    _replace(
+        torch.Tensor, cuda=_move_to_device, is_cuda=property(lambda self: self.device.type == DEVICE_TYPE)
+    )
+
+
+def _redirect_autocast() -> None:
+    _translate_arguments_of(torch.autocast, "__init__")
+    _translate_arguments_of(torch.amp, "custom_fwd", "custom_bwd")
+    _translate_arguments_of(torch, "get_autocast_dtype")
+    _replace(torch, get_autocast_gpu_dtype=functools.partial(torch.get_autocast_dtype, DEVICE_TYPE))
+
+    # For these two, giving no device means CUDA.
+    is_enabled, create_scaler = torch.is_autocast_enabled, torch.amp.GradScaler.__init__
+
+    def is_autocast_enabled(device_type: str = "cuda") -> bool:
+        return is_enabled(_translate(device_type))
+
+    def create_grad_scaler(scaler: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
+        create_scaler(scaler, _translate(device), *args, **kwargs)
+
+    _replace(torch, is_autocast_enabled=is_autocast_enabled)
+    _replace(torch.amp.GradScaler, __init__=create_grad_scaler)
+
+
+def _redirect_distributed() -> None:
+    _translate_arguments_of(dist, "init_process_group", "new_group", "init_device_mesh")
+    _translate_arguments_of(device_mesh, "init_device_mesh")
+    _translate_arguments_of(device_mesh.DeviceMesh, "__init__")
