@@ -1,11 +1,21 @@
-"""The exceptions that carry a verdict other than `fail`, and the one that ends a run."""
+"""The exceptions that carry a verdict, and the one that ends a run."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from fsdp_conformance.report.model import Difference
+
 
 class SetupError(Exception):
     """Bad input or a broken set-up. The message names the cause and the remedy; no traceback is shown."""
+
+
+class Mismatch(AssertionError):
+    """The harness saw the implementation break a rule: the verdict is `fail`, and never `refused`."""
+
+    def __init__(self, message: str, difference: Difference | None = None) -> None:
+        super().__init__(message)
+        self.difference = difference
 
 
 class HarnessError(Exception):

@@ -1,0 +1,54 @@
+"""The pytest entry point. It imports no torch, and does nothing until an option or a case calls for it."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from fsdp_conformance import options
+from fsdp_conformance.locations import SUITES, add_installed_suites
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if options.asks_for_suites(config):
+        add_installed_suites(config)
+    config.pluginmanager.register(_Tripwire(config), "fsdp-conformance-tripwire")
+
+
+class _Tripwire:
+    """Loads the rest of the plugin at the first sign of a case."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._recording: Any = None
+
+    def pytest_sessionstart(self) -> None:
+        if options.given_on_command_line(self._config):
+            self._trip()
+
+    def pytest_collect_file(self, file_path: Path) -> None:
+        if file_path.parent == SUITES:
+            self._trip()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, obj: object) -> None:
+        bases = sys.modules.get("fsdp_conformance.ranks.testcase")
+        if bases is not None and isinstance(obj, type) and issubclass(obj, bases.RankTestCase):
+            self._trip()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # pytest-xdist's controller collects nothing, so a worker's report is the first sign.
+        if hasattr(report, "fsdp_meta") and self._recording is None:
+            self._trip()
+            self._recording.pytest_runtest_logreport(report)
+
+    def _trip(self) -> None:
+        if self._recording is None:
+            from fsdp_conformance.session.activation import activate
+
+            self._recording = activate(self._config)

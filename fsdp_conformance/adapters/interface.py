@@ -38,7 +38,10 @@ class Sharded:
         self.scaler = None if plan.loss_scale is None else self.make_scaler(plan.loss_scale)
 
     def microbatch(self, *, last: bool, sync: bool) -> AbstractContextManager[object]:
-        """A context around one forward and backward. `last`: the optimizer steps next."""
+        """A context around one forward and backward. `last`: the optimizer steps next.
+
+        Where a case runs several forwards before a backward, it is around the backward alone.
+        """
         return nullcontext() if sync else self.no_sync()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -68,7 +68,8 @@ class Plan:
     #: Keep parameters, gradients and optimizer state on the CPU between uses.
     offload: bool = False
     placement: Placement = Placement.DEVICE
-    #: Only the mesh's first rank holds the right parameters and buffers.
+    #: Only the mesh's first rank holds the right parameters and buffers. With `Placement.META`, that
+    #: rank's model is on the CPU and only the others' are on the meta device.
     broadcast: bool = False
     clip: Clip | None = None
     #: The first scale of a dynamic loss scaler that halves on overflow and does not grow within a case.

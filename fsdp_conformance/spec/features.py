@@ -27,6 +27,7 @@ class Feature(str, Enum):
     STREAMS = "streams", "Results do not depend on the timing of device streams."
     COMMUNICATION = "communication", "ZeRO-3's traffic, in one order on all ranks."
     BACKEND = "backend", "Work stays on the device that the model is on."
+    COMBINATIONS = "combinations", "Any two claimed features at once."
     MODELS = "models", "Real architectures from `transformers`."
 
     # Settings of the `Plan`, and optional methods of `Sharded`.
@@ -80,6 +81,7 @@ BEHAVIOURS = frozenset(
         Feature.STREAMS,
         Feature.COMMUNICATION,
         Feature.BACKEND,
+        Feature.COMBINATIONS,
         Feature.MODELS,
     }
 )

@@ -1,0 +1,18 @@
+"""An implementation's public names, wherever in its modules they live."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+from fsdp_conformance.errors import Mismatch
+
+
+class Namespace:
+    def __init__(self, modules: Iterable[str]) -> None:
+        self._modules = [importlib.import_module(name) for name in modules]
+
+    def __getattr__(self, name: str) -> Any:
+        for module in self._modules:
+            if hasattr(module, name):
+                return getattr(module, name)
+        raise Mismatch(f"the API has no {name!r} in {', '.join(module.__name__ for module in self._modules)}")

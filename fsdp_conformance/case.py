@@ -1,0 +1,81 @@
+"""The bases of conformance cases: ranks, plus the implementation under test and the means to watch it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from fsdp_conformance.adapters.interface import Adapter
+from fsdp_conformance.adapters.namespace import Namespace
+from fsdp_conformance.errors import NotRun
+from fsdp_conformance.observe.memory import MemoryMeter
+from fsdp_conformance.oracle.comparison import Comparison
+from fsdp_conformance.oracle.workload import ModelFactory, load_model_factory
+from fsdp_conformance.ranks.messages import Collective, Mode
+from fsdp_conformance.ranks.testcase import RankTestCase
+from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.trial.drive import Drive
+from fsdp_conformance.trial.setup import Setup
+from fsdp_conformance.trial.sharding import PlainPyTorch
+from fsdp_conformance.trial.trial import Trial
+
+D = TypeVar("D", bound=Drive)
+
+
+class FSDPTest(RankTestCase):
+    """Each test method runs in `world_size` processes, with the default process group ready."""
+
+    @property
+    def adapter(self) -> Adapter:
+        return self.context.ready_adapter()
+
+    @property
+    def api(self) -> Any:
+        """The implementation's own names, such as `self.api.fully_shard`."""
+        return Namespace(self.adapter.api_modules)
+
+    @property
+    def compare(self) -> Comparison:
+        return Comparison(self.rank, self.context.notes)
+
+    @property
+    def user_model(self) -> ModelFactory | None:
+        """The factory that `--fsdp-model` names."""
+        target = self.context.seat.settings.model
+        return None if target is None else load_model_factory(target)
+
+    def require(self, *features: Feature) -> None:
+        """End the case as `unsupported` unless the adapter claims these features."""
+        self.context.require(*features)
+
+    def start(self, model: ModelFactory, **setup: Any) -> Trial:
+        """Shard a new model, beside the oracle. The keywords are the fields of `Setup`."""
+        return self._closing(Trial(self.context, model, Setup(**setup)))
+
+    def drive(self, model: ModelFactory, **setup: Any) -> Drive:
+        """Like `start` without the oracle, whose memory and copies would disturb a measurement."""
+        return self._closing(Drive(self.context, model, Setup(**setup)))
+
+    def drive_unsharded(self, model: ModelFactory, **setup: Any) -> Drive:
+        """Like `drive` in plain PyTorch, for a baseline."""
+        return self._closing(Drive(self.context, model, Setup(**setup), PlainPyTorch()))
+
+    def memory_meter(self) -> MemoryMeter:
+        return MemoryMeter(self.context)
+
+    @contextmanager
+    def collectives(self, *, may_be_empty: bool = False) -> Iterator[list[Collective]]:
+        """Yields a list that, once the context ends, holds the collectives issued inside it."""
+        with self.context.trace.window() as seen:
+            yield seen
+        if not may_be_empty and not any(self.exchange(bool(seen))):
+            raise NotRun("no collective passed through torch.distributed, so there is no trace to judge")
+
+    def _closing(self, drive: D) -> D:
+        self.addCleanup(drive.close)
+        return drive
+
+
+class FSDPTestMultiThread(FSDPTest):
+    """Each test method runs in `world_size` threads of one process, on a threaded process group."""
+
+    _mode = Mode.THREAD

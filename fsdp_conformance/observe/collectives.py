@@ -1,0 +1,103 @@
+"""The harness's own trace of collectives, taken in PyTorch's dispatcher below every Python API."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from fsdp_conformance.ranks.messages import Collective
+
+#: c10d operator -> (kind, the argument that holds the whole, unsharded data).
+_OPERATORS = {
+    "_allgather_base_": ("all_gather", 0),
+    "allgather_": ("all_gather", 0),
+    "allgather_coalesced_": ("all_gather", 0),
+    "allgather_into_tensor_coalesced_": ("all_gather", 0),
+    "_reduce_scatter_base_": ("reduce_scatter", 1),
+    "reduce_scatter_": ("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
+    "allreduce_": ("all_reduce", 0),
+    "allreduce_coalesced_": ("all_reduce", 0),
+    "reduce_": ("reduce", 0),
+    "broadcast_": ("broadcast", 0),
+    "gather_": ("gather", 1),
+    "scatter_": ("scatter", 0),
+    "alltoall_": ("all_to_all", 1),
+    "alltoall_base_": ("all_to_all", 1),
+    "barrier": ("barrier", 0),
+    "send": ("send", 0),
+    "recv_": ("recv", 0),
+}
+
+
+class Trace:
+    """The collectives that this process has issued in the current case."""
+
+    def __init__(self) -> None:
+        self.collectives: list[Collective] = []
+        self.counts: dict[str, int] = {}
+        #: Called just before and just after each collective is issued.
+        self.around: Callable[[], None] | None = None
+
+    def clear(self) -> None:
+        self.collectives, self.counts, self.around = [], {}, None
+
+    def record(self, kind: str, group: str, ranks: tuple[int, ...], tensors: list[torch.Tensor]) -> None:
+        index = self.counts.get(group, 0)
+        if kind not in ("send", "recv"):  # these involve two ranks, not the group
+            self.counts[group] = index + 1
+        dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
+        nbytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        self.collectives.append(Collective(kind, group, ranks, index, dtype, nbytes))
+
+    @contextmanager
+    def window(self) -> Iterator[list[Collective]]:
+        """Yields a list that, once the context ends, holds the collectives issued inside it."""
+        start = len(self.collectives)
+        seen: list[Collective] = []
+        yield seen
+        seen += [c for c in self.collectives[start:] if c.kind != "exchange"]
+
+
+#: The dispatcher is process-wide, so the trace is too.
+TRACE = Trace()
+
+
+@cache
+def install_trace() -> torch.library.Library:
+    library = torch.library.Library("c10d", "IMPL")
+    for name, (kind, position) in _OPERATORS.items():
+        operator = getattr(torch.ops.c10d, name).default
+        library.impl(name, _tracing_kernel(operator, kind, position), "BackendSelect", with_keyset=True)
+    return library
+
+
+def _tracing_kernel(operator: Any, kind: str, position: int) -> Callable[..., Any]:
+    group_position = [argument.name for argument in operator._schema.arguments].index("process_group")
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        group = dist.ProcessGroup.unbox(args[group_position])
+        ranks = _ranks_of(group)
+        data = args[position]
+        tensors = [data] if isinstance(data, torch.Tensor) else tree_leaves(data)
+        TRACE.record(kind, f"{group.group_name}@{ranks[0] if ranks else ''}", ranks, tensors)
+        if TRACE.around is not None:
+            TRACE.around()
+        result = operator.redispatch(keyset & below, *args, **kwargs)
+        if TRACE.around is not None:
+            TRACE.around()
+        return result
+
+    return kernel
+
+
+def _ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
+    try:
+        return tuple(dist.get_process_group_ranks(group))
+    except (KeyError, ValueError):  # made without torch.distributed's registry
+        return ()

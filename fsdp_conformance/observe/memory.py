@@ -1,0 +1,99 @@
+"""How much memory a rank holds, seen from outside: the allocator's figures and a census of tensors."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fsdp_conformance.errors import Mismatch, NotRun
+from fsdp_conformance.ranks.context import Rank
+from fsdp_conformance.report.model import MemoryChart
+
+
+def live_tensors() -> Iterator[Tensor]:
+    """Every plain tensor that Python can reach, and their gradients. Wrappers show through their insides."""
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), Tensor):
+            gradient = candidate.grad if candidate.is_leaf else None
+            for tensor in (candidate, gradient):
+                tensor = getattr(tensor, "_local_tensor", tensor)
+                if (
+                    tensor is not None
+                    and not hasattr(tensor, "__tensor_flatten__")
+                    and tensor.layout is torch.strided
+                ):
+                    yield tensor
+
+
+def host_bytes() -> int:
+    storages = [tensor.untyped_storage() for tensor in live_tensors() if tensor.device.type == "cpu"]
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+@dataclass
+class Phase:
+    """Device bytes above the meter's baseline."""
+
+    name: str
+    before: int
+    peak: int = 0
+    after: int = 0
+
+    @property
+    def overhead(self) -> int:
+        """What the phase needed only while it ran."""
+        return self.peak - max(self.before, self.after)
+
+
+class MemoryMeter:
+    """Measures from the moment that it is made."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._timeline: list[tuple[str, int]] = []
+        self._device_baseline = self._host_baseline = 0
+        self._device_baseline, self._host_baseline = self.on_device(), self.on_host()
+
+    def on_device(self, *, collect: bool = True) -> int:
+        """Bytes on the accelerator; 0 if there is none. `collect`: unreachable cycles do not count."""
+        if self._rank.device.type == "cpu":
+            return 0
+        if collect:
+            gc.collect()
+        self._rank.hooks.synchronize()
+        return self._rank.hooks.memory_allocated() - self._device_baseline
+
+    def on_host(self) -> int:
+        gc.collect()
+        return host_bytes() - self._host_baseline
+
+    def held(self) -> int:
+        return self.on_device() + self.on_host()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[Phase]:
+        phase = Phase(name, self.on_device(collect=False))
+        self._rank.hooks.reset_peak_memory()
+        yield phase
+        phase.after = self.on_device(collect=False)
+        phase.peak = self._rank.hooks.peak_memory() - self._device_baseline
+        if phase.peak + self._device_baseline <= 0 < phase.after:
+            raise NotRun(f"device {self._rank.device.type!r} reports no peak; supply it with DeviceHooks")
+        self._timeline += [(f"{name}: peak", phase.peak), (f"after {name}", phase.after)]
+
+    def rounding(self, tensors: int) -> int:
+        """The most that the allocator adds to this many tensors."""
+        return tensors * self._rank.hooks.allocation_granularity
+
+    def check(self, what: str, measured: int, bound: float, *, above: int = 0) -> None:
+        """Fail if `measured` exceeds `bound`. Both are counted from `above` bytes."""
+        if measured <= bound:
+            return
+        labels, values = zip(*self._timeline, (what, measured + above), strict=True)
+        self._rank.notes.chart = MemoryChart(what, list(labels), list(values), int(bound) + above)
+        raise Mismatch(
+            f"{what}: {measured:,} bytes on rank {self._rank.index}, where at most {int(bound):,} are due"
+        )

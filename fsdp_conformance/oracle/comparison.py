@@ -1,0 +1,101 @@
+"""Compares sets of named tensors, and explains the first one that differs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from fsdp_conformance.errors import HarnessError, Mismatch
+from fsdp_conformance.oracle.tolerance import deviations
+from fsdp_conformance.ranks.messages import Notes
+from fsdp_conformance.report.model import Difference
+
+Tensors = Mapping[str, Tensor]
+
+
+def widen(tensors: Tensors) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu").double() for name, tensor in tensors.items()}
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu").clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
+@dataclass
+class Comparison:
+    """Raises `Mismatch`. `what` is the kind of tensor, as in "gradient"."""
+
+    rank: int
+    notes: Notes
+    #: Optimizer steps so far.
+    step: int = 0
+
+    def same_shapes(self, what: str, actual: Tensors, expected: Tensors) -> None:
+        missing = [name for name in expected if name not in actual]
+        surplus = [name for name in actual if name not in expected]
+        if missing or surplus:
+            lacks = f"lacks {_listed(missing)}" if missing else ""
+            has = f"has the unexpected {_listed(surplus)}" if surplus else ""
+            raise Mismatch(f"the {what} {' and '.join(filter(None, (lacks, has)))}")
+        for name, tensor in expected.items():
+            if actual[name].shape != tensor.shape:
+                raise Mismatch(
+                    f"{what} {name} has shape {tuple(actual[name].shape)}, not {tuple(tensor.shape)}"
+                )
+
+    def identical(self, what: str, actual: Tensors, expected: Tensors) -> None:
+        """Bit for bit, for data that is only moved."""
+        self.same_shapes(what, actual, expected)
+        for name, tensor in expected.items():
+            if actual[name].dtype != tensor.dtype:
+                raise Mismatch(f"{what} {name} has dtype {actual[name].dtype}, not {tensor.dtype}")
+            if not torch.equal(raw_bytes(actual[name]), raw_bytes(tensor)):
+                got, wanted = widen({"got": actual[name], "wanted": tensor}).values()
+                error = float((got - wanted).square().mean().sqrt())
+                self._fail(what, name, got, wanted, error, 0.0, "is not bit for bit the same")
+
+    def close(
+        self,
+        what: str,
+        actual: Tensors,
+        plain: Tensors,
+        exact: Tensors,
+        dtype: torch.dtype,
+        storage_noise: Mapping[str, float] | None = None,
+    ) -> None:
+        """Within rounding of `exact`; `plain` shows how much rounding there is."""
+        self.same_shapes(what, actual, exact)
+        actual, plain, exact = widen(actual), widen(plain), widen(exact)
+        found = list(deviations(actual, plain, exact, dtype, storage_noise))
+        if not all(math.isfinite(deviation.tolerance) for deviation in found):
+            raise HarnessError(f"the oracle's own {what} is not finite, so nothing can be judged against it")
+        self.notes.margin = max([self.notes.margin or 0.0, *(deviation.margin for deviation in found)])
+        for deviation in found:
+            if deviation.margin > 1:
+                name, share = deviation.name, deviation.error / (deviation.size or math.nan)
+                extent = f"differs from the oracle by {deviation.error:.3g}"
+                extent += f" ({share:.2%} of its size)" if math.isfinite(share) else ""
+                extent += f", where rounding allows {deviation.tolerance:.3g}"
+                self._fail(
+                    what, name, actual[name], exact[name], deviation.error, deviation.tolerance, extent
+                )
+
+    def _fail(
+        self, what: str, name: str, got: Tensor, wanted: Tensor, error: float, tolerance: float, extent: str
+    ) -> NoReturn:
+        worst = int((got - wanted).abs().nan_to_num(math.inf).argmax())
+        place = [int(i) for i in torch.unravel_index(torch.tensor(worst), got.shape)] if got.dim() else []
+        detail = f"at {place}: got {got.flatten()[worst]:.9g}, expected {wanted.flatten()[worst]:.9g}"
+        subject = f"{what} {name}".strip()
+        raise Mismatch(
+            f"{subject} {extent}, on rank {self.rank} after {self.step} step(s)",
+            Difference(what, name, self.rank, self.step, error, tolerance, detail),
+        )
+
+
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(map(repr, names[:4]))
+    return shown if len(names) <= 4 else f"{shown} and {len(names) - 4} more"

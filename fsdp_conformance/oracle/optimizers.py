@@ -1,0 +1,22 @@
+"""The optimizers that cases train with, as functions of named parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+NamedParameters = list[tuple[str, nn.Parameter]]
+OptimizerRecipe = Callable[[NamedParameters], torch.optim.Optimizer]
+
+
+def recipe(optimizer: Callable[..., torch.optim.Optimizer], **options: Any) -> OptimizerRecipe:
+    return lambda named: optimizer([parameter for _, parameter in named], **options)
+
+
+#: The default. Adam would be nearly blind to a gradient's scale.
+MOMENTUM_SGD = recipe(torch.optim.SGD, lr=0.03, momentum=0.8, weight_decay=0.05)
+#: For models with unused parameters: it treats a zero gradient like none, and both are legitimate.
+PLAIN_SGD = recipe(torch.optim.SGD, lr=0.05)
+#: A large `eps` keeps rounding noise in a zero gradient from becoming a whole step.
+ADAMW = recipe(torch.optim.AdamW, lr=0.01, eps=1e-2, weight_decay=0.1)

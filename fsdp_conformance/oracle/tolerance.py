@@ -1,0 +1,60 @@
+"""How far a result may lie from the float64 oracle. The only place where tolerances are set.
+
+Per tensor, as root mean squares:
+
+    error <= k * (plain PyTorch's error at the same precision) + floor * eps * (the tensor's size)
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+#: (k, floor). float32 has room to spare: a 0.1% fault is 8,000 eps. In bfloat16 a 5% fault is 6 eps.
+_FULL_PRECISION = (8.0, 64.0)
+_HALF_PRECISION = (2.0, 1.0)
+#: A tensor that cancels to nearly zero keeps the noise of its terms, which are about as large as
+#: the other tensors in its set. It is held to this part of their size.
+_CANCELLATION = 0.25
+
+
+@dataclass(frozen=True)
+class Deviation:
+    name: str
+    error: float
+    tolerance: float
+    size: float
+
+    @property
+    def margin(self) -> float:
+        if math.isnan(self.error):
+            return math.inf
+        return self.error / self.tolerance if self.tolerance else (math.inf if self.error else 0.0)
+
+
+def rms(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor)) / math.sqrt(tensor.numel()) if tensor.numel() else 0.0
+
+
+def deviations(
+    actual: Mapping[str, Tensor],
+    plain: Mapping[str, Tensor],
+    exact: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    storage_noise: Mapping[str, float] | None = None,
+) -> Iterator[Deviation]:
+    """Judge a set of float64 tensors of one kind. `dtype` is the coarsest that went into them."""
+    eps = torch.finfo(dtype).eps
+    k, floor = _HALF_PRECISION if dtype.itemsize <= 2 else _FULL_PRECISION
+    sizes = {name: rms(tensor) for name, tensor in exact.items()}
+    noise = {name: rms(plain[name] - tensor) for name, tensor in exact.items()}
+    typical_size = math.hypot(*sizes.values()) / math.sqrt(len(sizes) or 1)
+    # A tensor of a few elements can be exact by luck, so the whole set's relative error counts too.
+    typical_noise = math.hypot(*noise.values()) / (math.hypot(*sizes.values()) or 1)
+    for name, tensor in exact.items():
+        size = max(sizes[name], _CANCELLATION * typical_size)
+        tolerance = k * max(noise[name], typical_noise * size) + floor * eps * size
+        tolerance += (storage_noise or {}).get(name, 0.0)
+        yield Deviation(name, rms(actual[name] - tensor), tolerance, sizes[name])

@@ -1,0 +1,56 @@
+"""Imports a test class in a worker, the way the runner's process had it."""
+
+import ast
+import importlib.util
+import sys
+import threading
+from functools import reduce
+from importlib.machinery import SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+from fsdp_conformance.errors import HarnessError
+from fsdp_conformance.ranks.messages import Job
+
+_lock = threading.Lock()
+
+
+def import_case_class(job: Job) -> Any:
+    address = job.address
+    if "<locals>" in address.class_name:
+        raise HarnessError(f"ranks cannot import {address.class_name}; define it at the top of its module")
+    with _lock:
+        sys.path[:0] = [entry for entry in job.import_path if entry not in sys.path]
+        # Under its own name, a script would run its tests again.
+        name = "__fsdp_main__" if address.module == "__main__" else address.module
+        module = sys.modules.get(name)
+        if getattr(module, "__file__", None) != address.file:
+            module = _load(name, address.file)
+    return reduce(getattr, address.class_name.split("."), module)
+
+
+def _load(name: str, file: str) -> ModuleType:
+    loader = _ExplainingLoader(name, file)
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+class _ExplainingLoader(SourceFileLoader):
+    """Gives a plain `assert` on a rank the explanation that it has under pytest."""
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        source = self.get_data(self.path)
+        if b"assert " not in source:
+            return super().get_code(fullname)
+        from _pytest.assertion.rewrite import rewrite_asserts
+
+        tree = ast.parse(source, self.path)
+        rewrite_asserts(tree, source, self.path)
+        return compile(tree, self.path, "exec", dont_inherit=True)

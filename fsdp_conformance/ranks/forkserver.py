@@ -1,0 +1,134 @@
+"""One per node: imports everything once, forks workers on request, and relays what they say.
+
+It starts no thread and opens no device, so a fork of it is as good as a new interpreter.
+"""
+
+import gc
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.ranks import messages
+from fsdp_conformance.ranks.processes import WorkerProcess, die_with_parent
+
+_WORKER_MODULE = "fsdp_conformance.ranks.worker"
+
+
+def serve(runner: Connection) -> None:
+    # An import can hang where no handler runs, and until it is done there is nothing to clean up.
+    die_with_parent(signal.SIGKILL)
+    server = ForkServer(runner)
+    try:
+        with suppress(EOFError, ConnectionError):
+            server.loop()
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        server.close()
+    os._exit(0)  # past the implementation's exit handlers, which may hang
+
+
+class ForkServer:
+    def __init__(self, runner: Connection) -> None:
+        self.runner = runner
+        self.workers: dict[int, WorkerProcess] = {}
+        self.can_fork = True
+        self.scratch = ""
+
+    def loop(self) -> None:
+        while True:
+            sources: list[Any] = [self.runner]
+            for worker in self.workers.values():
+                sources += [] if worker.hung_up else [worker.connection]
+                sources += [] if worker.output.ended else [worker.output]
+            dying = any(worker.hung_up for worker in self.workers.values())
+            ready = wait(sources, timeout=0.005 if dying else 0.25)
+            for number, worker in list(self.workers.items()):
+                self._attend(number, worker, ready)
+            if self.runner in ready:
+                self._obey(self.runner.recv())
+
+    def close(self) -> None:
+        for worker in self.workers.values():
+            worker.kill()
+        for worker in self.workers.values():
+            with suppress(ChildProcessError):
+                worker.exit_code(block=True)
+        if self.scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _obey(self, order: object) -> None:
+        if isinstance(order, messages.Prepare):
+            self._prepare(order)
+        elif isinstance(order, messages.Start):
+            self._start(order)
+        elif isinstance(order, messages.Forward) and order.worker in self.workers:
+            with suppress(ConnectionError):  # its death is reported in due course
+                self.workers[order.worker].connection.send(order.message)
+        elif isinstance(order, messages.Kill) and order.worker in self.workers:
+            if order.dump_stacks:
+                self.workers[order.worker].signal(signal.SIGUSR1)
+                time.sleep(0.2)
+            self.workers[order.worker].kill()
+
+    def _prepare(self, order: messages.Prepare) -> None:
+        sys.path += [entry for entry in order.import_path if entry not in sys.path]
+        from fsdp_conformance.ranks.preparation import prepare_node  # imports torch
+
+        try:
+            machine = prepare_node(order.settings, self.runner.send)
+            self._make_scratch(order.settings.scratch)
+        except SetupError as error:
+            self.runner.send(messages.SetupFailed(str(error)))
+            return
+        self.can_fork = machine.can_fork
+        # Workers then share these pages, and their collections skip a million objects.
+        gc.freeze()
+        self.runner.send(replace(machine, scratch=self.scratch))
+
+    def _make_scratch(self, parent: str | None) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+        die_with_parent(signal.SIGTERM)
+        try:
+            self.scratch = self.scratch or tempfile.mkdtemp(prefix="fsdp-conformance-", dir=parent)
+        except OSError as error:
+            raise SetupError(f"Cannot make a temporary folder: {error}. Set --fsdp-scratch.") from None
+
+    def _start(self, order: messages.Start) -> None:
+        if self.can_fork and not order.seat.environment:
+            from fsdp_conformance.ranks.worker import serve as serve_worker
+
+            inherited = [self.runner.fileno()]
+            for other in self.workers.values():
+                inherited += [other.connection.fileno(), other.output.reader]
+            worker = WorkerProcess.fork(serve_worker, inherited)
+        else:
+            worker = WorkerProcess.spawn(_WORKER_MODULE, dict(os.environ) | order.seat.environment)
+        self.workers[order.worker] = worker
+        worker.connection.send(order.seat)
+
+    def _attend(self, number: int, worker: WorkerProcess, ready: list[Any]) -> None:
+        if worker.output in ready:
+            worker.output.drain()
+        if worker.connection in ready:
+            try:
+                message = worker.connection.recv()
+            except (EOFError, OSError):
+                worker.hung_up = True
+            else:
+                finished = isinstance(message, messages.Status) and message.finished
+                self.runner.send(
+                    messages.FromWorker(number, message, worker.output.take() if finished else "")
+                )
+                return
+        if (code := worker.exit_code()) is not None:
+            del self.workers[number]
+            self.runner.send(messages.FromWorker(number, messages.Exited(code), worker.output.take()))
+            worker.close()

@@ -1,0 +1,101 @@
+"""Turns what was heard from the ranks into one verdict, with the root cause first."""
+
+import signal
+
+from fsdp_conformance.ranks.diagnosis import describe_divergence, name_ranks
+from fsdp_conformance.ranks.messages import Raised
+from fsdp_conformance.ranks.team import Death, Episode
+from fsdp_conformance.report.model import CaseResult, RankReport
+from fsdp_conformance.spec.verdicts import Verdict
+
+#: How faulthandler's dumps begin.
+_DUMP_MARKERS = ("Fatal Python error", "Current thread 0x", "Thread 0x")
+
+
+def judge(episode: Episode, result: CaseResult) -> None:
+    """Fill in `result` from one run of its case."""
+    cause = _root_cause(episode)
+    if isinstance(cause, Death):
+        result.verdict, result.message = Verdict.CRASH, f"rank {cause.rank} {_manner_of_death(cause.code)}"
+    elif cause is not None:
+        result.verdict, result.message, result.difference = cause.verdict, cause.summary, cause.difference
+    elif episode.hang:
+        result.verdict, result.message = Verdict.TIMEOUT, episode.hang
+    else:
+        result.verdict = Verdict.PASS
+    if result.verdict in (Verdict.TIMEOUT, Verdict.CRASH):
+        result.message += _whereabouts(episode, hung=result.verdict is Verdict.TIMEOUT)
+    _add_notes(episode, result)
+    if isinstance(cause, Raised) and cause.verdict is Verdict.UNSUPPORTED:
+        result.features = list(cause.missing_features)
+    reports = [_rank_report(episode, rank, result.verdict.is_failure) for rank in episode.ranks]
+    reports.sort(key=lambda report: cause is None or report.rank != cause.rank)
+    result.ranks = [r for r in reports if result.verdict.is_failure or r.output or r.warnings]
+
+
+def ranks_that_refused(episode: Episode) -> list[int]:
+    """The ranks on which the implementation raised, provided that nothing else went wrong."""
+    raised = [event for event in episode.events if isinstance(event, Raised) and event.by_implementation]
+    return sorted({event.rank for event in raised}) if len(raised) == len(episode.events) else []
+
+
+def _root_cause(episode: Episode) -> Raised | Death | None:
+    def remoteness(event: Raised | Death) -> int:
+        if isinstance(event, Death):
+            return 0
+        return 2 if not event.verdict.is_failure else int(event.by_transport)
+
+    return min(episode.events, key=remoteness, default=None)
+
+
+def _manner_of_death(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def _whereabouts(episode: Episode, *, hung: bool) -> str:
+    if divergence := hung and describe_divergence(episode.statuses):
+        return f"; {divergence}"
+    return f"; still running: {name_ranks(episode.unfinished)}" if hung and episode.unfinished else ""
+
+
+def _add_notes(episode: Episode, result: CaseResult) -> None:
+    notes = [status.notes for _, status in sorted(episode.statuses.items())]
+    result.features = sorted(set(result.features).union(*(note.features for note in notes)))
+    result.margin = max((note.margin for note in notes if note.margin is not None), default=None)
+    charts = [note.chart for note in notes if note.chart is not None]
+    result.chart = max(charts, key=lambda chart: max(chart.values, default=0) - chart.bound, default=None)
+
+
+def _rank_report(episode: Episode, rank: int, failed: bool) -> RankReport:
+    events = [event for event in episode.events if event.rank == rank]
+    raised = [event for event in events if isinstance(event, Raised)]
+    status = episode.statuses.get(rank)
+    output, dump = _split_dump(episode.outputs[rank])
+    several = len(raised) > 1
+    story = "\n".join(f"{e.summary}\n{e.traceback}" if several else e.traceback for e in raised)
+    if any(isinstance(event, Death) for event in events):
+        state, story = "died", story + dump
+    elif rank in episode.unfinished:
+        state, story = (
+            "hung" if episode.hang else "stopped",
+            story + (dump or (status.stack if status else "")),
+        )
+    elif raised:
+        state = "raised" if any(event.verdict.is_failure for event in raised) else "skipped"
+    else:
+        state = "passed"
+    warnings = [str(warning) for warning in status.notes.warnings] if status else []
+    collectives = [str(collective) for collective in status.recent] if status and failed else []
+    return RankReport(
+        rank, state, story, output if dump and dump in story else episode.outputs[rank], warnings, collectives
+    )
+
+
+def _split_dump(output: str) -> tuple[str, str]:
+    starts = [position for marker in _DUMP_MARKERS if (position := output.find(marker)) >= 0]
+    if not starts:
+        return output, ""
+    return output[: min(starts)], output[min(starts) :].partition("\nExtension modules:")[0]

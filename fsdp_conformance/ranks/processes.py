@@ -1,0 +1,138 @@
+"""A worker process as its fork server sees it: how it starts, what it prints, how it ends."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+
+#: Bytes kept from each end of a worker's output.
+_KEPT = 32 * 1024
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent(signal_number: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal_number))
+
+
+def spawn_module(
+    module: str, environment: dict[str, str], output: int
+) -> tuple[subprocess.Popen[bytes], Connection]:
+    """Run `module.serve(connection)` in a new interpreter and a new session."""
+    ours, theirs = Pipe()
+    program = (
+        f"import sys; sys.path[:] = sys.argv[2:]; from multiprocessing.connection import Connection; "
+        f"from {module} import serve; serve(Connection(int(sys.argv[1])))"
+    )
+    process = subprocess.Popen(
+        [sys.executable, "-c", program, str(theirs.fileno()), *sys.path],
+        env=environment,
+        pass_fds=[theirs.fileno()],
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
+    theirs.close()
+    return process, ours
+
+
+class Output:
+    """The read end of a process's stdout and stderr. Keeps only the two ends of a flood."""
+
+    def __init__(self) -> None:
+        self.reader, self.writer = os.pipe()
+        os.set_blocking(self.reader, False)
+        self.ended = False
+        self._data = bytearray()
+        self._dropped = 0
+
+    def fileno(self) -> int:
+        return self.reader
+
+    def drain(self) -> None:
+        with suppress(BlockingIOError):
+            for _ in range(16):  # bounded, so that one flooding rank cannot starve the others
+                chunk = os.read(self.reader, 1 << 16)
+                if not chunk:
+                    self.ended = True
+                    break
+                self._data += chunk
+        if len(self._data) > 2 * _KEPT:
+            self._dropped += len(self._data) - 2 * _KEPT
+            del self._data[_KEPT:-_KEPT]
+
+    def take(self) -> str:
+        self.drain()
+        if self._dropped:
+            self._data[_KEPT:_KEPT] = f"\n[... {self._dropped} bytes left out ...]\n".encode()
+        text = self._data.decode(errors="replace")
+        self._data, self._dropped = bytearray(), 0
+        return text
+
+
+class WorkerProcess:
+    """Leads a process group of its own, so that whatever it starts ends with it."""
+
+    def __init__(self, pid: int, connection: Connection, output: Output, handle: object = None) -> None:
+        os.close(output.writer)
+        self.pid = pid
+        self.connection = connection
+        self.output = output
+        self.hung_up = False
+        self._handle = handle  # a dropped `Popen` would reap the process behind our back
+
+    @classmethod
+    def fork(cls, serve: Callable[[Connection], None], close_in_child: Iterable[int]) -> "WorkerProcess":
+        output = Output()
+        ours, theirs = Pipe()
+        sys.stdout.flush()
+        pid = os.fork()
+        if pid == 0:
+            try:
+                os.setsid()
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                os.dup2(output.writer, 1)
+                os.dup2(output.writer, 2)
+                for descriptor in (*close_in_child, output.reader, output.writer):
+                    os.close(descriptor)
+                ours.close()
+                serve(theirs)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        theirs.close()
+        return cls(pid, ours, output)
+
+    @classmethod
+    def spawn(cls, module: str, environment: dict[str, str]) -> "WorkerProcess":
+        output = Output()
+        process, connection = spawn_module(module, environment, output.writer)
+        return cls(process.pid, connection, output, process)
+
+    def signal(self, signal_number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal_number)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def exit_code(self, *, block: bool = False) -> int | None:
+        pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
+        if not pid:
+            return None
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(status)
+
+    def close(self) -> None:
+        self.connection.close()
+        os.close(self.output.reader)

@@ -1,0 +1,40 @@
+"""Threaded and fake process groups: the one file that touches `torch.testing._internal`."""
+
+from datetime import timedelta
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+
+def allow_threaded_groups(device_type: str) -> None:
+    """From now on, each thread of this process has a distributed world of its own."""
+    from torch.testing._internal.distributed import multi_threaded_pg
+
+    multi_threaded_pg._install_threaded_pg()
+    torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    _allow_device("threaded", device_type)
+
+
+def join_threaded_group(rank: int, world_size: int, store: dist.Store, timeout: timedelta) -> None:
+    dist.init_process_group("threaded", rank=rank, world_size=world_size, store=store, timeout=timeout)
+    # Otherwise all ranks' backwards queue on one device thread, and its first collective blocks them all.
+    torch.autograd.set_multithreading_enabled(False)
+
+
+def is_in_threaded_collective(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code.co_filename.endswith("threading.py"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.endswith("multi_threaded_pg.py")
+
+
+def join_fake_group(rank: int, world_size: int, device_type: str) -> None:
+    from torch.testing._internal.distributed import fake_pg
+
+    _allow_device("fake", device_type)
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=fake_pg.FakeStore())
+
+
+def _allow_device(backend: str, device_type: str) -> None:
+    if device_type not in dist.Backend.backend_capability[backend]:
+        dist.Backend.backend_capability[backend].append(device_type)

@@ -1,0 +1,201 @@
+"""The workers of one world, and the watch kept over them while they run a case."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from typing import Any
+
+from fsdp_conformance.ranks import diagnosis, messages
+from fsdp_conformance.ranks.messages import Mode, Raised, Seat, Status
+from fsdp_conformance.ranks.node import Node
+
+#: After a rank has failed or died, how long the others get to tell their side.
+_GRACE_SECONDS = 0.7
+#: How long ranks must stand still, each waiting for another, to count as deadlocked.
+_DEADLOCK_SECONDS = 1.5
+#: Beyond the case's timeout, for workers that have yet to start.
+_START_SECONDS = 30.0
+_worker_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Death:
+    rank: int
+    code: int
+
+
+@dataclass
+class Episode:
+    """Everything heard from the ranks during one job."""
+
+    ranks: list[int]
+    #: In order of arrival.
+    events: list[Raised | Death] = field(default_factory=list)
+    statuses: dict[int, Status] = field(default_factory=dict)
+    outputs: dict[int, str] = field(default_factory=lambda: defaultdict(str))
+    #: Why the runner stopped waiting for ranks that were still running.
+    hang: str = ""
+
+    @property
+    def unfinished(self) -> list[int]:
+        over = {event.rank for event in self.events if isinstance(event, Death)}
+        over |= {rank for rank, status in self.statuses.items() if status.finished}
+        return [rank for rank in self.ranks if rank not in over]
+
+
+class Team:
+    def __init__(self, seats: list[tuple[Node, Seat]]) -> None:
+        self.members = {next(_worker_numbers): member for member in seats}
+        first = seats[0][1]
+        self.ranks = (
+            list(range(first.world_size)) if first.mode is Mode.THREAD else [s.rank for _, s in seats]
+        )
+        self.usable = True
+        self._new = True
+        self._needs_rendezvous = first.mode in (Mode.PROCESS, Mode.BARE)
+        self._single_use = first.mode is Mode.BARE
+        self._alive = set(self.members)
+        for number, (node, seat) in self.members.items():
+            node.send(messages.Start(number, seat))
+
+    def run(self, job: messages.Job, timeout: float, inbox: "Inbox") -> Episode:
+        self.usable = False
+        episode = Episode(self.ranks)
+        if not self._needs_rendezvous:
+            self._broadcast(job)
+        watch = _Watch(episode, timeout, _START_SECONDS if self._new else 0.0, patient=bool(job.trigger))
+        while episode.unfinished and not watch.should_stop():
+            for received in inbox.collect(self, 0.1):
+                self._take(received, episode, job)
+                watch.heard(received.message)
+        self._new = False
+        if episode.unfinished:
+            self._stop_and_collect(episode, watch, inbox)
+        else:
+            self.usable = self._is_fit(episode)
+        return episode
+
+    def disband(self) -> None:
+        for number in self._alive:
+            self.members[number][0].send(messages.Kill(number))
+        self._alive.clear()
+
+    def _broadcast(self, message: messages.Job | messages.Rendezvous) -> None:
+        for number, (node, _) in self.members.items():
+            node.send(messages.Forward(number, message))
+
+    def _take(self, received: messages.FromWorker, episode: Episode, job: messages.Job) -> None:
+        message, seat = received.message, self.members[received.worker][1]
+        episode.outputs[seat.rank] += received.output
+        if isinstance(message, messages.Rendezvous):
+            self._needs_rendezvous = False
+            self._broadcast(message)
+            self._broadcast(job)
+        elif isinstance(message, Status):
+            episode.statuses[message.rank] = message
+        elif isinstance(message, Raised):
+            episode.events.append(message)
+        else:
+            self._alive.discard(received.worker)
+            # Threads die together.
+            dead = episode.unfinished if seat.mode is Mode.THREAD else [seat.rank]
+            episode.events += [Death(rank, message.code) for rank in dead]
+
+    def _is_fit(self, episode: Episode) -> bool:
+        only_declined = all(isinstance(e, Raised) and not e.verdict.is_failure for e in episode.events)
+        unspoilt = not any(status.spent for status in episode.statuses.values())
+        return only_declined and unspoilt and not self._single_use and diagnosis.are_in_step(episode.statuses)
+
+    def _stop_and_collect(self, episode: Episode, watch: "_Watch", inbox: "Inbox") -> None:
+        """Kill the workers, and wait for what they had printed."""
+        # A silent rank may hold the interpreter's lock; only a signal gets a stack out of that.
+        silent = set(watch.silent_ranks()) if episode.hang else set()
+        for number in self._alive:
+            node, seat = self.members[number]
+            node.send(messages.Kill(number, dump_stacks=seat.rank in silent))
+        deadline = time.monotonic() + 5
+        while self._alive and time.monotonic() < deadline:
+            for received in inbox.collect(self, 0.1):
+                episode.outputs[self.members[received.worker][1].rank] += received.output
+                if isinstance(received.message, messages.Exited):
+                    self._alive.discard(received.worker)
+
+
+class Inbox:
+    """Sorts the nodes' messages. One team runs at a time; from an idle one, only a death matters."""
+
+    def __init__(self, nodes: list[Node], teams: Iterable[Team]) -> None:
+        self._nodes: dict[Any, Node] = {node.connection: node for node in nodes}
+        self._teams = teams
+
+    def collect(self, running: Team | None, timeout: float) -> list[messages.FromWorker]:
+        collected = []
+        while ready := wait(list(self._nodes), timeout):
+            timeout = 0
+            for connection in ready:
+                received = self._nodes[connection].receive()
+                assert isinstance(received, messages.FromWorker)
+                if running is not None and received.worker in running.members:
+                    collected.append(received)
+                elif isinstance(received.message, messages.Exited):
+                    for team in self._teams:
+                        team.usable &= received.worker not in team.members
+        return collected
+
+
+class _Watch:
+    """Decides when to stop waiting for a job."""
+
+    def __init__(self, episode: Episode, timeout: float, start_allowance: float, *, patient: bool) -> None:
+        self.episode = episode
+        self.timeout = timeout
+        #: A refusal counts only if every rank raises, so a slow rank must not be cut off.
+        self.patient = patient
+        self.started = self.last_progress = time.monotonic()
+        self.deadline = self.started + timeout + start_allowance
+        self.starting = start_allowance > 0
+        self.grace_ends = float("inf")
+        self.last_heard: dict[int, float] = {}
+        self.positions: dict[int, object] = {}
+
+    def heard(self, message: object) -> None:
+        now = time.monotonic()
+        if isinstance(message, Status):
+            if self.starting:
+                self.starting, self.deadline = False, now + self.timeout
+            self.last_heard[message.rank] = now
+            position = (message.counts, message.stack, message.finished)
+            if self.positions.get(message.rank) != position:
+                self.positions[message.rank], self.last_progress = position, now
+        if any(self._is_decisive(event) for event in self.episode.events):
+            self.grace_ends = min(self.grace_ends, now + _GRACE_SECONDS)
+
+    def silent_ranks(self) -> list[int]:
+        now = time.monotonic()
+        return [rank for rank in self.episode.unfinished if now - self.last_heard.get(rank, self.started) > 1]
+
+    def should_stop(self) -> bool:
+        now, episode = time.monotonic(), self.episode
+        if now > self.grace_ends:
+            return True
+        all_heard = len(episode.statuses) == len(episode.ranks) and not self.silent_ranks()
+        if (
+            all_heard
+            and now - self.last_progress > _DEADLOCK_SECONDS
+            and diagnosis.is_deadlocked(episode.statuses)
+        ):
+            episode.hang = "the ranks are deadlocked"
+        elif now > self.deadline:
+            episode.hang = f"not finished after {self.timeout:g} s"
+            if silent := self.silent_ranks():
+                episode.hang += f"; {diagnosis.name_ranks(silent)} did not respond"
+        return bool(episode.hang)
+
+    def _is_decisive(self, event: Raised | Death) -> bool:
+        if isinstance(event, Death):
+            return True
+        may_be_refusal = self.patient and event.by_implementation
+        return event.verdict.is_failure and not may_be_refusal and event.rank not in self.episode.unfinished

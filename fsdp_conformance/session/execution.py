@@ -1,0 +1,206 @@
+"""The part of the plugin that selects cases and runs them on ranks."""
+
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.options import Options
+from fsdp_conformance.ranks.description import Case, describe
+from fsdp_conformance.ranks.node import Node, NodeLost
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.expectations import Expectations, objection
+from fsdp_conformance.report.model import CaseResult, RunInfo
+from fsdp_conformance.report.storage import to_json
+from fsdp_conformance.report.terminal import explain, header_lines
+from fsdp_conformance.session.activation import as_usage_error
+from fsdp_conformance.session.run_info import describe_clauses, describe_run, repeat_command
+from fsdp_conformance.session.selection import Selection
+from fsdp_conformance.spec.clauses import CLAUSES
+from fsdp_conformance.spec.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from fsdp_conformance.session.recording import Recording
+
+#: A launcher for several nodes puts them here before the session starts.
+NODES = pytest.StashKey[list[Node]]()
+_CASE = pytest.StashKey[Case]()
+_RESULT = pytest.StashKey[CaseResult]()
+
+
+class Execution:
+    def __init__(
+        self,
+        config: pytest.Config,
+        options: Options,
+        expectations: Expectations | None,
+        recording: "Recording",
+    ) -> None:
+        self.config, self.options, self.expectations, self.recording = (
+            config,
+            options,
+            expectations,
+            recording,
+        )
+        self.clauses = describe_clauses(CLAUSES.values())
+        self.left_out: list[Case] = []
+        self.run: RunInfo | None = None
+        self._unsent_meta: dict[str, Any] | None = None
+        if not config.getoption("collectonly"):
+            # Started now, so that it imports torch while pytest collects.
+            self.runner = Runner(options.settings, config.stash.get(NODES, None), self._say)
+            config.add_cleanup(self.runner.close)
+
+    def check_only(self) -> None:
+        """For pytest-xdist's controller: meet a bad set-up once, and build `sim` once."""
+        if hasattr(self, "runner"):
+            self.runner.machines  # noqa: B018
+            self.runner.close()
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        from fsdp_conformance.ranks.testcase import RankTestCase
+
+        if isinstance(item, pytest.Function) and item.cls is not None and issubclass(item.cls, RankTestCase):
+            with as_usage_error():
+                case = item.stash[_CASE] = describe(item.cls, item.name, item.nodeid)
+            if case.suite:
+                item._nodeid = case.id
+                item.extra_keyword_matches.add("suites")
+            if self.config.pluginmanager.hasplugin("timeout") and not item.get_closest_marker("timeout"):
+                # The backstop: time for the case and for its control, each on new workers.
+                item.add_marker(pytest.mark.timeout(2 * self.options.settings.timeout * case.slowness + 120))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        from fsdp_conformance.catalog import suite_names
+
+        cases = {item: item.stash.get(_CASE, None) for item in items}
+        with as_usage_error():
+            self.selection = Selection(
+                self.options, {*suite_names(), *(c.suite for c in cases.values() if c and c.suite)}
+            )
+        if unwanted := [item for item, case in cases.items() if not self.selection.wants(case)]:
+            self.left_out = [case for item in unwanted if (case := cases[item]) and case.missing_extra]
+            self.config.hook.pytest_deselected(items=unwanted)
+            items[:] = [item for item, case in cases.items() if self.selection.wants(case)]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        cases = [item.stash[_CASE] for item in session.items if _CASE in item.stash]
+        if cases and not self.config.getoption("collectonly"):
+            with as_usage_error():
+                self._begin(cases)
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        lines = [] if self.run is None else header_lines(self.run)
+        for extra, count in Counter(case.missing_extra for case in self.left_out).items():
+            lines.append(f"left out: {count} cases that need the extra [{extra}]")
+        return lines
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if isinstance(item, pytest.Function) and _CASE in item.stash:
+            item.instance._dispatch = partial(self._dispatch, item)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if _CASE not in item.stash or self.run is None:
+            return report
+        if self._unsent_meta is not None:
+            report.fsdp_meta, self._unsent_meta = self._unsent_meta, None
+        if report.when == "call" or (report.when == "setup" and not report.passed):
+            result = item.stash.get(_RESULT, None) or _never_dispatched(item.stash[_CASE], report)
+            report.fsdp_case = to_json(result)
+            report.fsdp_shared_backend = self.runner.devices_shared and self.runner.machine.shared_backend
+        return report
+
+    def _begin(self, cases: list[Case]) -> None:
+        from fsdp_conformance.catalog import suite_cases
+
+        is_conformance_run = any(case.clauses for case in cases)
+        if not hasattr(self.config, "workerinput"):
+            self.recording.prepare(is_conformance_run)
+        self.run = describe_run(self.runner)
+        self.clauses |= describe_clauses(clause for case in cases for clause in case.clauses)
+        catalog = suite_cases() if is_conformance_run else ()
+        absent = {case.id: case for case in catalog}
+        for case in cases:
+            absent.pop(case.id, None)
+        if any(case.missing_extra is None for case in absent.values()):
+            self.run.selection = self.selection.describe(self.config)
+        self.run.expectations = str(self.options.expect or "")
+        self.expectations = self.expectations and self.expectations.for_run(self.run)
+        self._unsent_meta = {
+            "run": to_json(self.run),
+            "own_clauses": [to_json(info) for name, info in self.clauses.items() if name not in CLAUSES],
+            "catalog": {case.id: [clause.id for clause in case.clauses] for case in catalog},
+            "selected": len(cases),
+            "left_out": [
+                to_json(self.runner.blank_result(case)) for case in absent.values() if case.missing_extra
+            ],
+        }
+        if not hasattr(self.config, "workerinput"):
+            self.recording.begin(self._unsent_meta)
+        if is_conformance_run:
+            self._check_adapter()
+
+    def _check_adapter(self) -> None:
+        from fsdp_conformance.session.preflight import AdapterCheck
+
+        sizes = self.runner.machine.world_sizes or {2}
+        case = replace(describe(AdapterCheck, "test_adapter"), id="adapter check", world_size=min(sizes))
+        result = self.runner.run(case)
+        if result.verdict is Verdict.ERROR:
+            self.recording.add(result)
+            story = result.ranks[0].traceback if result.ranks else ""
+            # A `SetupError` says all there is to say; anything else needs its line in the adapter.
+            detail = "" if "SetupError" in story or "HarnessError" in story else f"\n{story}"
+            raise SetupError(
+                f"The adapter {self.options.settings.adapter} is at fault: {result.message}{detail}"
+            )
+
+    def _dispatch(self, item: pytest.Function) -> None:
+        __tracebackhide__ = True
+        from fsdp_conformance.ranks.testcase import repeat_output
+
+        case = item.stash[_CASE]
+        try:
+            result = self.runner.run(case)
+        except NodeLost as lost:
+            result = replace(self.runner.blank_result(case), verdict=Verdict.ERROR, message=str(lost))
+            item.session.shouldstop = str(lost)
+        if result.verdict is not Verdict.PASS:
+            result.repeat = repeat_command(self.runner, case.id, installed=bool(case.suite))
+        if entry := self.expectations and self.expectations.lookup(result):
+            result.expected, result.expected_reason = list(entry.verdicts), entry.reason
+        item.stash[_RESULT] = result
+        repeat_output(self.runner, result)
+        if (complaint := objection(result, self.clauses, self.expectations)) is not None:
+            preface = f"{complaint}\n" if self.expectations or not result.verdict.is_failure else ""
+            pytest.fail(preface + explain(result, self.clauses), pytrace=False)
+        if result.verdict.is_failure:
+            pytest.xfail(f"{result.verdict}: {result.expected_reason}")
+        if not result.verdict.is_judged:
+            pytest.skip(f"{result.verdict}: {result.message}")
+
+    def _say(self, line: str) -> None:
+        if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.write_line(line)
+            terminal.flush()
+
+
+def _never_dispatched(case: Case, report: pytest.TestReport) -> CaseResult:
+    """For a case that pytest skipped, that failed in a fixture, or that the backstop ended."""
+    result = Runner.blank_result(case)
+    if report.skipped:
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "skipped"
+        return replace(result, verdict=Verdict.NOT_RUN, message=reason)
+    text = report.longreprtext
+    verdict = Verdict.TIMEOUT if "pytest-timeout" in text else Verdict.ERROR
+    return replace(result, verdict=verdict, message=text[-2000:], seconds=report.duration)

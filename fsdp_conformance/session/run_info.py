@@ -1,0 +1,45 @@
+"""Describes a run for its report, and a case for whoever wants to repeat it."""
+
+import shlex
+from collections.abc import Iterable
+from datetime import datetime, timezone
+
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.model import ClauseInfo, RunInfo
+from fsdp_conformance.spec.clause import Clause
+from fsdp_conformance.spec.clauses import SPEC_VERSION
+
+
+def describe_run(runner: Runner) -> RunInfo:
+    machine, settings = runner.machine, runner.settings
+    return RunInfo(
+        implementation=machine.adapter_name,
+        implementation_version=next(iter(machine.libraries.values()), ""),
+        features=sorted(machine.features),
+        versions=machine.versions,
+        spec_version=SPEC_VERSION,
+        device=machine.device,
+        device_requested=settings.device,
+        device_reason=machine.device_reason,
+        device_name=machine.device_name,
+        device_count=runner.device_count,
+        backend=machine.backend,
+        seed=settings.seed,
+        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        nodes=len(runner.nodes),
+        cuda_redirected=machine.cuda_redirected,
+        isolated=settings.isolate,
+    )
+
+
+def describe_clauses(clauses: Iterable[Clause]) -> dict[str, ClauseInfo]:
+    return {c.id: ClauseInfo(c.id, c.text, c.reason, c.level, c.profile) for c in clauses}
+
+
+def repeat_command(runner: Runner, target: str, *, installed: bool) -> str:
+    settings = runner.settings
+    words = ["fsdp-conformance", "run"] if installed else ["pytest"]
+    words += ["--fsdp-impl", settings.adapter, "--fsdp-device", runner.machine.device]
+    for flag, value in (("backend", settings.backend), ("seed", settings.seed), ("model", settings.model)):
+        words += [f"--fsdp-{flag}", str(value)] if value else []
+    return shlex.join([*words, target])

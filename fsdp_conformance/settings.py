@@ -1,0 +1,23 @@
+"""The choices of one run, as options or the ini file gave them."""
+
+from dataclasses import dataclass
+
+DEFAULT_ADAPTER = "reference"
+DEFAULT_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    adapter: str = DEFAULT_ADAPTER
+    device: str = "auto"
+    backend: str | None = None
+    #: Seconds for one case.
+    timeout: float = DEFAULT_TIMEOUT
+    seed: int = 0
+    isolate: bool = False
+    #: The user's own model, as `module:factory`.
+    model: str | None = None
+    #: Where the run's temporary folder goes; several nodes need a place that they share.
+    scratch: str | None = None
+    #: This run's part of the machine's devices, as (index, number of parts).
+    device_share: tuple[int, int] = (0, 1)

@@ -1,0 +1,92 @@
+"""Initialisation and checkpoints."""
+
+from fsdp_conformance.spec.clause import Clause, Level
+from fsdp_conformance.spec.features import Feature
+
+CLAUSES = (
+    Clause(
+        "initialization.meta",
+        "A model built on the meta device is initialised fully, buffers included, and then trains correctly.",
+        "Whatever is missed holds uninitialised memory.",
+        feature=Feature.META_INIT,
+    ),
+    Clause(
+        "initialization.meta-memory",
+        "Initialising from the meta device never holds the whole model on one rank's device.",
+        "That is the reason for using it.",
+        feature=Feature.META_INIT,
+    ),
+    Clause(
+        "initialization.random",
+        "Random initialisation gives different values to different shards and layers.",
+        "Ranks with one seed draw the same shard, which cuts the weight's rank by N.",
+        feature=Feature.META_INIT,
+    ),
+    Clause(
+        "initialization.broadcast",
+        "When asked, every rank takes the first rank's parameters and buffers, the non-persistent ones too.",
+        "Only that rank has loaded the checkpoint.",
+        feature=Feature.BROADCAST_INIT,
+    ),
+    Clause(
+        "initialization.cast",
+        "A model that is cast after wrapping trains correctly in its new dtype.",
+        "The cast replaces the storage that padded shards point into.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.LATE_CHANGES,
+    ),
+    Clause(
+        "checkpoint.full-state",
+        "The full state has the unwrapped model's keys, shapes and dtypes, and loads into it strictly.",
+        "It is what leaves the training job.",
+    ),
+    Clause(
+        "checkpoint.snapshot",
+        "The full state is current at every point of the loop.",
+        "A cached or half-updated copy looks like a valid checkpoint.",
+    ),
+    Clause(
+        "checkpoint.load",
+        "A loaded full state, with buffers and frozen weights, takes effect bit for bit and trains on.",
+        "A part that is not loaded keeps its random values.",
+        feature=Feature.LOAD_STATE,
+    ),
+    Clause(
+        "checkpoint.load-anytime",
+        "A load between a forward and the next step takes effect.",
+        "Whole copies from that forward would be used again.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.LOAD_STATE,
+    ),
+    Clause(
+        "checkpoint.wrong",
+        "A state with a missing key, an unknown key or a wrong shape is refused on every rank.",
+        "Shards of the wrong shape can still be cut to fit.",
+        feature=Feature.LOAD_STATE,
+    ),
+    Clause(
+        "checkpoint.local",
+        "Each rank's own state, loaded between steps, restores the model bit for bit.",
+        "In-memory snapshots are how jobs roll back.",
+        feature=Feature.LOCAL_STATE,
+    ),
+    Clause(
+        "checkpoint.local-anytime",
+        "Each rank's own state, loaded after a forward with no backward, takes effect.",
+        "The load can land in a whole copy that is then thrown away.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.LOCAL_STATE,
+    ),
+    Clause(
+        "checkpoint.resume",
+        "A run that resumes from a saved folder equals the uninterrupted run, bit for bit.",
+        "Anything less makes failures impossible to reproduce.",
+        feature=Feature.SHARDED_CHECKPOINT,
+    ),
+    Clause(
+        "checkpoint.reshard",
+        "A saved folder loads at another world size, or with replicas, and training goes on correctly.",
+        "Jobs restart on the machines that are left.",
+        feature=Feature.RESHARDING,
+    ),
+)

@@ -1,0 +1,104 @@
+"""Saves a trial in any of the ways an adapter offers, and takes a trial back to such a point."""
+
+import copy
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_conformance.oracle.batch import map_tensors
+from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.trial.trial import Trial
+
+
+class Format(Enum):
+    #: `full_state` alone; the optimizer goes on as it is.
+    FULL = "full"
+    #: `full_state` and `full_optimizer_state`.
+    FULL_WITH_OPTIMIZER = "full_with_optimizer"
+    #: `local_state`; the optimizer goes on as it is.
+    LOCAL = "local"
+    #: `save` to a folder.
+    SHARDED = "sharded"
+
+
+_FEATURES = {
+    Format.FULL: (Feature.LOAD_STATE,),
+    Format.FULL_WITH_OPTIMIZER: (Feature.LOAD_STATE, Feature.OPTIMIZER_STATE),
+    Format.LOCAL: (Feature.LOCAL_STATE,),
+    Format.SHARDED: (Feature.SHARDED_CHECKPOINT,),
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    format: Format
+    #: What the implementation saved, besides the full state.
+    payload: Any
+    state: dict[str, Tensor]
+    oracle_optimizers: list[dict[str, Any]]
+    clock: int
+
+    @classmethod
+    def of(cls, trial: Trial, format: Format) -> "Checkpoint":
+        trial.rank.require(*_FEATURES[format])
+        payload: Any = None
+        if format is Format.SHARDED:
+            payload = trial.rank.shared_folder(trial.layout.members)
+            trial.sharded.save(payload)
+            trial.rank.exchange(None)
+        elif format is Format.LOCAL:
+            payload = trial.sharded.local_state()
+        elif format is Format.FULL_WITH_OPTIMIZER:
+            payload = optimizer_state(trial)
+        state = trial.state()
+        trial.check_weights(state)
+        return cls(
+            format, payload, state, [oracle.optimizer_state() for oracle in trial.oracles], trial.clock
+        )
+
+    def restore(self, trial: Trial) -> None:
+        """Load into the implementation, and take the oracles and the batches back to the same point."""
+        with trial.weights_kept_on_error():
+            if self.format is Format.SHARDED:
+                trial.sharded.load(self.payload)
+            elif self.format is Format.LOCAL:
+                trial.sharded.load_local_state(self.payload)
+            else:
+                trial.sharded.load_full_state(copy.deepcopy(self.state))
+        if self.format is Format.FULL_WITH_OPTIMIZER:
+            trial.sharded.load_full_optimizer_state(copy.deepcopy(self.payload))
+        trial.restart_from(self.state)
+        trial.clock = self.clock
+        if self.format in (Format.SHARDED, Format.FULL_WITH_OPTIMIZER):
+            for oracle, state in zip(trial.oracles, self.oracle_optimizers, strict=True):
+                oracle.load_optimizer_state(state)
+
+
+def optimizer_state(trial: Trial) -> dict[str, Any]:
+    """The first rank's full optimizer state, on the CPU, on every rank."""
+    trial.rank.require(Feature.OPTIMIZER_STATE)
+    own = map_tensors(lambda t: t.detach().to("cpu", copy=True), dict(trial.sharded.full_optimizer_state()))
+    first = trial.layout.members[0]
+    return trial.rank.exchange(own if trial.rank.index == first else {})[first]
+
+
+def check_optimizer_state(trial: Trial) -> None:
+    """Compare each kind of per-parameter state (momentum, averages, step counts) with the oracle's."""
+    found = optimizer_state(trial).get("state", {})
+    plain, exact = (
+        {name: oracle.optimizer.state[p] for name, p in oracle.masters.items() if p in oracle.optimizer.state}
+        for oracle in trial.oracles
+    )
+    for kind in sorted({kind for state in exact.values() for kind in state}):
+        sets = [
+            {
+                name: torch.as_tensor(state[kind])
+                for name, state in states.items()
+                if state.get(kind) is not None
+            }
+            for states in (found, plain, exact)
+        ]
+        trial.compare.close(f"optimizer's {kind} for", sets[0], sets[1], sets[2], trial.coarsest_dtype)

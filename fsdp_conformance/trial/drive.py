@@ -1,0 +1,275 @@
+"""Trains a model under the implementation, with no oracle: for cases that measure rather than compare."""
+
+import hashlib
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fsdp_conformance.adapters.interface import Adapter
+from fsdp_conformance.adapters.plan import Placement
+from fsdp_conformance.errors import HarnessError, Mismatch, Unsupported
+from fsdp_conformance.oracle.batch import Batch, PerRank, cast_floats
+from fsdp_conformance.oracle.comparison import Comparison, raw_bytes
+from fsdp_conformance.oracle.plain import Passes
+from fsdp_conformance.oracle.workload import Loss, ModelFactory, Workload, build
+from fsdp_conformance.ranks.context import Rank
+from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.trial.layout import layout_for
+from fsdp_conformance.trial.setup import Setup, names_under
+from fsdp_conformance.trial.sharding import shard
+
+#: What torch's checkpoint wrapper puts into names. A case adds that wrapper, so the harness takes it out.
+_WRAPPER_PREFIX = "_checkpoint_wrapped_module."
+
+
+@dataclass
+class Forward:
+    """One forward that has run. Hand it to `backward`."""
+
+    output: Any
+    loss: Tensor | None
+    batch: Batch
+    #: The same forward in each oracle.
+    oracles: list[Passes] = field(default_factory=list)
+
+
+class Drive:
+    def __init__(
+        self, rank: Rank, factory: ModelFactory, setup: Setup, adapter: Adapter | None = None
+    ) -> None:
+        rank.require(*setup.features())
+        self.rank, self.setup = rank, setup
+        self.adapter = adapter or rank.ready_adapter()
+        if lacking := setup.low_dtypes - set(self.adapter.dtypes):
+            raise Unsupported(f"the adapter does not claim {lacking.pop()}")
+        self.layout = layout_for(rank, setup)
+        self.compare = Comparison(rank.index, rank.notes)
+        #: How many batches have been drawn. Set it back to draw the same ones again.
+        self.clock = 0
+        self._in_microbatch = False
+        self._preloaded: dict[int, Batch] = {}
+        workload = self._build(factory, meta=False)
+        self._inputs, self._loss = workload.inputs, workload.loss
+        self.parameter_bytes = {n: p.numel() * p.element_size() for n, p in workload.model.named_parameters()}
+        self._parameter_names = {name for name, _ in workload.model.named_parameters(remove_duplicate=False)}
+        self.unit_names = setup.unit_names(workload)
+        self._before_sharding(workload)
+        if setup.placement is Placement.META and not (setup.broadcast and self.layout.place == 0):
+            workload = self._build(factory, meta=True)
+        #: The module that the adapter was given.
+        self.model: Any = workload.model
+        self.sharded = shard(self.adapter, workload, setup, self.layout, rank.device)
+
+    def forward(
+        self,
+        *,
+        method: str | None = None,
+        loss: Loss | None = None,
+        weight: float | PerRank = 1.0,
+        input_grad: bool = False,
+        **kwargs: Any,
+    ) -> Forward:
+        """Run the next batch. Other keywords go to the model; any of them may be `PerRank`."""
+        batch = self._preloaded.pop(self.clock, None) or self._on_device(
+            self._draw(self.layout.place, self.clock)
+        )
+        batch = _with_arguments(batch, self.layout.place, weight, kwargs)
+        batch = batch.requiring_grad() if input_grad else batch
+        self.clock += 1
+        batch.seed_host_generator()
+        if method is None:
+            output = self.sharded(*batch.args, **batch.kwargs)
+        else:
+            output = self.sharded.call(method, *batch.args, **batch.kwargs)
+        result = Forward(output, None, batch)
+        self._after_forward(result, loss or self._loss, method, weight, input_grad, kwargs)
+        if torch.is_grad_enabled():
+            result.loss = (loss or self._loss)(output, batch.phase) * batch.weight
+        return result
+
+    def backward(self, *forwards: Forward, retain_graph: bool = False, last: bool = True) -> None:
+        """One backward through the sum of these forwards' losses. `last`: the optimizer steps next."""
+        loss = total([forward.loss for forward in forwards])
+        if not loss.requires_grad:
+            raise Mismatch("the loss does not require a gradient, so nothing would train")
+        options = {"retain_graph": True} if retain_graph else {}
+        with nullcontext() if self._in_microbatch else self.microbatch(last=last):
+            self.sharded.backward(loss / self.loss_divisor if self.loss_divisor > 1 else loss, **options)
+
+    @contextmanager
+    def microbatch(self, *, last: bool = True, sync: bool = True) -> Iterator[None]:
+        if not sync:
+            self.rank.require(Feature.NO_SYNC)
+        self._in_microbatch = True
+        try:
+            with self.sharded.microbatch(last=last, sync=sync):
+                yield
+        finally:
+            self._in_microbatch = False
+
+    def accumulate(self, *, last: bool = True, sync: bool = True, **forward: Any) -> None:
+        """Forward and backward for one microbatch."""
+        with self.microbatch(last=last, sync=sync):
+            self.backward(self.forward(**forward))
+
+    def step(self, *, zero: bool = True) -> Any:
+        """Clip, update and clear the gradients. Returns the norm before clipping, if any."""
+        norm = self._update()
+        self.compare.step += 1
+        if zero:
+            self.zero_grad()
+        return norm
+
+    def zero_grad(self, *, set_to_none: bool = True) -> None:
+        self.sharded.zero_grad(set_to_none=set_to_none)
+
+    def train(self, steps: int = 3, *, syncs: Sequence[bool] = (True,), **forward: Any) -> None:
+        """`steps` times: a microbatch for each of `syncs`, then a step."""
+        for _ in range(steps):
+            self.accumulate_all(syncs, **forward)
+            self.step()
+
+    def accumulate_all(self, syncs: Sequence[bool], **forward: Any) -> None:
+        for index, sync in enumerate(syncs):
+            self.accumulate(last=index == len(syncs) - 1, sync=sync, **forward)
+
+    def evaluate(self, *, grad: bool = False, **forward: Any) -> Forward:
+        """A forward in evaluation mode that no backward follows."""
+        self.set_training(False)
+        with torch.set_grad_enabled(grad):
+            result = self.forward(**forward)
+        self.set_training(True)
+        return result
+
+    def set_training(self, mode: bool) -> None:
+        self.sharded.train(mode)
+
+    def set_requires_grad(self, prefix: str, requires_grad: bool) -> None:
+        """Freeze or unfreeze a parameter, or all those of a module."""
+        self.rank.require(Feature.REFREEZE)
+        for name in names_under([prefix], list(self.parameter_bytes)):
+            self.sharded.set_requires_grad(name, requires_grad)
+
+    def preload(self, batches: int) -> None:
+        """Put the next batches on the device now: a blocking copy between steps would hide races."""
+        for clock in range(self.clock, self.clock + batches):
+            self._preloaded[clock] = self._on_device(self._draw(self.layout.place, clock))
+
+    def state(self) -> dict[str, Tensor]:
+        """The full state on the CPU, on every rank. The ranks' parameters must agree bit for bit."""
+        return self._agreed("full_state", self.sharded.full_state())
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The full gradients on the CPU, without the parameters that have none."""
+        self.rank.require(Feature.FULL_GRADS)
+        found = self.sharded.full_grads()
+        if isinstance(found, Mapping):
+            found = {name: gradient for name, gradient in found.items() if gradient is not None}
+        return self._agreed("full_grads", found)
+
+    def close(self) -> None:
+        """Drop the model and its optimizer."""
+        if hasattr(self, "sharded"):
+            self.sharded.close()
+            del self.sharded, self.model
+
+    @property
+    def loss_divisor(self) -> int:
+        return len(self.layout.feeds) if self.adapter.reduction == "sum" else 1
+
+    def _before_sharding(self, workload: Workload) -> None:
+        """For a subclass: the model as every rank built it."""
+
+    def _after_forward(
+        self,
+        result: Forward,
+        loss: Loss,
+        method: str | None,
+        weight: Any,
+        input_grad: bool,
+        kwargs: dict[str, Any],
+    ) -> None:
+        """For a subclass: the output, before a loss is computed from it."""
+
+    def _update(self) -> Any:
+        return self.sharded.step()
+
+    def _build(self, factory: ModelFactory, *, meta: bool) -> Workload:
+        workload = build(factory, self.rank.job.seed + self.setup.variant, meta=meta)
+        parameters = dict(workload.model.named_parameters())
+        for name in names_under(self.setup.frozen, list(parameters)):
+            parameters[name].requires_grad_(False)
+        for parameter in parameters.values():
+            # An engine may take its master weights from the low-precision copy; this makes that lossless.
+            parameter.data = self._representable(parameter.data)
+        return workload
+
+    def _representable(self, value: Any) -> Any:
+        for dtype in sorted(self.setup.low_dtypes, key=str):
+            value = cast_floats(cast_floats(value, dtype), torch.float32)
+        return value
+
+    def _draw(self, place: int, clock: int) -> Batch:
+        seed = zlib.crc32(f"{self.rank.job.seed} {self.layout.feeds[place]} {clock}".encode())
+        return Batch.draw(self._inputs, seed).map(self._representable)
+
+    def _batches(self, clock: int, weight: float | PerRank, kwargs: dict[str, Any]) -> list[Batch]:
+        places = range(len(self.layout.feeds))
+        return [_with_arguments(self._draw(place, clock), place, weight, kwargs) for place in places]
+
+    def _on_device(self, batch: Batch) -> Batch:
+        dtype = None if self.setup.raw_inputs else self.setup.precision.param or self.setup.cast
+        return batch.to(self.rank.device, dtype)
+
+    def _agreed(self, method: str, found: Any) -> dict[str, Tensor]:
+        own = _on_host(method, found)
+        digests = {
+            name: hashlib.blake2b(raw_bytes(tensor).numpy().data).digest()
+            for name, tensor in own.items()
+            if name in self._parameter_names
+        }
+        everyone = self.rank.exchange(digests if own else None)
+        members = self.layout.members if self.rank.store is not None else (0,)
+        first = everyone[members[0]] or {}
+        for member in members:
+            theirs = everyone[member]
+            if theirs is not None and theirs != first:
+                name = next(n for n in (*first, *theirs) if first.get(n) != theirs.get(n))
+                raise Mismatch(f"ranks {members[0]} and {member} disagree about {name!r} in {method}")
+        if any(entry is None for entry in everyone):
+            from_first = self.rank.exchange(own if self.rank.index == members[0] else {})[members[0]]
+            return own or from_first
+        return own
+
+
+def total(losses: Sequence[Tensor | None]) -> Tensor:
+    present = [loss for loss in losses if loss is not None]
+    return sum(present[1:], present[0])
+
+
+def _with_arguments(batch: Batch, place: int, weight: float | PerRank, kwargs: dict[str, Any]) -> Batch:
+    def own(value: Any) -> Any:
+        return value.value(place) if isinstance(value, PerRank) else value
+
+    return replace(batch, weight=own(weight), kwargs=batch.kwargs | {k: own(v) for k, v in kwargs.items()})
+
+
+def _on_host(method: str, found: Any) -> dict[str, Tensor]:
+    if not isinstance(found, Mapping):
+        raise HarnessError(f"{method} returned {type(found).__name__}. Return a dict from names to tensors.")
+    for name, tensor in found.items():
+        if isinstance(tensor, DTensor):
+            raise HarnessError(
+                f"{method} gave a DTensor for {name!r}. Return whole tensors: call full_tensor()."
+            )
+    return {
+        name.replace(_WRAPPER_PREFIX, ""): tensor.detach().to("cpu", copy=True)
+        for name, tensor in found.items()
+        if isinstance(tensor, Tensor)
+    }

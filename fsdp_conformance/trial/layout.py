@@ -1,0 +1,49 @@
+"""Arranges the ranks into the meshes that a setup asks for."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from fsdp_conformance.ranks.context import Rank
+from fsdp_conformance.trial.setup import Setup
+
+
+@dataclass(frozen=True)
+class Layout:
+    mesh: DeviceMesh
+    tensor_mesh: DeviceMesh | None
+    #: All the ranks that train this model.
+    members: tuple[int, ...]
+    #: One number for each data-parallel rank, which picks its batches; and this rank's place among them.
+    feeds: tuple[int, ...]
+    place: int
+
+
+def layout_for(rank: Rank, setup: Setup) -> Layout:
+    key = (setup.replicas, setup.groups, setup.tensor_parallel)
+    if key not in rank.meshes:
+        rank.meshes[key] = _split(rank, setup.groups) if setup.groups else _factorise(rank, setup)
+    return rank.meshes[key]
+
+
+def _factorise(rank: Rank, setup: Setup) -> Layout:
+    width = setup.tensor_parallel
+    sizes = {
+        "replicate": setup.replicas,
+        "shard": rank.world_size // setup.replicas // width,
+        "tensor": width,
+    }
+    sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
+    world = init_device_mesh(rank.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    members = tuple(range(rank.world_size))
+    if width == 1:
+        return Layout(world, None, members, members, rank.index)
+    return Layout(world[tuple(sizes)[:-1]], world["tensor"], members, members[::width], rank.index // width)
+
+
+def _split(rank: Rank, groups: tuple[tuple[int, ...], ...]) -> Layout:
+    made = {members: dist.new_group(list(members)) for members in groups}  # every rank makes every group
+    members = next(members for members in groups if rank.index in members)
+    mesh = DeviceMesh.from_group(made[members], rank.device.type, mesh_dim_names=("shard",))
+    return Layout(mesh, None, members, members, members.index(rank.index))

@@ -1,0 +1,226 @@
+"""Trains the implementation and the oracle in lockstep, and compares them as it goes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_conformance.adapters.plan import Placement
+from fsdp_conformance.errors import HarnessError, Mismatch
+from fsdp_conformance.oracle.comparison import widen
+from fsdp_conformance.oracle.plain import Arithmetic, Oracle
+from fsdp_conformance.oracle.tolerance import rms
+from fsdp_conformance.oracle.workload import Loss, ModelFactory, Workload, named_tensors
+from fsdp_conformance.ranks.context import Rank
+from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.trial.drive import Drive, Forward, total
+from fsdp_conformance.trial.setup import Setup, names_under
+
+
+class Trial(Drive):
+    """Every forward's output is compared at once; gradients and weights when the case asks.
+
+    `exact` computes in float64 on the CPU. `plain` computes as the implementation was asked to, on the
+    same device, and so shows how much rounding to allow.
+    """
+
+    def __init__(self, rank: Rank, factory: ModelFactory, setup: Setup) -> None:
+        super().__init__(rank, factory, setup)
+        if setup.placement is Placement.META and not setup.broadcast:
+            self._adopt_initial_state()
+
+    @property
+    def oracles(self) -> tuple[Oracle, Oracle]:
+        return self.plain, self.exact
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self.sharded.optimizer, *(oracle.optimizer for oracle in self.oracles)]
+
+    def train(self, steps: int = 3, *, syncs: Sequence[bool] = (True,), **forward: Any) -> None:
+        """Reads gradients and weights in the first step, and weights after the last.
+
+        The steps between go unread on purpose: a read can make an engine refresh a stale copy.
+        """
+        for index in range(steps):
+            self.accumulate_all(syncs, **forward)
+            if index == 0:
+                self.check_gradients()
+            self.step()
+            # A later exception counts as a refusal only if no step before it went wrong.
+            if index in (0, steps - 1) or self.rank.job.trigger:
+                self.check_weights()
+
+    def backward(self, *forwards: Forward, retain_graph: bool = False, last: bool = True) -> None:
+        super().backward(*forwards, retain_graph=retain_graph, last=last)
+        for index, oracle in enumerate(self.oracles):
+            by_rank = zip(*(forward.oracles[index].losses for forward in forwards), strict=True)
+            oracle.backward([total(losses) for losses in by_rank], retain_graph)
+
+    def zero_grad(self, *, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none=set_to_none)
+        for oracle in self.oracles:
+            oracle.optimizer.zero_grad(set_to_none=set_to_none)
+
+    def set_training(self, mode: bool) -> None:
+        super().set_training(mode)
+        for oracle in self.oracles:
+            oracle.model.train(mode)
+
+    def set_requires_grad(self, prefix: str, requires_grad: bool) -> None:
+        super().set_requires_grad(prefix, requires_grad)
+        for name in names_under([prefix], list(self.exact.masters)):
+            for oracle in self.oracles:
+                oracle.set_requires_grad(name, requires_grad)
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        self.rank.require(Feature.LOAD_STATE)
+        with self.weights_kept_on_error():
+            self.sharded.load_full_state({name: tensor.clone() for name, tensor in state.items()})
+        self.restart_from(state)
+
+    def restart_from(self, state: Mapping[str, Tensor]) -> None:
+        """Tell the oracles that the implementation now holds `state`."""
+        for oracle in self.oracles:
+            oracle.load(state)
+        self.origin = self.plain.state(self.layout.place)
+
+    def check_gradients(self) -> None:
+        """Compare gradients, if the adapter can read them. Otherwise the next update shows them."""
+        if Feature.FULL_GRADS not in self.adapter.features or self.setup.loss_scale is not None:
+            return
+        found = {self.exact.aliases.get(name, name): gradient for name, gradient in self.gradients().items()}
+
+        def filled(gradients: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+            zeros = {name: torch.zeros(master.shape) for name, master in self.exact.masters.items()}
+            return zeros | {name: gradient for name, gradient in gradients.items() if gradient is not None}
+
+        plain, exact = (filled(oracle.gradients()) for oracle in self.oracles)
+        self.compare.close("gradient", filled(found), plain, exact, self.coarsest_dtype)
+
+    def check_input_gradients(self, forward: Forward) -> None:
+        def gradients(tensors: Mapping[str, Tensor], factor: int = 1) -> dict[str, Tensor]:
+            return {name: t.grad * factor for name, t in tensors.items() if t.grad is not None}
+
+        plain, exact = (gradients(p.batches[self.layout.place].tensors()) for p in forward.oracles)
+        actual = gradients(forward.batch.tensors(), self.loss_divisor)
+        self.compare.close("input gradient", actual, plain, exact, self.coarsest_dtype)
+
+    def check_weights(self, state: Mapping[str, Tensor] | None = None) -> None:
+        """Compare the change of every parameter since the start, and the buffers."""
+        state = self.state() if state is None else state
+        plain, exact = (oracle.state(self.layout.place) for oracle in self.oracles)
+        self.compare.same_shapes("full state", state, exact)
+        names = [name for name in exact if name in self.exact.aliases]
+        untouched = [name for name in names if torch.equal(exact[name], self.origin[name].double())]
+        self.compare.identical("untrained parameter", _only(untouched, state), _only(untouched, self.origin))
+        tied = {name: state[first] for name, first in self.exact.aliases.items() if name != first}
+        self.compare.identical("tied parameter", _only(list(tied), state), tied)
+        trained = [name for name in names if name not in untouched]
+        origin = widen(_only(trained, self.origin))
+        updates = [
+            {n: t - origin[n] for n, t in widen(_only(trained, s)).items()} for s in (state, plain, exact)
+        ]
+        # Each step rounds the stored weight once, however small its update.
+        stored = {
+            n: torch.finfo(plain[n].dtype).eps * rms(origin[n]) * self.compare.step**0.5 for n in trained
+        }
+        self.compare.close("update of", updates[0], updates[1], updates[2], self.coarsest_dtype, stored)
+        self._check_buffers(state, [name for name in exact if name not in self.exact.aliases])
+
+    @contextmanager
+    def weights_kept_on_error(self) -> Iterator[None]:
+        """An exception in here is a refusal only if the weights are still right."""
+        try:
+            yield
+        except (Mismatch, HarnessError):
+            raise
+        except Exception:
+            if self.rank.job.trigger:
+                self.rank.exchange(None)  # reading needs every rank, so wait until all have raised
+                state = None
+                with suppress(RuntimeError):  # an engine need not be usable after it has refused
+                    state = self.state()
+                if state is not None:
+                    self.check_weights(state)
+            raise
+
+    def _before_sharding(self, workload: Workload) -> None:
+        setup, ranks = self.setup, len(self.layout.feeds)
+        like_implementation = Arithmetic(
+            self.rank.device, setup.cast, setup.precision, setup.unit_precision, setup.loss_scale
+        )
+        self.plain = Oracle(workload.model, ranks, like_implementation, setup.optimizer, setup.prepare)
+        self.exact = Oracle(workload.model, ranks, Arithmetic(), setup.optimizer, setup.prepare)
+        dtypes = setup.low_dtypes | {master.dtype for master in self.plain.masters.values()} | {torch.float32}
+        self.coarsest_dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+        #: The state from which updates are measured.
+        self.origin = self.plain.state(self.layout.place)
+        self.exact.load(self.origin)
+
+    def _adopt_initial_state(self) -> None:
+        state = self.state()
+        self.compare.same_shapes("full state", state, self.origin)
+        for name, tensor in state.items():
+            if not tensor.isfinite().all():
+                raise Mismatch(f"{name} holds uninitialised memory after initialisation from the meta device")
+        self.restart_from(state)
+
+    def _after_forward(
+        self,
+        result: Forward,
+        loss: Loss,
+        method: str | None,
+        weight: Any,
+        input_grad: bool,
+        kwargs: dict[str, Any],
+    ) -> None:
+        batches = self._batches(self.clock - 1, weight, kwargs)
+        result.oracles = [oracle.forward(batches, loss, method, input_grad) for oracle in self.oracles]
+        plain, exact = (dict(named_tensors(passes.outputs[self.layout.place])) for passes in result.oracles)
+        self.compare.close("output", dict(named_tensors(result.output)), plain, exact, self.coarsest_dtype)
+
+    def _update(self) -> Any:
+        with self.weights_kept_on_error():
+            norm = self.sharded.step()
+        if self.setup.loss_scale is not None and self.plain.has_overflowed():
+            self.plain.loss_scale /= 2
+            return norm
+        plain, exact = (oracle.step(self.setup.clip) for oracle in self.oracles)
+        if plain is not None and exact is not None:
+            if norm is None:
+                raise HarnessError(
+                    "`step` returned None although the plan clips. Return the norm before clipping."
+                )
+            actual = torch.tensor(float(norm), dtype=torch.float64)
+            self.compare.close("gradient norm", {"": actual}, {"": plain}, {"": exact}, self.coarsest_dtype)
+        return norm
+
+    def _check_buffers(self, state: Mapping[str, Tensor], names: list[str]) -> None:
+        """Each rank has buffers of its own, and a full state may hold those or the first rank's."""
+
+        def compare_with(place: int) -> None:
+            plain, exact = (oracle.state(place) for oracle in self.oracles)
+            for name in names:
+                actual = {name: state[name]}
+                if exact[name].is_floating_point():
+                    self.compare.close(
+                        "buffer", actual, {name: plain[name]}, {name: exact[name]}, self.coarsest_dtype
+                    )
+                else:
+                    self.compare.identical("buffer", actual, {name: exact[name]})
+
+        if not names:
+            return
+        margin = self.rank.notes.margin
+        try:
+            compare_with(self.layout.place)
+        except Mismatch:
+            self.rank.notes.margin = margin
+            compare_with(0)
+
+
+def _only(names: Sequence[str], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensors[name] for name in names}

@@ -1,0 +1,72 @@
+"""Sizes that the world size does not divide."""
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_conformance import PLAIN_SGD, FSDPTest, Model, Units, conforms, floats, grid
+from fsdp_conformance.models import Stack
+
+
+class Oddments(Model):
+    """Parameters of the given shapes, in one unit. Every element reaches the output with its own weight."""
+
+    def __init__(self, *shapes: tuple[int, ...]) -> None:
+        super().__init__()
+        self.linear = nn.Linear(3, 3)
+        self.odd = nn.ParameterList(nn.Parameter(torch.randn(shape)) for shape in shapes)
+        self.inputs = floats(2, 3)
+        self.shapes_seen: list[tuple[int, ...]] = []
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.linear(x)
+        self.shapes_seen = [tuple(parameter.shape) for parameter in self.odd]
+        for parameter in self.odd:
+            ramp = torch.arange(1, parameter.numel() + 1, device=x.device).sqrt()
+            y = y + (parameter.flatten()[:, None, None] * ramp[:, None, None] * x).sin().sum(0) / 4
+        return y
+
+
+ODD_SHAPES = ((7,), (1,), (5, 3), (1, 11), (2, 3, 5), (3, 1, 1, 2))
+
+
+class TestUneven(FSDPTest):
+    @grid(world_size=(2, 3, 4))
+    @conforms("uneven.parity")
+    def test_one_row_each(self) -> None:
+        """Linear(3, 3) without bias; each rank feeds one row of its own; one SGD step."""
+        self.start(lambda: Stack((3, 3), bias=False, rows=1), units=Units.ROOT, optimizer=PLAIN_SGD).train(1)
+
+    @grid(world_size=(2, 3, 4))
+    @conforms("uneven.parity")
+    def test_primes(self) -> None:
+        self.start(lambda: Stack((5, 7, 13, 11, 17))).train(3)
+
+    @grid(world_size=(3, 4))
+    @conforms("uneven.parity")
+    def test_fewer_rows_than_ranks(self) -> None:
+        self.start(lambda: Stack((5, 2, 3, 1))).train(3)
+
+    @grid(world_size=(2, 4))
+    @conforms("uneven.parity")
+    def test_units_that_leave_ranks_empty(self) -> None:
+        """A unit of one element, and five rows, of which the last of four ranks gets none."""
+        self.start(lambda: Stack((3, 5, 1, 1, 2), bias=False)).train(3)
+
+    @grid(world_size=(2, 3, 4))
+    @conforms("uneven.parity")
+    def test_odd_parameters_in_one_unit(self) -> None:
+        self.start(lambda: Oddments(*ODD_SHAPES)).train(3)
+
+    @grid(world_size=(3, 4))
+    @conforms("uneven.padding")
+    def test_padding_never_shows(self) -> None:
+        trial = self.start(lambda: Oddments(*ODD_SHAPES))
+        for _ in range(2):
+            trial.train(1)
+            self.assertEqual(trial.model.shapes_seen, list(ODD_SHAPES), "the shapes that forward saw")
+
+    @grid([{"kind": "scalar"}, {"kind": "empty"}], world_size=(1, 3))
+    @conforms("uneven.scalars")
+    def test_parameter_without_rows(self, kind: str, trigger: bool) -> None:
+        shape = {"scalar": (), "empty": (0, 3)}[kind] if trigger else (1,)
+        self.start(lambda: Oddments((5,), shape, (2, 3))).train(3)
