@@ -20,6 +20,15 @@ def die_with_parent(signal_number: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal_number))
 
 
+def stop_preempting() -> None:
+    """With more ranks than cores, gloo's socket thread preempts the thread whose lock it then spins on.
+
+    Batch scheduling, which new threads inherit, makes a small collective about three times as fast.
+    """
+    with suppress(AttributeError, OSError):  # only Linux has it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def spawn_module(
     module: str, environment: dict[str, str], output: int
 ) -> tuple[subprocess.Popen[bytes], Connection]:

@@ -22,12 +22,13 @@ from fsdp_conformance.ranks.context import Rank
 from fsdp_conformance.ranks.execution import run_case
 from fsdp_conformance.ranks.messages import Job, Mode, Rendezvous, Seat
 from fsdp_conformance.ranks.preparation import prepare_process
-from fsdp_conformance.ranks.processes import die_with_parent
+from fsdp_conformance.ranks.processes import die_with_parent, stop_preempting
 from fsdp_conformance.ranks.reporter import Reporter
 
 
 def serve(connection: Connection) -> None:
     die_with_parent(signal.SIGKILL)
+    stop_preempting()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, all_threads=True)
     seat: Seat = connection.recv()

@@ -1,0 +1,58 @@
+"""The `fsdp-conformance` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from fsdp_conformance.commands.run import run_suites
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.report import commands as report_commands
+
+#: Command -> (the module with its `add_arguments` and `run`, help). Loaded on use: most import torch.
+_COMMANDS = {
+    "doctor": ("commands.doctor", "say what this machine can judge, and how to get the rest"),
+    "spec": ("commands.spec", "list the clauses with their levels, reasons and cases"),
+    "new-adapter": ("commands.new_adapter", "write an adapter file to start from"),
+    "mutants": ("mutants.command", "prove that the suites catch broken engines and accept correct ones"),
+    "fuzz": ("fuzz.command", "compare random models and training loops with the oracle"),
+}
+_BROKEN_SETUP = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["run"]:
+            return run_suites(words[1:])
+        arguments = _parser(words[0] if words else "").parse_args(words)
+        return int(arguments.handler(arguments))
+    except SetupError as error:
+        print(f"fsdp-conformance: {error}", file=sys.stderr)
+        return _BROKEN_SETUP
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # piped into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fsdp-conformance", description="Is this FSDP implementation correct?"
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("fsdp-conformance"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands.add_parser(
+        "run", help="run the installed suites; takes the --fsdp-* options and any of pytest's"
+    )
+    for name, (module_name, text) in _COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=text)
+        if name == chosen:
+            module = importlib.import_module(f"fsdp_conformance.{module_name}")
+            module.add_arguments(command)
+            command.set_defaults(handler=module.run)
+    report_commands.register(commands)
+    return parser
