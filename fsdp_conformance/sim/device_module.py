@@ -13,7 +13,7 @@ from fsdp_conformance.sim.names import DEVICE_COUNT, DEVICE_TYPE
 
 DeviceLike = torch.device | str | int | None
 
-_DEVICE_TYPE_NUMBER = int(torch._C._autograd.DeviceType.PrivateUse1)
+_DEVICE_TYPE_NUMBER = torch._C._autograd.DeviceType.PrivateUse1.value
 
 # Activation checkpointing saves the state of the generators only if it finds this.
 _initialized = True
@@ -48,6 +48,10 @@ def is_initialized() -> bool:
 
 def init() -> None:
     """The device needs no initialisation, which is why a process may fork after installing it."""
+
+
+# Until it has called this, torch 2.11 takes the device to be idle and skips `synchronize`.
+_lazy_init = init
 
 
 def _is_in_bad_fork() -> bool:

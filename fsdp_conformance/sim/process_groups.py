@@ -30,11 +30,25 @@ def register() -> None:
     dist.Backend.backend_capability = capabilities
     # A group has no backend for a device that is not listed here, so it rejects CPU tensors, as NCCL's do.
     dist.Backend.register_backend(BACKEND, _create_backend, devices=[DEVICE_TYPE])
+    _make_default_in_its_groups()
     _allow_coalescing()
 
 
 def _create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     return dist.ProcessGroupGloo(store, rank, size, timeout=timeout)
+
+
+def _make_default_in_its_groups() -> None:
+    """PyTorch does this for NCCL by name. Otherwise a group's default may be a backend that it lacks."""
+    group_type: Any = dist.ProcessGroup
+    register_backend = group_type._register_backend
+
+    def register_as_default(group: Any, device: torch.device, backend_type: Any, backend: Any = None) -> None:
+        register_backend(group, device, backend_type, backend)
+        if device.type == DEVICE_TYPE:
+            group._set_default_backend(backend_type)
+
+    group_type._register_backend = register_as_default
 
 
 def _allow_coalescing() -> None:

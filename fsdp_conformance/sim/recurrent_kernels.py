@@ -72,8 +72,9 @@ def gru_cell_backward(
     grad_keep = grad * (hidden - new) * keep * (1 - keep)
     grad_input_gates = torch.cat([grad_reset, grad_keep, grad_new], dim=1)
     grad_hidden_gates = torch.cat([grad_reset, grad_keep, grad_new * reset], dim=1)
-    grad_biases = (grad_input_gates.sum(0), grad_hidden_gates.sum(0)) if has_bias else (None, None)
-    return grad_input_gates, grad_hidden_gates, grad * keep, *grad_biases
+    grad_input_bias = grad_input_gates.sum(0) if has_bias else None
+    grad_hidden_bias = grad_hidden_gates.sum(0) if has_bias else None
+    return grad_input_gates, grad_hidden_gates, grad * keep, grad_input_bias, grad_hidden_bias
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
