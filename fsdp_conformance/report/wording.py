@@ -49,8 +49,9 @@ def caveats(run: RunInfo) -> list[str]:
 
 def describe_difference(difference: Difference) -> str:
     allowed = f"tolerance {difference.tolerance:.3g}" if difference.tolerance else "must be bit for bit"
+    subject = f"{difference.what} of {difference.tensor}" if difference.tensor else difference.what
     text = (
-        f"{difference.what} of {difference.tensor} on rank {difference.rank} at step {difference.step}: "
+        f"{subject} on rank {difference.rank} after {count(difference.step, 'step')}: "
         f"error {difference.error:.3g}, {allowed}"
     )
     return f"{text}; {difference.detail}" if difference.detail else text
@@ -81,6 +82,10 @@ def fold_ranks(ranks: list[RankReport]) -> list[RankGroup]:
     for (state, traceback), members in numbers.items():
         noun = "rank" if len(members) == 1 else "ranks"
         groups.append(RankGroup(f"{noun} {', '.join(map(str, sorted(members)))} {state}", traceback))
+    frames, _, _ = groups[0].traceback.rstrip().rpartition("\n")
+    for group in groups[1:]:  # ranks often fail at the same line with numbers of their own
+        if "\n" in frames and group.traceback.startswith(frames + "\n"):
+            group.traceback = f"(the same frames as {groups[0].title}){group.traceback.removeprefix(frames)}"
     if len(groups) > 1 and ranks[0].state in ("raised", "died"):
         groups[0].title += " (root cause)"
     return groups

@@ -24,7 +24,7 @@ from fsdp_conformance.report import terminal
 from fsdp_conformance.report.compare import compare
 from fsdp_conformance.report.junit import render_junit
 from fsdp_conformance.report.markdown import escape, render_summary
-from fsdp_conformance.report.model import MemoryChart
+from fsdp_conformance.report.model import Difference, MemoryChart, RankReport
 from fsdp_conformance.report.pictures import plot_memory
 from fsdp_conformance.report.scoreboard import render_scoreboard
 from fsdp_conformance.report.standing import profile_standings
@@ -72,10 +72,19 @@ def test_summary_has_totals_profiles_and_broken_clauses():
 
 def test_explanation_puts_the_root_cause_first_and_folds_its_echoes():
     text = terminal.explain(case_of(failing_report(), MLP), BY_ID)
-    in_order = ["verdict: fail", "Gradients equal", "layers.0.weight on rank 1 at step 2: error nan"]
+    in_order = ["verdict: fail", "Gradients equal", "layers.0.weight on rank 1 after 2 steps: error nan"]
     in_order += ["rank 1 raised (root cause)", "far off", "ranks 0, 2 raised", "--fsdp-seed 7"]
     assert sorted(in_order, key=text.index) == in_order
     assert text.count("Connection reset") == 1
+
+
+def test_ranks_that_fail_at_one_line_show_their_frames_once():
+    ranks = [RankReport(n, "raised", f"Traceback\n  File engine.py\nMismatch: by {n}\n") for n in range(3)]
+    unnamed = Difference("output", "", rank=0, step=1, error=1.0, tolerance=0.0)
+    report = with_verdict(passing_report(), MLP, "fail", ranks=ranks, difference=unnamed)
+    text = terminal.explain(case_of(report, MLP), BY_ID)
+    assert text.count("engine.py") == 1 and "Mismatch: by 2" in text
+    assert "output on rank 0 after 1 step: error 1, must be bit for bit" in text
 
 
 def test_explanation_of_a_hang_and_of_too_much_memory():
