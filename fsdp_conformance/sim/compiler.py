@@ -144,5 +144,5 @@ def _run_compiler(command: list[str]) -> None:
     if result.returncode != 0:
         output = (result.stdout + result.stderr).splitlines()[:_OUTPUT_LINES_SHOWN]
         summary = f"compiling the sim device failed with status {result.returncode}"
-        advice = f"if the compiler is older than g++ 11 or clang 14, {_GET_A_COMPILER}"
+        advice = f"if the compiler is too old, {_GET_A_COMPILER}"
         raise SimBuildError("\n".join([f"{summary}; {advice}", shlex.join(command), *output]))

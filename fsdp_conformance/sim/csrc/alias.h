@@ -18,9 +18,11 @@ inline Tensor same_view_of(const Tensor& view, Storage storage, c10::DispatchKey
 // FSDP frees parameters by resizing their storage to nothing. A GPU would fault or read garbage.
 inline void check_backed(const Tensor& tensor, std::string_view op) {
   if (tensor.numel() == 0) return;
-  size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                   tensor.storage_offset());
   TORCH_CHECK(needed <= tensor.storage().nbytes(), "sim: ", op, " uses a tensor of shape ", tensor.sizes(),
-              " whose storage was freed or is too small: it needs ", needed, " bytes and has ", tensor.storage().nbytes());
+              " whose storage was freed or is too small: it needs ", needed, " bytes and has ",
+              tensor.storage().nbytes());
 }
 
 // The alias is not pinned, and it does not keep the device's allocation alive.
@@ -29,7 +31,8 @@ inline Tensor cpu_alias(const Tensor& tensor) {
   if (tensor.is_cpu()) return tensor;
   const Storage& storage = tensor.storage();
   c10::DataPtr borrowed(storage.mutable_data(), Device(c10::kCPU));
-  Storage bytes(Storage::use_byte_size_t(), storage.nbytes(), std::move(borrowed), c10::GetCPUAllocator(), /*resizable=*/true);
+  Storage bytes(Storage::use_byte_size_t(), storage.nbytes(), std::move(borrowed), c10::GetCPUAllocator(),
+                /*resizable=*/true);
   return same_view_of(tensor, std::move(bytes), kCpuKeys);
 }
 

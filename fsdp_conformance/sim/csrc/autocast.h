@@ -1,4 +1,4 @@
-// Autocast with CUDA's own lists of operators. Boxed kernels compile much faster than a template per operator.
+// Autocast with the lists that CUDA uses. Boxed kernels compile much faster than a template per operator.
 #pragma once
 
 #include <ATen/autocast_mode.h>
@@ -15,21 +15,21 @@ using CastPolicy = void (*)(const c10::FunctionSchema&, Arguments);
 
 inline void cast_all(Arguments arguments, c10::ScalarType dtype) {
   for (IValue& argument : arguments)
-    replace_tensors(argument, [&](const Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, kSim); });
+    replace_tensors(argument,
+                    [&](const Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, kSim); });
 }
 
 inline void to_lower_precision(const c10::FunctionSchema&, Arguments arguments) {
   cast_all(arguments, at::autocast::get_autocast_dtype(kSim));
 }
 
-inline void to_float(const c10::FunctionSchema&, Arguments arguments) {
-  cast_all(arguments, c10::kFloat);
-}
+inline void to_float(const c10::FunctionSchema&, Arguments arguments) { cast_all(arguments, c10::kFloat); }
 
 inline void to_widest(const c10::FunctionSchema&, Arguments arguments) {
   c10::ScalarType widest = at::autocast::get_autocast_dtype(kSim);
   for (const IValue& argument : arguments)
-    for_each_tensor(argument, [&](const Tensor& tensor) { widest = at::autocast::prioritize(widest, tensor, kSim); });
+    for_each_tensor(argument,
+                    [&](const Tensor& tensor) { widest = at::autocast::prioritize(widest, tensor, kSim); });
   cast_all(arguments, widest);
 }
 
@@ -39,7 +39,8 @@ inline void ask_for_float_result(const c10::FunctionSchema& schema, Arguments ar
 }
 
 inline void refuse(const c10::FunctionSchema& schema, Arguments) {
-  TORCH_CHECK(false, schema.name(), " is unsafe to autocast. Use binary_cross_entropy_with_logits or BCEWithLogitsLoss");
+  TORCH_CHECK(false, schema.name(),
+              " is unsafe to autocast. Use binary_cross_entropy_with_logits or BCEWithLogitsLoss");
 }
 
 template <CastPolicy policy>

@@ -18,7 +18,8 @@ class Call {
 
   void run() {
     JsonArray input_shapes = kernel_log.on() ? shapes_of(frame()) : JsonArray();
-    for (size_t i = 0; i < schema_.arguments().size(); i++) move_to_cpu(schema_.arguments()[i], stack_[base_ + i]);
+    for (size_t i = 0; i < schema_.arguments().size(); i++)
+      move_to_cpu(schema_.arguments()[i], stack_[base_ + i]);
     c10::OptionalDeviceGuard guard(device_);
     if (op_.hasTag(at::Tag::nondeterministic_seeded)) supply_generator();
     bool blocks_host = blocking_index_ || reports_to_host();
@@ -55,8 +56,9 @@ class Call {
       if (is_index && (tensor.is_cpu() || tensor.scalar_type() == c10::kBool)) blocking_index_ = true;
       if (is_sim(tensor)) return add_operand(tensor, written);
       TORCH_CHECK(tensor.is_cpu() && (is_index || (tensor.dim() == 0 && !written)),
-                  "Expected all tensors to be on the same device, but found at least two devices, sim and ", tensor.device(),
-                  "! (when checking argument ", argument.name(), " of ", schema_.name(), ")");
+                  "Expected all tensors to be on the same device, but found at least two devices, sim and ",
+                  tensor.device(), "! (when checking argument ", argument.name(), " of ", schema_.name(),
+                  ")");
       return tensor;
     });
   }
@@ -68,13 +70,16 @@ class Call {
   }
 
   Tensor add_operand(const Tensor& tensor, bool written) {
-    TORCH_CHECK(!device_ || *device_ == tensor.device(), "Expected all tensors to be on the same device, but found at least two devices, ",
-                *device_, " and ", tensor.device(), "! (in ", schema_.name(), ")");
+    TORCH_CHECK(!device_ || *device_ == tensor.device(),
+                "Expected all tensors to be on the same device, but found at least two devices, ", *device_,
+                " and ", tensor.device(), "! (in ", schema_.name(), ")");
     device_ = tensor.device();
     check_backed(tensor, schema_.name());
     // CPU kernels tell an in-place call from an overlap by the identity of the tensors.
-    auto same = std::find_if(operands_.begin(), operands_.end(), [&](const Operand& other) { return other.device.is_same(tensor); });
-    if (same == operands_.end()) return operands_.emplace_back(Operand{tensor, cpu_alias(tensor), written}).cpu;
+    auto same = std::find_if(operands_.begin(), operands_.end(),
+                             [&](const Operand& other) { return other.device.is_same(tensor); });
+    if (same == operands_.end())
+      return operands_.emplace_back(Operand{tensor, cpu_alias(tensor), written}).cpu;
     same->written |= written;
     return same->cpu;
   }
@@ -83,7 +88,8 @@ class Call {
     auto index = schema_.argumentIndexWithName("generator");
     if (!index) return;
     IValue& value = stack_[base_ + *index];
-    auto* generator = at::check_generator<GeneratorImpl>(value.isNone() ? default_generator(-1) : value.toGenerator());
+    auto* generator =
+        at::check_generator<GeneratorImpl>(value.isNone() ? default_generator(-1) : value.toGenerator());
     value = generator->draw(operands_.empty() ? 0 : operands_[0].device.numel());
   }
 
@@ -120,10 +126,12 @@ class Call {
   Tensor move_to_device(const Tensor& result, Launch& launch) {
     for (const Operand& operand : operands_)
       if (operand.cpu.is_same(result)) return operand.device;
-    TORCH_CHECK_NOT_IMPLEMENTED(result.has_storage() && !result.is_quantized(), "sim has only dense tensors, so it cannot run ", schema_.name());
+    TORCH_CHECK_NOT_IMPLEMENTED(result.has_storage() && !result.is_quantized(),
+                                "sim has only dense tensors, so it cannot run ", schema_.name());
     for (const Operand& operand : operands_)
       if (operand.cpu.is_alias_of(result)) return same_view_of(result, operand.device.storage(), kSimKeys);
-    Storage storage(Storage::use_byte_size_t(), result.storage().nbytes(), adopt(result.storage(), current_device), device_allocator,
+    Storage storage(Storage::use_byte_size_t(), result.storage().nbytes(),
+                    adopt(result.storage(), current_device), device_allocator,
                     /*resizable=*/true);
     Tensor moved = same_view_of(result, std::move(storage), kSimKeys);
     launch.writes(moved);
@@ -139,8 +147,6 @@ class Call {
   bool blocking_index_ = false;
 };
 
-inline void compute(const c10::OperatorHandle& op, Stack* stack) {
-  Call(op, *stack).run();
-}
+inline void compute(const c10::OperatorHandle& op, Stack* stack) { Call(op, *stack).run(); }
 
 }  // namespace sim

@@ -12,7 +12,8 @@ constexpr std::string_view kCopy = "aten::copy_";
 // Whether the device can reach `host` by itself. Otherwise the host moves the data through a staging buffer.
 inline bool is_direct_transfer(const Tensor& host, const Tensor& device) {
   if (!is_pinned(host) || host.numel() != device.numel()) return false;
-  bool same_layout = host.dtype() == device.dtype() && host.strides() == device.strides() && host.is_non_overlapping_and_dense();
+  bool same_layout = host.dtype() == device.dtype() && host.strides() == device.strides() &&
+                     host.is_non_overlapping_and_dense();
   return same_layout || host.is_contiguous();
 }
 

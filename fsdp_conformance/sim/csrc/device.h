@@ -4,8 +4,6 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/Stream.h>
 
-#include <atomic>
-
 namespace sim {
 
 using at::Tensor;
@@ -29,7 +27,8 @@ inline thread_local DeviceIndex current_device = 0;
 inline thread_local c10::StreamId current_stream_ids[kDeviceCount] = {};
 
 inline DeviceIndex checked_index(DeviceIndex index) {
-  TORCH_CHECK(index < kDeviceCount, "invalid device ordinal ", int(index), ": sim has ", int(kDeviceCount), " devices");
+  TORCH_CHECK(index < kDeviceCount, "invalid device ordinal ", int(index), ": sim has ", int(kDeviceCount),
+              " devices");
   return index < 0 ? current_device : index;
 }
 
@@ -41,17 +40,11 @@ inline Stream current_stream(DeviceIndex index = -1) {
   return make_stream(index, current_stream_ids[checked_index(index)]);
 }
 
-inline Lane lane_of(const Stream& stream) {
-  return stream.id() * kDeviceCount + stream.device_index();
-}
+inline Lane lane_of(const Stream& stream) { return stream.id() * kDeviceCount + stream.device_index(); }
 
-inline Lane current_lane(DeviceIndex index = -1) {
-  return lane_of(current_stream(index));
-}
+inline Lane current_lane(DeviceIndex index = -1) { return lane_of(current_stream(index)); }
 
-inline bool is_sim(const Tensor& tensor) {
-  return tensor.defined() && tensor.device().type() == kSim;
-}
+inline bool is_sim(const Tensor& tensor) { return tensor.defined() && tensor.device().type() == kSim; }
 
 inline bool is_written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();

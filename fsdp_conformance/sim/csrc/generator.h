@@ -12,7 +12,8 @@ namespace sim {
 
 class GeneratorImpl final : public c10::GeneratorImpl {
  public:
-  explicit GeneratorImpl(DeviceIndex device) : c10::GeneratorImpl(Device(kSim, checked_index(device)), kSimKeys) {}
+  explicit GeneratorImpl(DeviceIndex device)
+      : c10::GeneratorImpl(Device(kSim, checked_index(device)), kSimKeys) {}
 
   static c10::DeviceType device_type() { return kSim; }
 
@@ -28,7 +29,8 @@ class GeneratorImpl final : public c10::GeneratorImpl {
 
   void set_state(const c10::TensorImpl& state) override {
     at::detail::check_rng_state(state);
-    TORCH_CHECK(state.numel() == sizeof(State), "RNG state is wrong size: sim needs 16 bytes, got ", state.numel());
+    TORCH_CHECK(state.numel() == sizeof(State), "RNG state is wrong size: sim needs 16 bytes, got ",
+                state.numel());
     std::memcpy(&state_, state.data(), sizeof(State));
   }
 
@@ -69,7 +71,8 @@ class GeneratorImpl final : public c10::GeneratorImpl {
 inline const at::Generator& default_generator(DeviceIndex device) {
   static const auto* generators = [] {
     auto* all = new at::Generator[kDeviceCount];
-    for (DeviceIndex index = 0; index < kDeviceCount; index++) all[index] = at::make_generator<GeneratorImpl>(index);
+    for (DeviceIndex index = 0; index < kDeviceCount; index++)
+      all[index] = at::make_generator<GeneratorImpl>(index);
     return all;
   }();
   return generators[checked_index(device)];

@@ -15,12 +15,18 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   DeviceIndex deviceCount() const override { return kDeviceCount; }
   DeviceIndex getCurrentDevice() const override { return current_device; }
   void setCurrentDevice(DeviceIndex device) const override { current_device = checked_index(device); }
-  DeviceIndex exchangeDevice(DeviceIndex device) const override { return std::exchange(current_device, checked_index(device)); }
+  DeviceIndex exchangeDevice(DeviceIndex device) const override {
+    return std::exchange(current_device, checked_index(device));
+  }
   DeviceIndex maybeExchangeDevice(DeviceIndex device) const override { return exchangeDevice(device); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator; }
   bool isPinnedPtr(const void* pointer) const override { return is_pinned_address(pointer); }
-  at::Generator getNewGenerator(DeviceIndex device) const override { return at::make_generator<GeneratorImpl>(device); }
-  const at::Generator& getDefaultGenerator(DeviceIndex device) const override { return default_generator(device); }
+  at::Generator getNewGenerator(DeviceIndex device) const override {
+    return at::make_generator<GeneratorImpl>(device);
+  }
+  const at::Generator& getDefaultGenerator(DeviceIndex device) const override {
+    return default_generator(device);
+  }
 
   // As on CUDA: a new block on the current stream, and a copy of what is kept.
   void resizePrivateUse1Bytes(const Storage& storage, size_t size) const override {
@@ -30,7 +36,10 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     if (size_t kept = std::min(size, storage.nbytes())) {
       std::memcpy(resized.get(), storage.data(), kept);
       if (const Block* old = block_of(storage.data_ptr()))
-        Launch("storage.resize_", current_lane(device)).reads_all_of(*old, kept).writes_all_of(*block_of(resized), kept).submit();
+        Launch("storage.resize_", current_lane(device))
+            .touches_start_of(*old, kept, /*write=*/false)
+            .touches_start_of(*block_of(resized), kept, /*write=*/true)
+            .submit();
     }
     storage.set_data_ptr_noswap(std::move(resized));
     storage.set_nbytes(size);

@@ -11,7 +11,8 @@ namespace sim {
 
 // Composite operators are left out: they come back here as the operators that they are made of.
 inline bool touches_data(const c10::OperatorHandle& op, c10::ArrayRef<const IValue> inputs) {
-  if (op.schema().name() == "aten::copy_") return inputs[0].toTensor().is_cpu() && inputs[1].toTensor().is_cpu();
+  if (op.schema().name() == "aten::copy_")
+    return inputs[0].toTensor().is_cpu() && inputs[1].toTensor().is_cpu();
   return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) && !changes_only_metadata(op.schema());
 }
 
@@ -23,7 +24,8 @@ inline bool is_collective_output(const c10::FunctionSchema& schema, size_t index
 inline std::unique_ptr<at::ObserverContext> observe_host_access(const at::RecordFunction& call) {
   auto inputs = call.inputs();
   bool any_pinned = false;
-  for (const IValue& input : inputs) for_each_tensor(input, [&](const Tensor& tensor) { any_pinned |= is_pinned(tensor); });
+  for (const IValue& input : inputs)
+    for_each_tensor(input, [&](const Tensor& tensor) { any_pinned |= is_pinned(tensor); });
   if (!any_pinned) return nullptr;
   auto name = call.operator_name();
   auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
@@ -42,7 +44,8 @@ inline std::unique_ptr<at::ObserverContext> observe_host_access(const at::Record
 }
 
 inline at::CallbackHandle watch_host_accesses() {
-  return at::addGlobalCallback(at::RecordFunctionCallback(observe_host_access).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+  return at::addGlobalCallback(
+      at::RecordFunctionCallback(observe_host_access).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
 }
 
 // For reads that bypass the dispatcher, such as Tensor.tolist.

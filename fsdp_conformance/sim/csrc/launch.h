@@ -15,7 +15,8 @@ inline JsonArray region_of(const Tensor& tensor) {
   int64_t item = tensor.itemsize();
   c10::SmallVector<std::pair<int64_t, int64_t>, 6> strides_and_counts;
   for (int64_t dim = 0; dim < tensor.dim(); dim++) {
-    if (tensor.size(dim) > 1 && tensor.stride(dim) > 0) strides_and_counts.emplace_back(tensor.stride(dim) * item, tensor.size(dim));
+    if (tensor.size(dim) > 1 && tensor.stride(dim) > 0)
+      strides_and_counts.emplace_back(tensor.stride(dim) * item, tensor.size(dim));
   }
   std::sort(strides_and_counts.begin(), strides_and_counts.end());
   int64_t run = item;
@@ -43,8 +44,10 @@ class Launch {
   Launch& reads(const Tensor& tensor) { return touches(tensor, false); }
   Launch& writes(const Tensor& tensor) { return touches(tensor, true); }
 
-  Launch& writes_all_of(const Block& block, size_t size) { return whole(block, true, size); }
-  Launch& reads_all_of(const Block& block, size_t size) { return whole(block, false, size); }
+  Launch& touches_start_of(const Block& block, size_t size, bool write) {
+    if (trace.on()) accesses_.add(JsonArray::of(block.id, write, JsonArray::of(int64_t(0), int64_t(size))));
+    return *this;
+  }
 
   // Takes the GIL to find the source line, so no lock may be held here.
   void submit() {
@@ -54,11 +57,6 @@ class Launch {
   }
 
  private:
-  Launch& whole(const Block& block, bool write, size_t size) {
-    accesses_.add(JsonArray::of(block.id, write, JsonArray::of(int64_t(0), int64_t(size))));
-    return *this;
-  }
-
   std::string_view op_;
   Lane lane_;
   JsonArray accesses_;

@@ -22,8 +22,8 @@ struct Block {
   size_t size;
   int64_t id;
   DeviceIndex device;
-  Lane home;                    // The stream whose pool a caching allocator would return it to.
-  std::set<Lane> recorded_on;   // The streams given to record_stream.
+  Lane home;                   // The stream whose pool a caching allocator would return it to.
+  std::set<Lane> recorded_on;  // The streams given to record_stream.
 };
 
 struct Memory {
@@ -39,7 +39,8 @@ template <class Visit>
 void for_each_stat(DeviceIndex device, size_t size, Visit&& visit) {
   DeviceStats& stats = memory.stats[device];
   for (auto* count : {&stats.allocation, &stats.active, &stats.segment}) visit((*count)[0], 1);
-  for (auto* bytes : {&stats.allocated_bytes, &stats.active_bytes, &stats.requested_bytes, &stats.reserved_bytes})
+  for (auto* bytes :
+       {&stats.allocated_bytes, &stats.active_bytes, &stats.requested_bytes, &stats.reserved_bytes})
     visit((*bytes)[0], size);
 }
 
@@ -58,19 +59,16 @@ inline void release_block(void* context) {
   }
 }
 
-inline Block* block_of(const c10::DataPtr& pointer) {
-  return pointer.cast_context<Block>(release_block);
-}
+inline Block* block_of(const c10::DataPtr& pointer) { return pointer.cast_context<Block>(release_block); }
 
 inline Block* block_of(const Tensor& tensor) {
   // Subclasses such as DTensor have a storage that must not be touched.
-  bool plain = tensor.has_storage() && !tensor.key_set().has(c10::DispatchKey::Python) && (tensor.is_cpu() || is_sim(tensor));
+  bool plain = tensor.has_storage() && !tensor.key_set().has(c10::DispatchKey::Python) &&
+               (tensor.is_cpu() || is_sim(tensor));
   return plain ? block_of(tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks()) : nullptr;
 }
 
-inline bool is_pinned(const Tensor& tensor) {
-  return tensor.is_cpu() && block_of(tensor);
-}
+inline bool is_pinned(const Tensor& tensor) { return tensor.is_cpu() && block_of(tensor); }
 
 inline bool is_pinned_address(const void* pointer) {
   auto* address = static_cast<const char*>(pointer);
@@ -111,10 +109,14 @@ inline void record_on(Block* block, Lane lane) {
 
 struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override { return allocate_block(size, current_device); }
-  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr& pointer, Stream stream) override { record_on(block_of(pointer), lane_of(stream)); }
+  void recordStream(const c10::DataPtr& pointer, Stream stream) override {
+    record_on(block_of(pointer), lane_of(stream));
+  }
 
   DeviceStats getDeviceStats(DeviceIndex device) override {
     std::lock_guard lock(memory.mutex);
@@ -141,7 +143,9 @@ struct DeviceAllocator final : c10::DeviceAllocator {
 
 struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override { return allocate_block(size, kPinned); }
-  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
 };
 
 inline auto* const device_allocator = new DeviceAllocator;

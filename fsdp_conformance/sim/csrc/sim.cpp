@@ -1,4 +1,4 @@
-// The simulated accelerator's only translation unit: it registers the parts, and the operators that Python calls.
+// The only translation unit. It registers the parts, and the operators that Python calls.
 #include <torch/library.h>
 
 #include "autocast.h"
@@ -26,16 +26,18 @@ bool is_convolution(const std::string& name) {
   return name == "aten::convolution" || name == "aten::_convolution" || name == "aten::convolution_backward";
 }
 
-// A composite kernel outranks a backend's fallback, so each operator that has a CPU kernel is claimed by name.
+// A composite kernel outranks a fallback, so each operator that has a CPU kernel is claimed by name.
 void claim_cpu_operators(torch::Library& aten) {
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     auto op = dispatcher.findSchema(name);
-    if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
+    if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(DispatchKey::PrivateUse1))
+      continue;
     bool convolution = is_convolution(name.name) && name.overload_name.empty();
     if (!convolution && !op->hasKernelForDispatchKey(DispatchKey::CPU)) continue;
-    aten.impl(c10::toString(name).c_str(), changes_only_metadata(op->schema()) ? CppFunction::makeFromBoxedFunction<change_metadata>()
-                                                                               : CppFunction::makeFromBoxedFunction<compute>());
+    aten.impl(c10::toString(name).c_str(), changes_only_metadata(op->schema())
+                                               ? CppFunction::makeFromBoxedFunction<change_metadata>()
+                                               : CppFunction::makeFromBoxedFunction<compute>());
   }
 }
 
@@ -55,7 +57,8 @@ void install() {
   library("_", DispatchKey::PrivateUse1).fallback(CppFunction::makeFromBoxedFunction<compute>());
 
   // copy_ reaches _copy_from without resolving lazy conjugation and negation; the aliases carry both.
-  for (DispatchKey key : {DispatchKey::Conjugate, DispatchKey::Negative}) library("aten", key).impl("_copy_from", CppFunction::makeFallthrough());
+  for (DispatchKey key : {DispatchKey::Conjugate, DispatchKey::Negative})
+    library("aten", key).impl("_copy_from", CppFunction::makeFallthrough());
 
   library("_", DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
   register_autocast(library("aten", DispatchKey::AutocastPrivateUse1));

@@ -24,9 +24,7 @@ inline EventId record_event(Lane lane) {
   return event;
 }
 
-inline void wait_event(Lane lane, EventId event) {
-  trace.add("wait", event, lane);
-}
+inline void wait_event(Lane lane, EventId event) { trace.add("wait", event, lane); }
 
 inline void wait_lane(Lane waiter, Lane awaited) {
   if (trace.on()) wait_event(waiter, record_event(awaited));
@@ -67,7 +65,9 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   void block(void* event, const Stream& stream) const override { wait_event(lane_of(stream), id_of(event)); }
   void synchronizeEvent(void* event) const override { wait_event(kHost, id_of(event)); }
   void synchronizeStream(const Stream& stream) const override { wait_lane(kHost, lane_of(stream)); }
-  void synchronizeDevice(DeviceIndex device) const override { trace.add("synchronize", checked_index(device)); }
+  void synchronizeDevice(DeviceIndex device) const override {
+    trace.add("synchronize", checked_index(device));
+  }
 
   // A query that answers "done" tells the host as much as waiting does.
   bool queryEvent(void* event) const override {
@@ -84,7 +84,9 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
     device_allocator->recordStream(pointer, stream);
   }
 
-  double elapsedTime(void* start, void* end, DeviceIndex) const override { return (id_of(end) - id_of(start)) / 1e6; }
+  double elapsedTime(void* start, void* end, DeviceIndex) const override {
+    return (id_of(end) - id_of(start)) / 1e6;
+  }
 
  private:
   static EventId id_of(void* event) { return reinterpret_cast<EventId>(event); }

@@ -16,8 +16,12 @@ class Work final : public c10d::Work {
  public:
   // `transfer` is the transport's handle if the data is still on its way, as with isend and irecv.
   Work(Stream stream, std::vector<Tensor> stash, std::vector<Tensor> outputs, WorkPtr transfer)
-      : lane_(lane_of(stream)), end_(record_event(lane_)), stash_(std::move(stash)), transfer_(std::move(transfer)),
-        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector<Device>{stream.device()})),
+      : lane_(lane_of(stream)),
+        end_(record_event(lane_)),
+        stash_(std::move(stash)),
+        transfer_(std::move(transfer)),
+        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
+                                                         std::vector<Device>{stream.device()})),
         device_(stream.device_index()) {
     c10::StreamGuard guard(stream);
     future_->markCompleted(IValue(std::move(outputs)));
@@ -70,8 +74,9 @@ class Work final : public c10d::Work {
 };
 
 // Traces a collective on the group's own stream, or on the current one if `stream_id` is absent.
-inline WorkPtr launch_collective(std::string op, std::vector<Tensor> inputs, std::vector<Tensor> outputs, int64_t device,
-                                 std::optional<int64_t> stream_id, std::optional<WorkPtr> transfer) {
+inline WorkPtr launch_collective(std::string op, std::vector<Tensor> inputs, std::vector<Tensor> outputs,
+                                 int64_t device, std::optional<int64_t> stream_id,
+                                 std::optional<WorkPtr> transfer) {
   Stream stream = stream_id ? make_stream(device, *stream_id) : current_stream(device);
   if (stream_id) wait_lane(lane_of(stream), current_lane(device));
   Launch launch(op, lane_of(stream));
@@ -83,11 +88,13 @@ inline WorkPtr launch_collective(std::string op, std::vector<Tensor> inputs, std
     stash = std::move(inputs);
     stash.insert(stash.end(), outputs.begin(), outputs.end());
   }
-  return c10::make_intrusive<Work>(stream, std::move(stash), std::move(outputs), transfer.value_or(WorkPtr()));
+  return c10::make_intrusive<Work>(stream, std::move(stash), std::move(outputs),
+                                   transfer.value_or(WorkPtr()));
 }
 
 // A ReduceOp reaches a Python kernel as an opaque object. This gives its kind, and PREMUL_SUM's factor.
-inline std::tuple<int64_t, double, std::optional<Tensor>> describe_reduction(const c10::intrusive_ptr<c10d::ReduceOp>& reduction) {
+inline std::tuple<int64_t, double, std::optional<Tensor>> describe_reduction(
+    const c10::intrusive_ptr<c10d::ReduceOp>& reduction) {
   auto* factor = static_cast<c10d::NCCLPreMulSumSupplement*>(reduction->supplement_.get());
   if (!factor) return {reduction->op_, 1.0, std::nullopt};
   if (factor->tensor_factor.defined()) return {reduction->op_, 1.0, factor->tensor_factor};
