@@ -59,7 +59,7 @@ class FSDPModule(ShardedModule):
 
 
 @cache
-def _sharded_class(cls: type[nn.Module]) -> type[FSDPModule]:
+def _sharded_class(cls: type) -> type[FSDPModule]:
     return type(f"FSDP{cls.__name__}", (FSDPModule, cls), {"_unsharded_class": cls})
 
 
@@ -104,7 +104,7 @@ def fully_shard(
         reshard_after_forward,
     )
     make_unit(module, config, ignored=set(ignored_params or ()), init=param_init_fn, sync=sync_module_states)
-    module.__class__ = _sharded_class(type(module))
+    module.__class__ = _sharded_class(type(module))  # type: ignore[arg-type]
     return module
 
 

@@ -171,7 +171,7 @@ class FullyShardedDataParallel(ShardedModule):
 
 def _ignored_within(module: nn.Module, ignored: Iterable[nn.Module]) -> set[nn.Module]:
     """The given modules, everything inside them, and what the wrappers inside `module` ignore."""
-    found = set()
+    found: set[nn.Module] = set()
     for outer in ignored:
         if not isinstance(outer, nn.Module):
             raise ValueError(f"ignored_modules expects nn.Module list elements but got {type(outer)}")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 # Called with `module`, `recurse` and `nonwrapped_numel`. With `recurse=True` it says whether to look at
 # the module at all; with `recurse=False`, after the module's children, whether to wrap it.
@@ -60,7 +60,7 @@ def wrap_children(
     policy: Policy,
     wrapper: Callable[[nn.Module], nn.Module],
     ignored_modules: Collection[nn.Module],
-    ignored_params: Collection[nn.Parameter],
+    ignored_params: Collection[Tensor],
 ) -> None:
     """Replace the modules below `root` that `policy` picks by their wrappers, innermost first."""
     # Counted first, because wrapping shrinks parameters.
@@ -79,9 +79,8 @@ def wrap_children(
             if child not in results:
                 results[child] = visit(child)
         wrapped_numel = sum(results[child][1] for child in module.children())
-        for name, child in module._modules.items():
-            if child is not None:
-                module._modules[name] = results[child][0]
+        for name, old in module._modules.items():
+            module._modules[name] = None if old is None else results[old][0]
         if module is not root and policy(
             module=module, recurse=False, nonwrapped_numel=numel - wrapped_numel
         ):

@@ -67,7 +67,7 @@ class ReferenceSharded(Sharded):
 class ReferenceAdapter(Adapter):
     name = "reference"
     libraries = ("fsdp-conformance",)
-    features = frozenset(Feature)
+    features = frozenset(Feature) - {Feature.LIGHTNING}
     api_modules: tuple[str, ...] = ("reference_impl",)
     log_switch: Mapping[str, str] = {"REFERENCE_FSDP_LOG": "1"}
 

@@ -1,0 +1,45 @@
+"""Runs cases on one engine after another, from one warm fork server."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+
+from fsdp_conformance.ranks.description import Case
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.model import CaseResult
+from fsdp_conformance.settings import DEFAULT_ADAPTER
+from fsdp_conformance.spec.verdicts import Verdict
+
+
+class Bench:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._unmutated: dict[str, bool] = {}
+
+    def run(self, adapter: str, case: Case) -> CaseResult:
+        if self._runner.settings.adapter != adapter:
+            self._runner.use_adapter(adapter)
+        return self._runner.run(case)
+
+    def unmutated_passes(self, case: Case) -> bool:
+        """A case that fails the correct engine too proves nothing by failing a mutant."""
+        if case.id not in self._unmutated:
+            verdict = self.run(DEFAULT_ADAPTER, case).verdict
+            self._unmutated[case.id] = verdict in (Verdict.PASS, Verdict.REFUSED)
+        return self._unmutated[case.id]
+
+
+def breadth_first(cases: Iterable[Case]) -> list[Case]:
+    """One case of each clause, then a second of each, and so on: what differs most comes first."""
+    by_clause: dict[str, list[Case]] = defaultdict(list)
+    for case in cases:
+        by_clause[case.clauses[0].id if case.clauses else ""].append(case)
+    rounds = itertools.zip_longest(*map(_spread, by_clause.values()))
+    return [case for cases_of_round in rounds for case in cases_of_round if case is not None]
+
+
+def _spread(cases: list[Case]) -> list[Case]:
+    """Neighbours in a grid are alike, so jump about. A single rank shows few faults, so it comes last."""
+    width = len(cases).bit_length()
+    order = sorted(range(len(cases)), key=lambda index: f"{index:0{width}b}"[::-1])
+    return sorted((cases[index] for index in order), key=lambda case: case.world_size == 1)

@@ -1,0 +1,43 @@
+"""The mutants in `faults/*.toml` and the correct variants in `variants.toml`, by name."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import tomlkit
+
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.mutants.patch import Patch
+
+_FOLDER = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A mutant, or, without a `clause`, a correct variant."""
+
+    name: str
+    about: str
+    patch: Patch
+    #: The clause that the fault breaks. Only a case of this clause counts as catching it.
+    clause: str = ""
+    #: The kind of publicly reported bug that it stands for.
+    kind: str = ""
+    #: A part of the id of the cases to try first.
+    hint: str = ""
+    quick: bool = False
+
+    @property
+    def adapter(self) -> str:
+        return f"{__package__}:{self.name}"
+
+
+@cache
+def entries() -> dict[str, Entry]:
+    found: dict[str, Entry] = {}
+    for file in [*sorted(_FOLDER.glob("faults/*.toml")), _FOLDER / "variants.toml"]:
+        for name, fields in tomlkit.parse(file.read_text(encoding="utf-8")).unwrap().items():
+            if name in found:
+                raise SetupError(f"{file} defines {name!r}, which exists already. Rename one of the two.")
+            found[name] = Entry(name, **fields | {"patch": Patch(fields["patch"])})
+    return found

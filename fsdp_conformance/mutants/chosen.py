@@ -1,0 +1,62 @@
+"""Judges the chosen mutants, which a case must catch, and the correct variants, which none may flag."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from fsdp_conformance.mutants.bench import Bench, breadth_first
+from fsdp_conformance.mutants.catalog import Entry
+from fsdp_conformance.ranks.description import Case
+from fsdp_conformance.report.model import CaseResult
+from fsdp_conformance.spec.verdicts import Verdict
+
+#: `error` is no catch: it blames the harness or the adapter.
+_CATCHES = (Verdict.FAIL, Verdict.TIMEOUT, Verdict.CRASH)
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: caught, survived or not-run for a mutant; accepted or flagged for a variant.
+    outcome: str
+    detail: str
+
+
+def hunt(bench: Bench, mutant: Entry, cases: Sequence[Case]) -> Finding:
+    """Run the cases of the mutant's clause until one catches it."""
+    own = breadth_first(case for case in cases if mutant.clause in (clause.id for clause in case.clauses))
+    missed: list[CaseResult] = []
+    for case in sorted(own, key=lambda case: mutant.hint not in case.id):
+        result = bench.run(mutant.adapter, case)
+        if result.verdict not in _CATCHES:
+            missed.append(result)
+        elif bench.unmutated_passes(case):
+            return Finding("caught", f"{case.id} ({_gist(result)})")
+    if missed and not any(result.verdict.is_judged for result in missed):
+        return Finding("not-run", _gist(missed[0]))
+    detail = f"{len(missed)} case(s) of {mutant.clause} miss it"
+    if blind := len(own) - len(missed):
+        detail += f", and {blind} fail without it too"
+    return Finding("survived", detail)
+
+
+def vet(bench: Bench, variant: Entry, cases: Sequence[Case], advance: Callable[[], None]) -> Finding:
+    """Run every case. A variant may miss a SHOULD, and nothing else."""
+    results = list(_run_all(bench, variant, cases, advance))
+    if flags := [result for result in results if result.verdict.is_failure]:
+        return Finding("flagged", "\n".join(f"{result.id} ({_gist(result)})" for result in flags))
+    judged = sum(result.verdict.is_judged for result in results)
+    warned = sum(result.verdict is Verdict.WARN for result in results)
+    outcome = "accepted" if judged else "not-run"
+    return Finding(outcome, f"{judged} of {len(results)} cases judged it, {warned} with a warning")
+
+
+def _run_all(
+    bench: Bench, variant: Entry, cases: Sequence[Case], advance: Callable[[], None]
+) -> Iterator[CaseResult]:
+    for case in cases:
+        yield bench.run(variant.adapter, case)
+        advance()
+
+
+def _gist(result: CaseResult) -> str:
+    first_line = result.message.partition("\n")[0]
+    return f"{result.verdict}: {first_line[:160]}"
