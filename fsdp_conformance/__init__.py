@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from fsdp_conformance.errors import Mismatch, NotRun, Unsupported
     from fsdp_conformance.observe.operators import record_operators
     from fsdp_conformance.oracle.batch import PerRank
-    from fsdp_conformance.oracle.optimizers import ADAMW, MOMENTUM_SGD, PLAIN_SGD, recipe
+    from fsdp_conformance.oracle.optimizers import ADAMW, MOMENTUM_SGD, PLAIN_SGD, UNIT_SGD, recipe
+    from fsdp_conformance.oracle.randomness import without_randomness
     from fsdp_conformance.oracle.workload import Model, ModelFactory, Workload, floats, tokens
     from fsdp_conformance.ranks.marks import (
         allow_time,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from fsdp_conformance.spec.verdicts import Verdict
     from fsdp_conformance.trial.checkpoints import Checkpoint, Format, check_optimizer_state
     from fsdp_conformance.trial.drive import Drive
+    from fsdp_conformance.trial.lightning import LightningTrial
     from fsdp_conformance.trial.setup import Setup, Units
     from fsdp_conformance.trial.trial import Trial
 
@@ -47,7 +49,8 @@ _HOMES = {
     "errors": ("Mismatch", "NotRun", "Unsupported"),
     "observe.operators": ("record_operators",),
     "oracle.batch": ("PerRank",),
-    "oracle.optimizers": ("ADAMW", "MOMENTUM_SGD", "PLAIN_SGD", "recipe"),
+    "oracle.optimizers": ("ADAMW", "MOMENTUM_SGD", "PLAIN_SGD", "UNIT_SGD", "recipe"),
+    "oracle.randomness": ("without_randomness",),
     "oracle.workload": ("Model", "ModelFactory", "Workload", "floats", "tokens"),
     "ranks.marks": (
         "allow_time",
@@ -65,6 +68,7 @@ _HOMES = {
     "spec.verdicts": ("Verdict",),
     "trial.checkpoints": ("Checkpoint", "Format", "check_optimizer_state"),
     "trial.drive": ("Drive",),
+    "trial.lightning": ("LightningTrial",),
     "trial.setup": ("Setup", "Units"),
     "trial.trial": ("Trial",),
 }
@@ -74,6 +78,7 @@ __all__ = [
     "BEHAVIOURS",
     "MOMENTUM_SGD",
     "PLAIN_SGD",
+    "UNIT_SGD",
     "Adapter",
     "Checkpoint",
     "Clause",
@@ -88,6 +93,7 @@ __all__ = [
     "Feature",
     "Format",
     "Level",
+    "LightningTrial",
     "Mismatch",
     "Model",
     "ModelFactory",
@@ -119,6 +125,7 @@ __all__ = [
     "recipe",
     "record_operators",
     "tokens",
+    "without_randomness",
 ]
 
 

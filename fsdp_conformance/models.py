@@ -10,7 +10,18 @@ from torch import Tensor, nn
 
 from fsdp_conformance.oracle.workload import Model, floats, tokens
 
-__all__ = ["MLP", "Block", "Buffered", "ConvNet", "Stack", "TiedLM", "Transformer"]
+__all__ = [
+    "MLP",
+    "Block",
+    "Buffered",
+    "ConvNet",
+    "Experts",
+    "Spiked",
+    "Stack",
+    "Summed",
+    "TiedLM",
+    "Transformer",
+]
 
 
 class Block(nn.Module):
@@ -167,3 +178,61 @@ class Buffered(MLP):
 
     def forward(self, x: Tensor, route: Sequence[int] | None = None) -> Tensor:
         return self.gate(super().forward(x, route))
+
+
+class Mixture(nn.Module):
+    def __init__(self, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.shared = nn.Linear(11, 11)
+        self.experts = nn.ModuleList(Block(11, size) for size in hidden)
+
+    def forward(self, x: Tensor, expert: int) -> Tensor:
+        return self.experts[expert](self.shared(x).tanh())
+
+
+class Experts(Model):
+    """Each forward uses one of several experts, which are all in the unit `mixture`."""
+
+    def __init__(self, hidden: Sequence[int] = (13, 13, 13)) -> None:
+        super().__init__()
+        self.stem = nn.Linear(7, 11)
+        self.mixture = Mixture(hidden)
+        self.head = nn.Linear(11, 5)
+        self.inputs = floats(6, 7)
+        self.units = ["mixture"]
+
+    def forward(self, x: Tensor, expert: int = 0) -> Tensor:
+        return self.head(self.mixture(self.stem(x), expert))
+
+
+class Spiked(MLP):
+    """`spike` is added to the gradient of one element, so that it lands in a single rank's shard."""
+
+    def forward(self, x: Tensor, spike: float = 0.0, element: int = 0) -> Tensor:  # type: ignore[override]
+        chosen = self.head.bias[element].clone()
+        if chosen.requires_grad:
+            chosen.register_hook(lambda gradient: gradient + spike)
+        return super().forward(x) + 0 * chosen
+
+
+class Constant(nn.Module):
+    def __init__(self, value: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((7, 3), value))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.weight
+
+
+class Summed(Model):
+    """Every element's gradient is exactly the loss's weight: for cases whose arithmetic must be exact."""
+
+    def __init__(self, value: float = 0.0) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList([Constant(value)])
+        self.last = Constant(value)
+        self.inputs = floats(7, 3)
+        self.loss = lambda output, _: output.float().sum()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.last(self.layers[0](x))

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +46,15 @@ def add_options(parser: pytest.Parser) -> None:
     )
 
 
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    """pytest shows a `UsageError` as one message, without a traceback, and exits with status 4."""
+    try:
+        yield
+    except SetupError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
 def given_on_command_line(config: pytest.Config) -> bool:
     return any(config.getoption(f"fsdp_{name}") for name in (*_VALUES, *_LISTS, "isolate", "installed"))
 
@@ -54,6 +65,12 @@ def asks_for_suites(config: pytest.Config) -> bool:
     return config.getoption("fsdp_installed") or any(
         config.getoption(f"fsdp_{name}") or config.getini(f"fsdp_{name}") for name in names
     )
+
+
+def promises_cases(config: pytest.Config) -> bool:
+    """Whether it is clear before collection that the run is about cases."""
+    has_paths = config.args_source is pytest.Config.ArgsSource.ARGS
+    return given_on_command_line(config) or (asks_for_suites(config) and not has_paths)
 
 
 @dataclass(frozen=True)

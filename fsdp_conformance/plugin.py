@@ -27,8 +27,9 @@ class _Tripwire:
         self._config = config
         self._recording: Any = None
 
+    @pytest.hookimpl(tryfirst=True)  # before pytest-xdist starts its workers
     def pytest_sessionstart(self) -> None:
-        if options.given_on_command_line(self._config):
+        if options.promises_cases(self._config):
             self._trip()
 
     def pytest_collect_file(self, file_path: Path) -> None:

@@ -32,6 +32,7 @@ class FSDP1Adapter(Adapter):
         Feature.PARAMETER_HOOKS,
         Feature.FSDP2_API,
         Feature.LIGHTNING,
+        Feature.LIGHTNING_OPTIONS,
     }
     use_orig_params = True
 

@@ -29,6 +29,7 @@ class FSDP2Adapter(Adapter):
         Feature.BROADCAST_INIT,
         Feature.FSDP1_API,
         Feature.LIGHTNING,
+        Feature.LIGHTNING_OPTIONS,
     }
 
     def preload(self) -> None:

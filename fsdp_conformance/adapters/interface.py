@@ -174,6 +174,13 @@ class Adapter:
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
         raise NotImplementedError
 
-    def lightning_strategy(self, plan: Plan) -> Any:
-        """`LIGHTNING`: a strategy for `Trainer` that does what the plan says."""
+    def lightning_strategy(self, plan: Plan, **options: Any) -> Any:
+        """`LIGHTNING`: a strategy for `Trainer` that does what the plan says.
+
+        `LIGHTNING_OPTIONS`: `options` are more keywords of `FSDPStrategy`, to pass on as they are.
+        """
         raise NotImplementedError
+
+    def lightning_wrap(self, model: nn.Module, plan: Plan, strategy: Any) -> nn.Module:
+        """`LIGHTNING`: what a user's `configure_model` does to the model under this strategy."""
+        return model

@@ -13,6 +13,7 @@ from fsdp_conformance.errors import NotRun
 
 class CpuHooks(DeviceHooks):
     allocation_granularity = 1
+    gloo_needs_host_copies = False
 
     def __init__(self) -> None:
         super().__init__("cpu")
@@ -36,6 +37,8 @@ class CudaHooks(DeviceHooks):
 
 
 class SimHooks(DeviceHooks):
+    gloo_needs_host_copies = False
+
     def __init__(self) -> None:
         super().__init__("sim")
 

@@ -11,6 +11,7 @@ from fsdp_conformance import sim
 from fsdp_conformance.devices.builtin import hooks_for
 from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.errors import SetupError, nearest
+from fsdp_conformance.importing import describe_failure
 
 T = TypeVar("T")
 
@@ -26,9 +27,9 @@ class Choice:
 def choose_device(requested: str, own: DeviceHooks | None, progress: Callable[[str], None]) -> Choice:
     """`auto` takes a real accelerator, else `sim`, else `cpu`. Any other request is met or is an error."""
     if requested == "cpu":
-        return Choice(hooks_for("cpu"), "as requested", 0, "cpu")
+        return Choice(hooks_for("cpu", own), "as requested", 0, "cpu")
     if requested == "sim":
-        return _choose_sim("as requested", progress)
+        return _choose_sim(own, "as requested", progress)
     if requested != "auto":
         choice = _choose_accelerator(hooks_for(requested, own), "as requested")
         if choice is None:
@@ -37,37 +38,64 @@ def choose_device(requested: str, own: DeviceHooks | None, progress: Callable[[s
                 "Check the driver and the torch build, or use --fsdp-device sim."
             )
         return choice
-    built_for = torch.accelerator.current_accelerator()
-    candidate = own or (None if built_for is None or built_for.type == "mps" else hooks_for(built_for.type))
+    candidate = _real_accelerator(own)
     if candidate is not None and (choice := _choose_accelerator(candidate, "a real accelerator was found")):
         return choice
     try:
-        return _choose_sim("no real accelerator was found", progress)
+        return _choose_sim(own, "no real accelerator was found", progress)
     except SetupError as error:
-        return Choice(hooks_for("cpu"), f"no real accelerator was found, and {error}", 0, "cpu")
+        return Choice(hooks_for("cpu", own), f"no real accelerator was found, and {error}", 0, "cpu")
 
 
-def works_after_fork(hooks: DeviceHooks) -> bool:
-    """Whether a forked child can still open the device, after all that this process has imported."""
+def share_of(count: int, share: tuple[int, int]) -> tuple[int, ...]:
+    """The indices in one of several equal parts of `count` devices. Too few devices are shared."""
+    index, parts = share
+    if count < parts:
+        return (index % count,) if count else ()
+    each = count // parts
+    return tuple(range(index * each, (index + 1) * each))
+
+
+def works_after_fork(hooks: DeviceHooks, index: int) -> bool:
+    """Whether a forked child can still train on the device, after all that this process has imported."""
     if hooks.type in ("cpu", "sim"):
         return True
-    return _in_child(lambda: torch.ones(1, device=hooks.activate(0)).item()) is not None
+
+    def probe() -> bool:
+        torch.ones((), device=hooks.activate(index), requires_grad=True).exp().backward()
+        return True
+
+    return bool(_in_child(probe))
 
 
-def _choose_sim(reason: str, progress: Callable[[str], None]) -> Choice:
+def _real_accelerator(own: DeviceHooks | None) -> DeviceHooks | None:
+    if own is not None and own.type not in ("cpu", "sim"):
+        return own
+    built_for = torch.accelerator.current_accelerator()
+    return None if built_for is None or built_for.type in ("mps", "sim") else hooks_for(built_for.type)
+
+
+def _install(hooks: DeviceHooks) -> None:
+    try:
+        hooks.install()
+    except Exception as error:
+        raise SetupError(f"{type(hooks).__name__}.install failed: {describe_failure(error)}") from error
+
+
+def _choose_sim(own: DeviceHooks | None, reason: str, progress: Callable[[str], None]) -> Choice:
     if (obstacle := sim.unavailable_reason()) is not None:
         raise SetupError(f"sim is not available: {obstacle}")
     try:
         sim.build(progress)
     except sim.SimBuildError as error:
         raise SetupError(f"sim did not build: {error}") from error
-    hooks = hooks_for("sim")
-    hooks.install()
+    hooks = hooks_for("sim", own)
+    _install(hooks)
     return Choice(hooks, reason, hooks.count(), hooks.name())
 
 
 def _choose_accelerator(hooks: DeviceHooks, reason: str) -> Choice | None:
-    hooks.install()
+    _install(hooks)
     try:
         torch.get_device_module(hooks.type)
     except RuntimeError:

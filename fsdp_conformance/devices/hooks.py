@@ -28,6 +28,8 @@ class DeviceHooks:
     allocation_granularity: int = 512
     #: The backend for ranks that share a device; `None` if they cannot.
     shared_backend: str | None = "gloo"
+    #: With gloo as the backend, the harness copies each collective's tensors through the host.
+    gloo_needs_host_copies: bool = True
 
     def __init__(self, device_type: str) -> None:
         self.type = device_type

@@ -20,3 +20,5 @@ MOMENTUM_SGD = recipe(torch.optim.SGD, lr=0.03, momentum=0.8, weight_decay=0.05)
 PLAIN_SGD = recipe(torch.optim.SGD, lr=0.05)
 #: A large `eps` keeps rounding noise in a zero gradient from becoming a whole step.
 ADAMW = recipe(torch.optim.AdamW, lr=0.01, eps=1e-2, weight_decay=0.1)
+#: Subtracts the gradient as it is, for cases whose arithmetic must be exact.
+UNIT_SGD = recipe(torch.optim.SGD, lr=1.0)

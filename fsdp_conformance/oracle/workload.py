@@ -93,6 +93,10 @@ def build(factory: ModelFactory, seed: int, *, meta: bool = False) -> Workload:
         else:
             built = factory()
         torch.set_rng_state(state)
+    return as_workload(built)
+
+
+def as_workload(built: object) -> Workload:
     if isinstance(built, Model):
         return Workload(built, built.inputs, built.units, built.loss)
     if not isinstance(built, Workload):

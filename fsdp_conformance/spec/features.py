@@ -67,6 +67,7 @@ class Feature(str, Enum):
     FSDP1_API = "fsdp1-api", "A drop-in for the `FullyShardedDataParallel` wrapper class."
     FSDP2_API = "fsdp2-api", "A drop-in for `fully_shard`."
     LIGHTNING = "lightning", "A strategy for Lightning's `Trainer`."
+    LIGHTNING_OPTIONS = "lightning-options", "That strategy takes the keywords of Lightning's `FSDPStrategy`."
 
 
 #: What an adapter claims by default: the features that need no code in it.

@@ -27,17 +27,20 @@ def layout_for(rank: Rank, setup: Setup) -> Layout:
     return rank.meshes[key]
 
 
+def destroy_layout(rank: Rank, layout: Layout) -> None:
+    """Destroy the process group of a layout from `Setup.groups`; the next such trial makes a new one."""
+    rank.meshes = {key: other for key, other in rank.meshes.items() if other is not layout}
+    dist.destroy_process_group(layout.mesh.get_group())
+
+
 def _factorise(rank: Rank, setup: Setup) -> Layout:
-    width = setup.tensor_parallel
-    sizes = {
-        "replicate": setup.replicas,
-        "shard": rank.world_size // setup.replicas // width,
-        "tensor": width,
-    }
-    sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
+    width = setup.tensor_parallel or 1
+    shards = rank.world_size // (setup.replicas or 1) // width
+    wanted = {"replicate": setup.replicas, "shard": shards, "tensor": setup.tensor_parallel}
+    sizes = {name: size for name, size in wanted.items() if size is not None}
     world = init_device_mesh(rank.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     members = tuple(range(rank.world_size))
-    if width == 1:
+    if setup.tensor_parallel is None:
         return Layout(world, None, members, members, rank.index)
     return Layout(world[tuple(sizes)[:-1]], world["tensor"], members, members[::width], rank.index // width)
 

@@ -40,12 +40,12 @@ class Setup:
     clip: Clip | None = None
     loss_scale: float | None = None
     forward_methods: tuple[str, ...] = ()
-    #: How many copies of each shard there are.
-    replicas: int = 1
+    #: How many copies of each shard there are. Any number, 1 too, gives a two-dimensional mesh.
+    replicas: int | None = None
     #: Splits the world into groups of ranks that train apart.
     groups: tuple[tuple[int, ...], ...] = ()
     #: How many ranks share each batch; the model's `parallelize(mesh)` splits it between them.
-    tensor_parallel: int = 1
+    tensor_parallel: int | None = None
     optimizer: OptimizerRecipe = MOMENTUM_SGD
     #: Parameters, or modules, that are frozen before wrapping.
     frozen: tuple[str, ...] = ()
@@ -92,9 +92,9 @@ class Setup:
             Feature.CLIPPING: self.clip,
             Feature.LOSS_SCALING: self.loss_scale,
             Feature.FORWARD_METHODS: self.forward_methods,
-            Feature.HYBRID: self.replicas > 1,
+            Feature.HYBRID: self.replicas,
             Feature.SUBGROUPS: self.groups,
-            Feature.TENSOR_PARALLEL: self.tensor_parallel > 1,
+            Feature.TENSOR_PARALLEL: self.tensor_parallel,
             Feature.FROZEN: self.frozen,
             Feature.COMPILE: self.compile,
         }

@@ -1,6 +1,6 @@
 """Hands a model to the adapter, in the state and with the plan that a setup describes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -78,13 +78,17 @@ def _spoil(model: nn.Module) -> None:
         tensor.add_(3)
 
 
-class _Whole(Sharded):
+class _Ordinary(Sharded):
     def full_state(self) -> Mapping[str, Tensor]:
         return self.module.state_dict()
 
 
-class PlainPyTorch(Adapter):
-    """No sharding and no communication: the baseline for what a model costs by itself."""
+class Direct(Adapter):
+    """Trains whatever `wrap` returns as an ordinary module, past the run's adapter."""
+
+    def __init__(self, wrap: Callable[[nn.Module], nn.Module]) -> None:
+        self._wrap = wrap
 
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
-        return _Whole(model, make_optimizer(model), plan)
+        wrapped = self._wrap(model)
+        return _Ordinary(wrapped, make_optimizer(wrapped), plan)

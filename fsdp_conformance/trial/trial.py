@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.plan import Placement
 from fsdp_conformance.errors import HarnessError, Mismatch
 from fsdp_conformance.oracle.comparison import widen
@@ -26,8 +27,10 @@ class Trial(Drive):
     same device, and so shows how much rounding to allow.
     """
 
-    def __init__(self, rank: Rank, factory: ModelFactory, setup: Setup) -> None:
-        super().__init__(rank, factory, setup)
+    def __init__(
+        self, rank: Rank, factory: ModelFactory, setup: Setup, adapter: Adapter | None = None
+    ) -> None:
+        super().__init__(rank, factory, setup, adapter)
         if setup.placement is Placement.META and not setup.broadcast:
             self._adopt_initial_state()
 
@@ -87,11 +90,13 @@ class Trial(Drive):
             oracle.load(state)
         self.origin = self.plain.state(self.layout.place)
 
-    def check_gradients(self) -> None:
-        """Compare gradients, if the adapter can read them. Otherwise the next update shows them."""
-        if Feature.FULL_GRADS not in self.adapter.features or self.setup.loss_scale is not None:
-            return
-        found = {self.exact.aliases.get(name, name): gradient for name, gradient in self.gradients().items()}
+    def check_gradients(self, gradients: Mapping[str, Tensor] | None = None) -> None:
+        """Compare gradients, if they are given or the adapter can read them. Otherwise the update shows them."""
+        if gradients is None:
+            if Feature.FULL_GRADS not in self.adapter.features or self.setup.loss_scale is not None:
+                return
+            gradients = self.gradients()
+        found = {self.exact.aliases.get(name, name): gradient for name, gradient in gradients.items()}
 
         def filled(gradients: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
             zeros = {name: torch.zeros(master.shape) for name, master in self.exact.masters.items()}

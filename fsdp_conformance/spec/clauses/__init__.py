@@ -2,14 +2,23 @@
 
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.spec.clause import Clause
-from fsdp_conformance.spec.clauses import apis, basics, devices, distribution, graphs, numerics, state
+from fsdp_conformance.spec.clauses import (
+    apis,
+    basics,
+    devices,
+    distribution,
+    graphs,
+    numerics,
+    state,
+    trainers,
+)
 
 #: Raised when a clause is added or changes its meaning.
 SPEC_VERSION = "1"
 
 CLAUSES = {
     clause.id: clause
-    for chapter in (basics, numerics, graphs, state, distribution, devices, apis)
+    for chapter in (basics, numerics, graphs, state, distribution, devices, trainers, apis)
     for clause in chapter.CLAUSES
 }
 

@@ -1,4 +1,4 @@
-"""Parity, sharding, uneven shards, optimizers and whole training loops."""
+"""Parity, sharding, uneven shards and optimizers."""
 
 from fsdp_conformance.spec.clause import Clause, Level
 from fsdp_conformance.spec.features import Feature
@@ -89,8 +89,7 @@ CLAUSES = (
     ),
     Clause(
         "optimizer.reading",
-        "Reading the full state, gradients or optimizer state at any point changes no later result, bit for "
-        "bit.",
+        "Reading the full state or gradients between passes changes no later result, bit for bit.",
         "Logging and saving must not alter the run that they describe.",
     ),
     Clause(
@@ -113,42 +112,5 @@ CLAUSES = (
         "after it is loaded, at any world size.",
         "Momentum that is lost or misplaced on resume shows only as a slightly worse model.",
         feature=Feature.OPTIMIZER_STATE,
-    ),
-    Clause(
-        "trainer.flow",
-        "After fitting, the full state loads into an unwrapped model, and both give the same validation, "
-        "test and prediction results.",
-        "This is the path of nearly every real job.",
-    ),
-    Clause(
-        "trainer.sync-batchnorm",
-        "`SyncBatchNorm` normalises over all ranks' batches.",
-        "Its collectives interleave with the engine's own.",
-    ),
-    Clause(
-        "trainer.foreign-optimizer",
-        "An optimizer that was given the parameters from before wrapping still trains the model.",
-        "Otherwise the job runs to its end and learns nothing.",
-        Level.CORRECT_OR_REFUSED,
-        feature=Feature.LATE_CHANGES,
-    ),
-    Clause(
-        "models.architectures",
-        "Llama, GPT-2, T5 and a mixture of experts train and resume as in one process.",
-        "Real models combine ties, caches, keyword inputs and dataclass outputs.",
-        feature=Feature.MODELS,
-    ),
-    Clause(
-        "models.compiled",
-        "Compiled units train as in one process.",
-        "A compiled graph can capture a parameter's freed storage.",
-        feature=Feature.COMPILE,
-    ),
-    Clause(
-        "models.yours",
-        "The model given with `--fsdp-model` trains as in one process, is sharded, and survives a "
-        "checkpoint.",
-        "No fixed set of models covers every architecture.",
-        feature=Feature.MODELS,
     ),
 )

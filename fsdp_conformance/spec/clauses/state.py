@@ -42,8 +42,15 @@ CLAUSES = (
     ),
     Clause(
         "checkpoint.snapshot",
-        "The full state is current at every point of the loop.",
+        "The full state is current after every backward, step and evaluation.",
         "A cached or half-updated copy looks like a valid checkpoint.",
+    ),
+    Clause(
+        "checkpoint.save-anytime",
+        "Reading the full state between a forward and its backward disturbs neither.",
+        "The read can free parameters that the backward still needs.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.AUTOGRAD,
     ),
     Clause(
         "checkpoint.load",

@@ -1,0 +1,63 @@
+"""Finds results that depend on timing: with the device's race checker, or else by delaying its streams."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from fsdp_conformance.errors import Mismatch, NotRun
+from fsdp_conformance.oracle.comparison import Comparison
+from fsdp_conformance.oracle.workload import ModelFactory
+from fsdp_conformance.ranks.context import Rank
+from fsdp_conformance.trial.drive import Drive
+from fsdp_conformance.trial.setup import Setup
+
+Scenario = Callable[[Drive], object]
+_RACES_SHOWN = 3
+
+
+def check_timing_independence(rank: Rank, model: ModelFactory, setup: Setup, scenario: Scenario) -> None:
+    recording = rank.hooks.record_races()
+    if recording is None:
+        _check_with_delays(rank, model, setup, scenario)
+        return
+    with recording as log:
+        _play(rank, model, setup, scenario)
+    if not log.accesses:
+        raise NotRun("the race checker saw no memory access")
+    if log.races:
+        shown = "\n\n".join(map(str, log.races[:_RACES_SHOWN]))
+        raise Mismatch(f"{len(log.races)} race(s) on rank {rank.index}:\n{shown}")
+
+
+def _check_with_delays(rank: Rank, model: ModelFactory, setup: Setup, scenario: Scenario) -> None:
+    """Slow compute lets communication run ahead of it, and slow communication the reverse."""
+
+    def slow_compute(module: nn.Module) -> None:
+        setup.prepare(module)
+        for leaf in module.modules():
+            if next(leaf.children(), None) is None:
+                leaf.register_forward_pre_hook(lambda *_: rank.hooks.delay())
+                leaf.register_forward_hook(delay_backward)
+
+    def delay_backward(module: nn.Module, args: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(lambda _: rank.hooks.delay())
+
+    compare = Comparison(rank.index, rank.notes)
+    undisturbed = _play(rank, model, setup, scenario)
+    delayed = _play(rank, model, replace(setup, prepare=slow_compute), scenario)
+    compare.identical("with delayed compute, weight", delayed, undisturbed)
+    rank.trace.around = rank.hooks.delay
+    delayed = _play(rank, model, setup, scenario)
+    rank.trace.around = None
+    compare.identical("with delayed collectives, weight", delayed, undisturbed)
+
+
+def _play(rank: Rank, model: ModelFactory, setup: Setup, scenario: Scenario) -> dict[str, Tensor]:
+    drive = Drive(rank, model, setup)
+    try:
+        scenario(drive)
+        return drive.state()
+    finally:
+        drive.close()

@@ -1,0 +1,141 @@
+"""The wrapper class's ways of choosing units, through the implementation's own API."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fsdp_conformance import FSDPTest, conforms, grid
+from fsdp_conformance.models import MLP, Block
+
+
+def nested_sequential() -> nn.Sequential:
+    """Each layer has 30 parameters, and the inner Sequential 60."""
+    return nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5), nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)))
+
+
+class TestAutoWrap(FSDPTest):
+    def fsdp(self, model: nn.Module, policy: Any = None, **options: Any) -> Any:
+        return self.api.FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, device_id=self.device, **options
+        )
+
+    def by_size(self, threshold: int) -> Any:
+        return partial(self.api.size_based_auto_wrap_policy, min_num_params=threshold)
+
+    def units_of(self, module: nn.Module, name: str = "") -> dict[str, Any]:
+        """Each wrapper, by the original name of what it wraps."""
+        units: dict[str, Any] = {}
+        if isinstance(module, self.api.FullyShardedDataParallel):
+            units[name], module = module, module.module  # type: ignore[assignment]
+        for key, child in module.named_children():
+            units |= self.units_of(child, f"{name}.{key}" if name else key)
+        return units
+
+    @conforms("auto_wrap.size")
+    def test_size_policy(self) -> None:
+        wrapped = self.fsdp(nested_sequential(), self.by_size(40))
+        self.assertExpectedInline(str(list(self.units_of(wrapped))), """['', '2']""")
+        self.assertIsInstance(wrapped.module[2].module[0], nn.Linear)
+
+    @grid(threshold=(30, 31, 60, 61))
+    @conforms("auto_wrap.size")
+    def test_size_boundary(self, threshold: int) -> None:
+        """At 30, the inner Sequential has nothing left once its layers are wrapped."""
+        expected = {30: {"0", "1", "2.0", "2.1"}, 31: {"2"}, 60: {"2"}, 61: set()}[threshold]
+        self.assertEqual(
+            set(self.units_of(self.fsdp(nested_sequential(), self.by_size(threshold)))), {"", *expected}
+        )
+
+    @conforms("auto_wrap.every-module")
+    def test_every_module_inherits_the_settings(self) -> None:
+        group = torch.distributed.new_group()
+        settings = {
+            "process_group": group,
+            "sharding_strategy": self.api.ShardingStrategy.SHARD_GRAD_OP,
+            "mixed_precision": self.api.MixedPrecision(param_dtype=torch.bfloat16),
+            "cpu_offload": self.api.CPUOffload(offload_params=self.device.type != "cpu"),
+        }
+        units = self.units_of(self.fsdp(nested_sequential(), self.by_size(0), **settings))
+        self.assertEqual(set(units), {"", "0", "1", "2", "2.0", "2.1"})
+        for name, unit in units.items():
+            self.assertEqual(
+                {key: getattr(unit, key) for key in settings}, settings, f"the settings of {name!r}"
+            )
+
+    @grid(world_size=(2, 3))
+    @conforms("auto_wrap.every-module")
+    def test_every_module_trains(self) -> None:
+        self.start_wrapped(MLP, lambda model: self.fsdp(model, self.by_size(0))).train(3)
+
+    @grid(policy=("module_wrap_policy", "transformer_policy", "lambda_policy", "callable"))
+    @conforms("auto_wrap.policies")
+    def test_policy_selects_the_blocks(self, policy: str) -> None:
+        make = {
+            "module_wrap_policy": lambda: self.api.ModuleWrapPolicy({Block}),
+            "transformer_policy": lambda: partial(
+                self.api.transformer_auto_wrap_policy, transformer_layer_cls={Block}
+            ),
+            "lambda_policy": lambda: partial(
+                self.api.lambda_auto_wrap_policy, lambda_fn=lambda m: isinstance(m, Block)
+            ),
+            "callable": lambda: (
+                lambda module, recurse, nonwrapped_numel: recurse or isinstance(module, Block)
+            ),
+        }[policy]
+        trial = self.start_wrapped(MLP, lambda model: self.fsdp(model, make()))
+        self.assertEqual(set(self.units_of(trial.sharded.module)), {"", "blocks.0", "blocks.1", "blocks.2"})
+        trial.train(1)
+
+    @conforms("auto_wrap.policies")
+    def test_callable_can_stop_the_descent(self) -> None:
+        def outside_blocks(module: nn.Module, recurse: bool, nonwrapped_numel: int) -> bool:
+            return not isinstance(module, Block) if recurse else isinstance(module, nn.Linear)
+
+        self.assertEqual(set(self.units_of(self.fsdp(MLP(), outside_blocks))), {"", "stem", "head"})
+
+    @conforms("auto_wrap.manual")
+    def test_wrap_inside_enable_wrap(self) -> None:
+        api, strategies = self.api, self.api.ShardingStrategy
+
+        def wrap_by_hand(model: Any) -> nn.Module:
+            settings = {"device_id": self.device, "sharding_strategy": strategies.SHARD_GRAD_OP}
+            with api.enable_wrap(wrapper_cls=api.FullyShardedDataParallel, **settings):
+                model.blocks[0] = api.wrap(model.blocks[0])
+                model.blocks[2] = api.wrap(model.blocks[2], sharding_strategy=strategies.FULL_SHARD)
+                return api.wrap(model)
+
+        trial = self.start_wrapped(MLP, wrap_by_hand)
+        found = {
+            name: unit.sharding_strategy.name for name, unit in self.units_of(trial.sharded.module).items()
+        }
+        self.assertEqual(found, {"": "SHARD_GRAD_OP", "blocks.0": "SHARD_GRAD_OP", "blocks.2": "FULL_SHARD"})
+        trial.train(2)
+
+    @conforms("auto_wrap.manual")
+    def test_wrap_outside_does_nothing(self) -> None:
+        layer = nn.Linear(5, 5)
+        self.assertIs(self.api.wrap(layer), layer)
+        with self.api.enable_wrap(wrapper_cls=self.api.FullyShardedDataParallel, device_id=self.device):
+            self.assertIsNot(self.api.wrap(nn.Linear(5, 5)), layer)
+        self.assertIs(self.api.wrap(layer), layer)
+
+    @conforms("auto_wrap.ignored")
+    def test_ignored_modules(self) -> None:
+        model: Any = nested_sequential().to(self.device)
+        ignored = [model[1], model[2][1]]
+        wrapped = self.fsdp(model, self.by_size(30), ignored_modules=ignored)
+        self.assertEqual(set(self.units_of(wrapped)), {"", "0", "2.0"})
+        wrapped(torch.ones(1, 5, device=self.device)).sum().mul(self.rank + 1).backward()
+        self.assertEqual([tuple(layer.weight.shape) for layer in ignored], [(5, 5), (5, 5)])
+        self.assertEqual(
+            ignored[1].bias.grad.tolist(), [self.rank + 1] * 5, "the gradient, which is this rank's own"
+        )
+
+    @conforms("auto_wrap.ignored")
+    def test_ignored_parameters_do_not_count_towards_size(self) -> None:
+        model: Any = nested_sequential().to(self.device)
+        self.assertEqual(
+            set(self.units_of(self.fsdp(model, self.by_size(40), ignored_modules=[model[2][1]]))), {""}
+        )

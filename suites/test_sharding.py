@@ -1,0 +1,81 @@
+"""Each rank holds only its part, as measured by the harness."""
+
+import numpy
+
+from fsdp_conformance import ADAMW, PLAIN_SGD, Drive, FSDPTest, Mismatch, Units, conforms, grid
+from fsdp_conformance.models import Stack
+
+#: Room for padding and bookkeeping, in shards.
+SLACK = 0.15
+#: An engine may set aside a master copy and a gradient buffer beside each shard.
+SHARD_COPIES = 3
+
+
+def three_layers() -> Stack:
+    return Stack((120, 120, 120, 120), rows=1)
+
+
+LAYOUTS = [{"units": Units.NESTED, "world_size": size} for size in (2, 3, 4)] + [
+    {"units": Units.ROOT, "world_size": 4}
+]
+
+
+class TestSharding(FSDPTest):
+    def setUp(self) -> None:
+        self.meter = self.memory_meter()
+
+    def check_shards(self, what: str, held: int, drive: Drive, shards: int) -> None:
+        bound = (shards + SLACK) * drive.model_bytes / self.world_size + self.meter.rounding(6 * shards)
+        self.meter.check(what, held, bound)
+
+    def check_share_of_weights(self, when: str, drive: Drive) -> None:
+        """Looks for the weights' values in this rank's memory, whatever the layout or the number of copies."""
+        held = self.meter.values_held()
+        weights = numpy.concatenate([tensor.flatten().numpy() for tensor in drive.state().values()])
+        share = numpy.isin(weights, held).mean()
+        if share > (1 + SLACK) / self.world_size:
+            raise Mismatch(f"{when}, rank {self.rank} of {self.world_size} holds {share:.0%} of the weights")
+
+    @grid(LAYOUTS)
+    @conforms("sharding.parameters")
+    def test_parameters(self, units: Units) -> None:
+        drive = self.drive(three_layers, units=units, optimizer=PLAIN_SGD)
+        start = self.meter.held()
+        self.check_shards("held after sharding", start, drive, SHARD_COPIES)
+        self.check_share_of_weights("after sharding", drive)
+        for _ in range(2):
+            drive.accumulate()
+            self.check_share_of_weights("after backward", drive)
+            drive.step()
+            self.check_shards("growth over a step", self.meter.held() - start, drive, 1)
+        self.check_share_of_weights("after a step", drive)
+
+    @grid(world_size=(4,))
+    @conforms("sharding.parameters")
+    def test_parameters_after_reading_and_evaluating(self) -> None:
+        drive = self.drive(three_layers, optimizer=PLAIN_SGD)
+        drive.train(1)
+        drive.state()
+        self.check_share_of_weights("after reading the full state", drive)
+        drive.evaluate()
+        self.check_share_of_weights("after evaluation", drive)
+
+    @grid(LAYOUTS)
+    @conforms("sharding.gradients")
+    def test_gradients(self, units: Units) -> None:
+        drive = self.drive(three_layers, units=units, optimizer=PLAIN_SGD)
+        start = self.meter.held()
+        for last in (False, True):
+            drive.accumulate(last=last)
+            self.check_shards("growth over backward", self.meter.held() - start, drive, 1)
+
+    @grid(world_size=(2, 3, 4))
+    @conforms("sharding.optimizer-state")
+    def test_optimizer_state(self) -> None:
+        drive = self.drive(three_layers, optimizer=ADAMW)
+        drive.accumulate()
+        before = self.meter.held()
+        drive.step(zero=False)
+        self.check_shards("growth over AdamW's first step", self.meter.held() - before, drive, 2)
+        state = sum(tensor.nbytes for tensor in drive.optimizer_tensors()["optimizer state"])
+        self.check_shards("AdamW's state", state, drive, 2)
