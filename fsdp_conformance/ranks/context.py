@@ -13,6 +13,7 @@ from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.errors import NotRun, Unsupported
 from fsdp_conformance.observe.collectives import Trace
 from fsdp_conformance.ranks.messages import Job, Notes, Seat
+from fsdp_conformance.ranks.surroundings import Surroundings
 from fsdp_conformance.spec.features import Feature
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass
 class Rank:
-    """One rank, for as long as its worker lives. `job` and `notes` belong to the current case."""
+    """One rank, for as long as its worker lives. `job`, `surroundings` and `notes` are the current case's."""
 
     seat: Seat
     index: int
@@ -31,6 +32,7 @@ class Rank:
     store: dist.Store | None
     trace: Trace
     job: Job = field(init=False)
+    surroundings: Surroundings = field(init=False)
     notes: Notes = field(default_factory=Notes)
     #: Device meshes by layout: each new one costs process groups that are never freed.
     meshes: dict[Any, Any] = field(default_factory=dict)
@@ -49,9 +51,9 @@ class Rank:
         """The adapter, set up on first use: a test that needs none does not pay for it."""
         if not self._adapter_ready:
             seat = self.seat
-            self.adapter.setup(
-                RankContext(self.index, seat.world_size, seat.local_rank, self.device, seat.backend)
-            )
+            context = RankContext(self.index, seat.world_size, seat.local_rank, self.device, seat.backend)
+            with self.surroundings.keeping_changes():
+                self.adapter.setup(context)
             self._adapter_ready = True
         return self.adapter
 
@@ -80,7 +82,7 @@ class Rank:
         """A new, empty folder for these ranks, by default all. Every rank must call it."""
         first = members[0] if members else 0
         folder = Path(self.job.folder, f"{self._exchanges}-{first}")
-        if self.index == first:
+        if self.index == first and Path(self.job.folder).parent.is_dir():
             folder.mkdir(parents=True)
         self.exchange(None)
         if not all(self.exchange(folder.is_dir())):

@@ -1,13 +1,11 @@
 """Runs one test method on one rank, with unittest's own rules for set-up, subtests and clean-up."""
 
-import os
 import random
 import unittest
 from functools import partial, update_wrapper
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from fsdp_conformance.errors import NotRun
 from fsdp_conformance.ranks.blame import blame, setup_failure
@@ -15,24 +13,22 @@ from fsdp_conformance.ranks.case_import import import_case_class
 from fsdp_conformance.ranks.context import Rank
 from fsdp_conformance.ranks.messages import Job, Mode
 from fsdp_conformance.ranks.reporter import Reporter
+from fsdp_conformance.ranks.surroundings import Surroundings
 
 
 def run_case(rank: Rank, job: Job, reporter: Reporter) -> None:
     rank.begin(job)
     reporter.begin(rank)
-    modes, folder, environment = _global_modes(rank), os.getcwd(), dict(os.environ)
     try:
-        case_class = import_case_class(job)
+        case_class = import_case_class(job.address, job.import_path)
     except BaseException as error:
         reporter.send(setup_failure(rank.index, error))
-    else:
-        _run_method(case_class, rank, _StreamingResult(rank, reporter))
-    os.chdir(folder)
-    if os.environ != environment:
-        for name in os.environ.keys() - environment.keys():
-            os.environ.pop(name, None)
-        os.environ.update(environment)
-    reporter.finish(rank, spent=_global_modes(rank) != modes)
+        reporter.finish(rank, spent=True)
+        return
+    # After the import, whose settings are for all of the file's cases.
+    rank.surroundings = Surroundings(rank.device)
+    _run_method(case_class, rank, _StreamingResult(rank, reporter))
+    reporter.finish(rank, spent=not rank.surroundings.restore())
 
 
 def _run_method(case_class: Any, rank: Rank, result: "_StreamingResult") -> None:
@@ -52,27 +48,10 @@ def _run_method(case_class: Any, rank: Rank, result: "_StreamingResult") -> None
         case.run(result)
         case_class.tearDownClass()
         case_class.doClassCleanups()
+        if rank.device.type != "cpu":
+            rank.hooks.synchronize()  # a kernel's error or a stuck collective belongs to this case
     except BaseException as error:
         result.report(error)
-
-
-def _global_modes(rank: Rank) -> tuple[object, ...]:
-    """What a case could change that would affect the next one."""
-    on_device = rank.device.type != "cpu"
-    return (
-        id(dist.group.WORLD),
-        torch.get_default_dtype(),
-        torch.get_default_device(),
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_anomaly_enabled(),
-        torch.is_autocast_enabled("cpu"),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.get_num_threads(),
-        on_device and torch.is_autocast_enabled(rank.device.type),
-        on_device and torch.get_device_module(rank.device).current_stream().stream_id,
-        on_device and torch.get_device_module(rank.device).current_device(),
-    )
 
 
 class _StreamingResult(unittest.TestResult):
