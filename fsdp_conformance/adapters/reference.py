@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,8 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fsdp_conformance.adapters.interface import Adapter, Sharded
-from fsdp_conformance.adapters.plan import Clip, OptimizerFactory, Placement, Plan
+from fsdp_conformance.adapters.lightning.options import strategy_options
+from fsdp_conformance.adapters.plan import Clip, OptimizerFactory, Placement, Plan, Wrapping
+from fsdp_conformance.adapters.wrapping import wrap_by_hand
 from fsdp_conformance.spec.features import Feature
+
+#: Claimed only where it can be judged, so that `gate --profile all` passes without the extra.
+_LIGHTNING = {Feature.LIGHTNING, Feature.LIGHTNING_OPTIONS}
 
 
 class ReferenceSharded(Sharded):
@@ -67,7 +73,7 @@ class ReferenceSharded(Sharded):
 class ReferenceAdapter(Adapter):
     name = "reference"
     libraries = ("fsdp-conformance",)
-    features = frozenset(Feature) - {Feature.LIGHTNING}
+    features = frozenset(Feature) - (set() if find_spec("lightning") else _LIGHTNING)
     api_modules: tuple[str, ...] = ("reference_impl",)
     log_switch: Mapping[str, str] = {"REFERENCE_FSDP_LOG": "1"}
 
@@ -99,3 +105,11 @@ class ReferenceAdapter(Adapter):
         for method in plan.forward_methods:
             engine.register_fsdp_forward_method(model, method)
         return ReferenceSharded(engine, model, make_optimizer(model), plan)
+
+    def lightning_strategy(self, plan: Plan, **options: Any) -> Any:
+        from fsdp_conformance.adapters.lightning.reference_strategy import ReferenceStrategy
+
+        return ReferenceStrategy(self.engine, **strategy_options(plan) | options)
+
+    def lightning_wrap(self, model: nn.Module, plan: Plan, strategy: Any) -> nn.Module:
+        return wrap_by_hand(model, plan, self.engine.wrap) if plan.wrapping is Wrapping.MANUAL else model
