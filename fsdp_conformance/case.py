@@ -1,21 +1,28 @@
 """The bases of conformance cases: ranks, plus the implementation under test and the means to watch it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from torch import nn
+
 from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.namespace import Namespace
-from fsdp_conformance.errors import NotRun
+from fsdp_conformance.errors import Mismatch, NotRun
+from fsdp_conformance.models import Stack
 from fsdp_conformance.observe.memory import MemoryMeter
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.workload import ModelFactory, load_model_factory
+from fsdp_conformance.ranks.blame import blame
+from fsdp_conformance.ranks.diagnosis import name_ranks
 from fsdp_conformance.ranks.messages import Collective, Mode
 from fsdp_conformance.ranks.testcase import RankTestCase
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.drive import Drive
+from fsdp_conformance.trial.layout import destroy_layout
 from fsdp_conformance.trial.setup import Setup
-from fsdp_conformance.trial.sharding import PlainPyTorch
+from fsdp_conformance.trial.sharding import Direct
+from fsdp_conformance.trial.timing import check_timing_independence
 from fsdp_conformance.trial.trial import Trial
 
 D = TypeVar("D", bound=Drive)
@@ -51,16 +58,51 @@ class FSDPTest(RankTestCase):
         """Shard a new model, beside the oracle. The keywords are the fields of `Setup`."""
         return self._closing(Trial(self.context, model, Setup(**setup)))
 
+    def start_wrapped(
+        self, model: ModelFactory, wrap: Callable[[nn.Module], nn.Module], **setup: Any
+    ) -> Trial:
+        """Like `start`, but `wrap` shards the model, with the implementation's own API."""
+        return self._closing(Trial(self.context, model, Setup(**setup), Direct(wrap)))
+
     def drive(self, model: ModelFactory, **setup: Any) -> Drive:
         """Like `start` without the oracle, whose memory and copies would disturb a measurement."""
         return self._closing(Drive(self.context, model, Setup(**setup)))
 
     def drive_unsharded(self, model: ModelFactory, **setup: Any) -> Drive:
         """Like `drive` in plain PyTorch, for a baseline."""
-        return self._closing(Drive(self.context, model, Setup(**setup), PlainPyTorch()))
+        return self._closing(Drive(self.context, model, Setup(**setup), Direct(lambda module: module)))
 
     def memory_meter(self) -> MemoryMeter:
+        """A meter whose baseline includes what the device's libraries allocate on first use."""
+        warm_up = self.drive_unsharded(Stack)
+        warm_up.train(1)
+        warm_up.close()
         return MemoryMeter(self.context)
+
+    def check_timing_independence(
+        self, model: ModelFactory, scenario: Callable[[Drive], object], **setup: Any
+    ) -> None:
+        """Fail if the results of `scenario` could depend on how fast the device's streams run."""
+        check_timing_independence(self.context, model, Setup(**setup), scenario)
+
+    def destroy_groups(self, drive: Drive) -> None:
+        """Drop the model, and destroy the process group that `groups=` made for it."""
+        drive.close()
+        destroy_layout(self.context, drive.layout)
+        self.context.spent = True
+
+    @contextmanager
+    def must_raise(self, what: str) -> Iterator[None]:
+        """The implementation has to raise in here, on every rank. Any type and wording will do."""
+        raised = False
+        try:
+            yield
+        except Exception as error:
+            if not blame(self.rank, error, self.adapter).by_implementation:
+                raise
+            raised = self.context.spent = True
+        if silent := [rank for rank, did in enumerate(self.exchange(raised)) if not did]:
+            raise Mismatch(f"{what} raised no error on {name_ranks(silent)}")
 
     @contextmanager
     def collectives(self, *, may_be_empty: bool = False) -> Iterator[list[Collective]]:

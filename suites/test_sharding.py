@@ -29,7 +29,7 @@ class TestSharding(FSDPTest):
         self.meter.check(what, held, bound)
 
     def check_share_of_weights(self, when: str, drive: Drive) -> None:
-        """Looks for the weights' values in this rank's memory, whatever the layout or the number of copies."""
+        """Looks for the weights' values in this rank's memory, whatever their layout."""
         held = self.meter.values_held()
         weights = numpy.concatenate([tensor.flatten().numpy() for tensor in drive.state().values()])
         share = numpy.isin(weights, held).mean()

@@ -18,18 +18,18 @@ def copies(module: nn.Module) -> dict[str, Tensor]:
 class TestSummon(FSDPTest):
     world_size = 3
 
-    def wrapped(self, *, orig: bool = False, precision: Precision = Precision(), **options: Any) -> Trial:
+    def wrapped(self, *, orig: bool = False, dtype: torch.dtype | None = None, **options: Any) -> Trial:
         def wrap(model: nn.Module) -> nn.Module:
             return self.api.FullyShardedDataParallel(
                 model,
                 auto_wrap_policy=self.api.ModuleWrapPolicy({Block}),
                 device_id=self.device,
                 use_orig_params=orig,
-                mixed_precision=self.api.MixedPrecision(param_dtype=precision.param),
+                mixed_precision=self.api.MixedPrecision(param_dtype=dtype),
                 **options,
             )
 
-        return self.start_wrapped(MLP, wrap, precision=precision)
+        return self.start_wrapped(MLP, wrap, precision=Precision(dtype))
 
     @contextmanager
     def summon(self, trial: Trial, **options: Any) -> Iterator[nn.Module]:
@@ -52,9 +52,7 @@ class TestSummon(FSDPTest):
 
     @conforms("summon.parameters")
     def test_full_precision_between_two_forwards(self) -> None:
-        trial = self.wrapped(
-            precision=Precision(torch.bfloat16), sharding_strategy=self.api.ShardingStrategy.SHARD_GRAD_OP
-        )
+        trial = self.wrapped(dtype=torch.bfloat16, sharding_strategy=self.api.ShardingStrategy.SHARD_GRAD_OP)
         trial.train(1)
         state = trial.state()
         trial.evaluate()

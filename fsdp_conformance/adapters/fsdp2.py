@@ -69,7 +69,7 @@ def materialize(model: nn.Module, plan: Plan) -> None:
 
 
 class TorchCheckpoints(Sharded):
-    """Checkpoints through `torch.distributed.checkpoint`, for any model that its `state_dict` module knows."""
+    """Checkpoints through `torch.distributed.checkpoint`, for any model that it knows."""
 
     def save(self, folder: Path) -> None:
         dcp.save(self._sharded_state(), checkpoint_id=folder, process_group=self._group())
@@ -110,6 +110,10 @@ class FSDP2Sharded(TorchCheckpoints):
 
     def make_scaler(self, initial_scale: float) -> Any:
         return torch.amp.GradScaler(self.plan.device.type, init_scale=initial_scale)
+
+    def recover(self) -> None:
+        if hasattr(self.module, "reset_iter_state"):  # torch 2.11 has none
+            self.module.reset_iter_state()
 
     def full_state(self) -> Mapping[str, Tensor]:
         return {name: self._whole(tensor) for name, tensor in self.module.state_dict().items()}

@@ -133,6 +133,9 @@ class Sharded:
         """`SHARDED_CHECKPOINT`: restore model and optimizer from what `save` wrote."""
         raise NotImplementedError
 
+    def recover(self) -> None:
+        """After an exception in forward or backward: do whatever the implementation's manual says."""
+
     def close(self) -> None:
         """Release what dropping the last reference would not, as the implementation's manual says to."""
 

@@ -5,12 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from fsdp_conformance.errors import Mismatch, NotRun
 from fsdp_conformance.ranks.context import Rank
 from fsdp_conformance.report.model import MemoryChart
+
+
+def local_piece(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def live_tensors() -> Iterator[Tensor]:
@@ -18,13 +24,9 @@ def live_tensors() -> Iterator[Tensor]:
     for candidate in gc.get_objects():
         if issubclass(type(candidate), Tensor):
             gradient = candidate.grad if candidate.is_leaf else None
-            for tensor in (candidate, gradient):
-                tensor = getattr(tensor, "_local_tensor", tensor)
-                if (
-                    tensor is not None
-                    and not hasattr(tensor, "__tensor_flatten__")
-                    and tensor.layout is torch.strided
-                ):
+            for tensor in map(local_piece, (candidate,) if gradient is None else (candidate, gradient)):
+                hollow = isinstance(tensor, FakeTensor) or hasattr(tensor, "__tensor_flatten__")
+                if tensor.layout is torch.strided and not hollow:
                     yield tensor
 
 
@@ -72,6 +74,14 @@ class MemoryMeter:
 
     def held(self) -> int:
         return self.on_device() + self.on_host()
+
+    def values_held(self) -> numpy.ndarray:
+        """Every float32 in this rank's memory. No tensor, so that it does not count itself later."""
+        gc.collect()
+        real = [t for t in live_tensors() if t.dtype == torch.float32 and not t.is_meta]
+        storages = {t.untyped_storage()._cdata: t for t in real if t.untyped_storage().nbytes()}
+        whole = [torch.empty(0, device=t.device).set_(t.untyped_storage()) for t in storages.values()]
+        return numpy.concatenate([tensor.cpu().numpy() for tensor in whole] or [numpy.empty(0)])
 
     @contextmanager
     def phase(self, name: str) -> Iterator[Phase]:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.plan import Placement
 from fsdp_conformance.errors import HarnessError, Mismatch, Unsupported
+from fsdp_conformance.observe.memory import local_piece
 from fsdp_conformance.oracle.batch import Batch, PerRank, cast_floats
 from fsdp_conformance.oracle.comparison import Comparison, raw_bytes
 from fsdp_conformance.oracle.plain import Passes
@@ -173,11 +174,37 @@ class Drive:
             found = {name: gradient for name, gradient in found.items() if gradient is not None}
         return self._agreed("full_grads", found)
 
+    def check_all_weights_equal(self, value: float) -> None:
+        """Bit for bit, in float32: for `models.Summed`."""
+        state = self.state()
+        expected = {name: torch.full(state[name].shape, float(value)) for name in self.parameter_bytes}
+        self.compare.identical("weight", state, expected)
+
+    def optimizer_tensors(self) -> dict[str, list[Tensor]]:
+        """This rank's pieces of what the optimizer holds, by kind, without counters and empty pieces."""
+        optimizer = self.sharded.optimizer
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        kinds = {
+            "parameters": parameters,
+            "gradients": [p.grad for p in parameters],
+            "optimizer state": [value for state in optimizer.state.values() for value in state.values()],
+        }
+        return {
+            kind: [
+                local_piece(t) for t in found if isinstance(t, Tensor) and t.dim() and local_piece(t).numel()
+            ]
+            for kind, found in kinds.items()
+        }
+
     def close(self) -> None:
         """Drop the model and its optimizer."""
         if hasattr(self, "sharded"):
             self.sharded.close()
             del self.sharded, self.model
+
+    @property
+    def model_bytes(self) -> int:
+        return sum(self.parameter_bytes.values())
 
     @property
     def loss_divisor(self) -> int:

@@ -90,8 +90,16 @@ class Trial(Drive):
             oracle.load(state)
         self.origin = self.plain.state(self.layout.place)
 
+    def rebase(self) -> None:
+        """Check the weights, then measure from here: what does not train from now on must keep its bits."""
+        state = self.state()
+        self.check_weights(state)
+        for oracle in self.oracles:
+            oracle.load({name: state[name] for name in oracle.masters})
+        self.origin = self.plain.state(self.layout.place)
+
     def check_gradients(self, gradients: Mapping[str, Tensor] | None = None) -> None:
-        """Compare gradients, if they are given or the adapter can read them. Otherwise the update shows them."""
+        """Compare gradients, if given or if the adapter can read them. Otherwise the update shows them."""
         if gradients is None:
             if Feature.FULL_GRADS not in self.adapter.features or self.setup.loss_scale is not None:
                 return

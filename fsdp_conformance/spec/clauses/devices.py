@@ -20,6 +20,7 @@ CLAUSES = (
         "cpu_offload.off",
         "Without offload, training is correct for each way of wrapping, and all state stays on the device.",
         "State left on the CPU still trains, slowly.",
+        feature=Feature.CPU_OFFLOAD,
     ),
     Clause(
         "cpu_offload.moved-after",

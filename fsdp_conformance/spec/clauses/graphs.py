@@ -193,7 +193,7 @@ CLAUSES = (
     ),
     Clause(
         "recompute.by-class",
-        "Checkpoint wrappers applied by layer class change no result and no name in the full state.",
+        "Checkpoint wrappers applied by layer class change no result.",
         "This is how trainers turn it on.",
         feature=Feature.RECOMPUTE,
     ),

@@ -11,8 +11,8 @@ CLAUSES = (
     ),
     Clause(
         "accumulation.zeroing",
-        "Both ways of zeroing clear all gradients, and nothing else does.",
-        "An engine's own gradient buffers can outlive `zero_grad`, or be cleared by a step.",
+        "Both ways of zeroing clear all gradients, also those that no step has used.",
+        "An engine's own gradient buffers can outlive `zero_grad`.",
     ),
     Clause(
         "accumulation.no-sync",
@@ -54,8 +54,8 @@ CLAUSES = (
     ),
     Clause(
         "precision.reduction-range",
-        "A float16 reduction does not overflow where each rank's gradient is half the largest finite value, "
-        "and gives the exact mean.",
+        "A float16 reduction over four ranks gives the exact mean of gradients from the smallest normal "
+        "value up to three eighths of the largest.",
         "Summing before dividing overflows as the world grows.",
         feature=Feature.MIXED_PRECISION,
     ),
