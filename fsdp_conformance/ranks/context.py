@@ -36,6 +36,8 @@ class Rank:
     notes: Notes = field(default_factory=Notes)
     #: Device meshes by layout: each new one costs process groups that are never freed.
     meshes: dict[Any, Any] = field(default_factory=dict)
+    #: A case that catches the implementation's exception sets this, to have the workers replaced.
+    spent: bool = False
     _exchanges: int = 0
     _adapter_ready: bool = False
 
