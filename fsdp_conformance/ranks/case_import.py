@@ -4,29 +4,45 @@ import ast
 import importlib.util
 import sys
 import threading
-from functools import reduce
+from collections.abc import Sequence
+from functools import lru_cache, reduce
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from _pytest.assertion.rewrite import rewrite_asserts
+
 from fsdp_conformance.errors import HarnessError
-from fsdp_conformance.ranks.messages import Job
+from fsdp_conformance.ranks.messages import CaseAddress
 
 _lock = threading.Lock()
 
 
-def import_case_class(job: Job) -> Any:
-    address = job.address
+def import_case_class(address: CaseAddress, import_path: Sequence[str]) -> Any:
     if "<locals>" in address.class_name:
         raise HarnessError(f"ranks cannot import {address.class_name}; define it at the top of its module")
     with _lock:
-        sys.path[:0] = [entry for entry in job.import_path if entry not in sys.path]
+        sys.path[:0] = [entry for entry in import_path if entry not in sys.path]
         # Under its own name, a script would run its tests again.
         name = "__fsdp_main__" if address.module == "__main__" else address.module
         module = sys.modules.get(name)
         if getattr(module, "__file__", None) != address.file:
             module = _load(name, address.file)
     return reduce(getattr, address.class_name.split("."), module)
+
+
+def compile_case_file(file: str) -> CodeType:
+    """Gives a plain `assert` on a rank the explanation that it has under pytest."""
+    return _compiled(Path(file).read_bytes(), file)
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: bytes, file: str) -> CodeType:
+    tree = ast.parse(source, file)
+    if b"assert" in source:
+        rewrite_asserts(tree, source, file)
+    return compile(tree, file, "exec", dont_inherit=True)
 
 
 def _load(name: str, file: str) -> ModuleType:
@@ -43,14 +59,5 @@ def _load(name: str, file: str) -> ModuleType:
 
 
 class _ExplainingLoader(SourceFileLoader):
-    """Gives a plain `assert` on a rank the explanation that it has under pytest."""
-
-    def get_code(self, fullname: str) -> CodeType | None:
-        source = self.get_data(self.path)
-        if b"assert " not in source:
-            return super().get_code(fullname)
-        from _pytest.assertion.rewrite import rewrite_asserts
-
-        tree = ast.parse(source, self.path)
-        rewrite_asserts(tree, source, self.path)
-        return compile(tree, self.path, "exec", dont_inherit=True)
+    def get_code(self, fullname: str) -> CodeType:
+        return compile_case_file(self.path)

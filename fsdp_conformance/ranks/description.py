@@ -29,6 +29,8 @@ class Case:
     log_switch: bool
     #: The extra of this package that it needs and that is not installed.
     missing_extra: str | None
+    #: The module for which it needs an extra.
+    extra_module: str | None = None
 
     @property
     def level(self) -> Level:
@@ -45,6 +47,7 @@ def describe(case_class: Any, method_name: str, node_id: str | None = None) -> C
     if file.parent.name == "suites":
         suite = file.stem.removeprefix("test_")
         case_id = f"suites/{file.name}::{case_class.__qualname__}::{method_name}"
+    extra, extra_module = marks.get("extra", (None, None))
     mode = marks.get("mode", case_class._mode)
     features = {clause.feature for clause in clauses if clause.feature} | set(marks.get("features", ()))
     return Case(
@@ -58,7 +61,8 @@ def describe(case_class: Any, method_name: str, node_id: str | None = None) -> C
         min_devices=marks.get("min_devices", 0),
         slowness=marks.get("slowness", 1.0),
         log_switch=marks.get("log_switch", False),
-        missing_extra=marks["extra"][0] if "extra" in marks and not find_spec(marks["extra"][1]) else None,
+        missing_extra=extra if extra and not find_spec(extra_module.partition(".")[0]) else None,
+        extra_module=extra_module,
     )
 
 

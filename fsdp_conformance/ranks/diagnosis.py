@@ -20,9 +20,11 @@ def unanswered(rank: int, statuses: Mapping[int, Status]) -> Collective | None:
 
 
 def is_deadlocked(statuses: Mapping[int, Status]) -> bool:
-    """Whether every unfinished rank waits for a collective that another has not issued."""
+    """Whether every unfinished rank waits for something that another has not issued."""
     waiting = [status for status in statuses.values() if not status.finished]
-    return bool(waiting) and all(s.blocked or unanswered(s.rank, statuses) for s in waiting)
+    may_be_transfer = {"send", "recv"} <= {status.blocked_in for status in waiting}
+    all_wait = all(status.blocked_in or unanswered(status.rank, statuses) for status in waiting)
+    return bool(waiting) and all_wait and not may_be_transfer
 
 
 def are_in_step(statuses: Mapping[int, Status]) -> bool:

@@ -3,21 +3,22 @@
 It starts no thread and opens no device, so a fork of it is as good as a new interpreter.
 """
 
-import gc
+import faulthandler
 import os
 import shutil
 import signal
 import sys
 import tempfile
 import time
+import traceback
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NoReturn
 
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks import messages
-from fsdp_conformance.ranks.processes import WorkerProcess, die_with_parent
+from fsdp_conformance.ranks.processes import WorkerProcess, die_with_parent, imports_frozen
 
 _WORKER_MODULE = "fsdp_conformance.ranks.worker"
 
@@ -25,22 +26,24 @@ _WORKER_MODULE = "fsdp_conformance.ranks.worker"
 def serve(runner: Connection) -> None:
     # An import can hang where no handler runs, and until it is done there is nothing to clean up.
     die_with_parent(signal.SIGKILL)
+    faulthandler.register(signal.SIGUSR1)
     server = ForkServer(runner)
     try:
-        with suppress(EOFError, ConnectionError):
-            server.loop()
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        server.close()
-    os._exit(0)  # past the implementation's exit handlers, which may hang
+        server.loop()
+    except (EOFError, ConnectionError):
+        server.shut_down(0)
+    except BaseException:
+        traceback.print_exc()
+        server.shut_down(1)
 
 
 class ForkServer:
     def __init__(self, runner: Connection) -> None:
         self.runner = runner
         self.workers: dict[int, WorkerProcess] = {}
-        self.can_fork = True
         self.scratch = ""
+        #: A `preparation.Preparation`, which cannot be imported without torch.
+        self.prepared: Any = None
 
     def loop(self) -> None:
         while True:
@@ -55,18 +58,25 @@ class ForkServer:
             if self.runner in ready:
                 self._obey(self.runner.recv())
 
-    def close(self) -> None:
-        for worker in self.workers.values():
-            worker.kill()
-        for worker in self.workers.values():
-            with suppress(ChildProcessError):
-                worker.exit_code(block=True)
-        if self.scratch:
-            shutil.rmtree(self.scratch, ignore_errors=True)
+    def shut_down(self, status: int) -> NoReturn:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        try:
+            for worker in self.workers.values():
+                worker.kill()
+            for worker in self.workers.values():
+                with suppress(ChildProcessError):
+                    worker.exit_code(block=True)
+            if self.scratch:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+        finally:
+            os._exit(status)  # past the implementation's exit handlers, which may hang
 
     def _obey(self, order: object) -> None:
         if isinstance(order, messages.Prepare):
             self._prepare(order)
+        elif isinstance(order, messages.Preload):
+            with imports_frozen():
+                self.prepared.preload(order)
         elif isinstance(order, messages.Start):
             self._start(order)
         elif isinstance(order, messages.Forward) and order.worker in self.workers:
@@ -75,34 +85,35 @@ class ForkServer:
         elif isinstance(order, messages.Kill) and order.worker in self.workers:
             if order.dump_stacks:
                 self.workers[order.worker].signal(signal.SIGUSR1)
+                self.workers[order.worker].signal(signal.SIGCONT)  # in case it was stopped
                 time.sleep(0.2)
             self.workers[order.worker].kill()
 
     def _prepare(self, order: messages.Prepare) -> None:
         sys.path += [entry for entry in order.import_path if entry not in sys.path]
-        from fsdp_conformance.ranks.preparation import prepare_node  # imports torch
-
         try:
-            machine = prepare_node(order.settings, self.runner.send)
+            with imports_frozen():
+                from fsdp_conformance.ranks.preparation import Preparation
+
+                self.prepared = Preparation(order.settings, self.runner.send)
             self._make_scratch(order.settings.scratch)
         except SetupError as error:
             self.runner.send(messages.SetupFailed(str(error)))
-            return
-        self.can_fork = machine.can_fork
-        # Workers then share these pages, and their collections skip a million objects.
-        gc.freeze()
-        self.runner.send(replace(machine, scratch=self.scratch))
+        else:
+            self.runner.send(replace(self.prepared.machine, scratch=self.scratch))
 
     def _make_scratch(self, parent: str | None) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+        signal.signal(signal.SIGTERM, lambda *_: self.shut_down(0))
         die_with_parent(signal.SIGTERM)
         try:
             self.scratch = self.scratch or tempfile.mkdtemp(prefix="fsdp-conformance-", dir=parent)
         except OSError as error:
             raise SetupError(f"Cannot make a temporary folder: {error}. Set --fsdp-scratch.") from None
+        # A killed rank cannot remove its own temporary files.
+        os.environ["TMPDIR"] = tempfile.tempdir = self.scratch
 
     def _start(self, order: messages.Start) -> None:
-        if self.can_fork and not order.seat.environment:
+        if not order.seat.environment and self.prepared.can_fork:
             from fsdp_conformance.ranks.worker import serve as serve_worker
 
             inherited = [self.runner.fileno()]
@@ -112,7 +123,8 @@ class ForkServer:
         else:
             worker = WorkerProcess.spawn(_WORKER_MODULE, dict(os.environ) | order.seat.environment)
         self.workers[order.worker] = worker
-        worker.connection.send(order.seat)
+        with suppress(ConnectionError):
+            worker.connection.send(order.seat)
 
     def _attend(self, number: int, worker: WorkerProcess, ready: list[Any]) -> None:
         if worker.output in ready:

@@ -45,7 +45,12 @@ def _root_cause(episode: Episode) -> Raised | Death | None:
             return 0
         return 2 if not event.verdict.is_failure else int(event.by_transport)
 
-    return min(episode.events, key=remoteness, default=None)
+    cause = min(episode.events, key=remoteness, default=None)
+    if isinstance(cause, Raised) and not cause.verdict.is_failure and episode.hang:
+        # A skip explains why the ranks that did not skip wait in vain, and no other hang.
+        left_behind = set(episode.unfinished) - {event.rank for event in episode.events}
+        return cause if episode.deadlocked and left_behind else None
+    return cause
 
 
 def _manner_of_death(code: int) -> str:

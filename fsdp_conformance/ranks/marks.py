@@ -66,7 +66,10 @@ def needs_devices(count: int) -> Callable[[T], T]:
 
 
 def needs_extra(extra: str, module: str) -> Callable[[T], T]:
-    """Part of a run only where `module`, which the package's `extra` installs, can be imported."""
+    """Part of a run only where `module`, which the package's `extra` installs, can be imported.
+
+    The fork server imports `module` once for all ranks, so name the submodule that is slow to import.
+    """
     return _mark(extra=(extra, module))
 
 

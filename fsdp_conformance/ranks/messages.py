@@ -54,7 +54,8 @@ class Machine:
     backend: str
     shared_backend: str | None
     cuda_redirected: bool
-    can_fork: bool
+    #: Where the suites are installed.
+    suites: str
     scratch: str = ""
 
 
@@ -66,6 +67,7 @@ class Seat:
     mode: Mode
     rank: int
     world_size: int
+    #: On an accelerator it is the device's index, which is what libraries take it for.
     local_rank: int
     device: str
     device_index: int
@@ -106,6 +108,17 @@ class Prepare:
 
 
 @dataclass(frozen=True)
+class Preload:
+    """Work that the fork server does once, so that no later worker has to."""
+
+    import_path: tuple[str, ...]
+    #: Files to import. Only suites: other test files may start threads or open a device.
+    suites: tuple[CaseAddress, ...]
+    files_to_compile: tuple[str, ...]
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Start:
     worker: int
     seat: Seat
@@ -140,7 +153,7 @@ class SetupFailed:
 @dataclass(frozen=True)
 class FromWorker:
     worker: int
-    message: "Rendezvous | Raised | Status | Exited"
+    message: "Rendezvous | Joined | Raised | Status | Exited"
     #: What the worker has printed since its last message that carried output.
     output: str = ""
 
@@ -151,12 +164,36 @@ class Exited:
     code: int
 
 
+# Between the runner and the relay on another node.
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    pass
+
+
+@dataclass(frozen=True)
+class ServerLost:
+    account: str
+
+
+@dataclass(frozen=True)
+class Farewell:
+    #: The run's exit status.
+    status: int
+
+
 # Worker to runner.
 
 
 @dataclass(frozen=True)
 class Rendezvous:
     port: int
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The worker has started, so the case's time begins."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +243,7 @@ class Status:
     recent: tuple[Collective, ...]
     notes: Notes
     stack: str = ""
-    #: A threaded rank, whose collectives are not traced, is inside one.
-    blocked: bool = False
+    #: A wait that `counts` cannot show: "send", "recv", or a threaded rank's "collective".
+    blocked_in: str = ""
     #: The case left the process unfit for another.
     spent: bool = False

@@ -1,16 +1,19 @@
 """The runner's handle on one node's fork server."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks import messages
+from fsdp_conformance.ranks.cluster.link import interface_of, is_loopback
 from fsdp_conformance.ranks.processes import spawn_module
 from fsdp_conformance.settings import Settings
 
@@ -18,9 +21,11 @@ LOOPBACK = "127.0.0.1"
 #: Seconds for importing torch on a cold disk, beyond a case's timeout.
 _IMPORT_ALLOWANCE = 30.0
 _BUILD_ALLOWANCE = 900.0
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_LAUNCHER_PREFIXES = ("MASTER_", "GROUP_", "ROLE_", "TORCHELASTIC_")
 
 
-class NodeLost(Exception):
+class NodeLost(SetupError):
     """A fork server is gone, so the run cannot go on."""
 
 
@@ -46,78 +51,103 @@ class Node:
     def prepare(self, settings: Settings) -> None:
         self.send(messages.Prepare(settings, tuple(sys.path)))
 
+    def check_alive(self) -> None:
+        """Raises `NodeLost` for a node that has gone without closing its connection."""
+
     def await_machine(self, settings: Settings, progress: Callable[[str], None]) -> messages.Machine:
-        patience = settings.timeout + _IMPORT_ALLOWANCE
-        while self.connection.poll(patience):
+        started, patience = time.monotonic(), settings.timeout + _IMPORT_ALLOWANCE
+        while time.monotonic() - started < patience:
             try:
-                message = self.receive()
+                self.check_alive()
+                message = self.receive() if self.connection.poll(0.5) else None
             except NodeLost as lost:
-                raise SetupError(f"Loading {settings.adapter} ended its process. {lost}") from None
+                raise SetupError(f"Loading {settings.adapter} did not finish. {lost}") from None
             if isinstance(message, messages.Machine):
                 return message
             if isinstance(message, messages.SetupFailed):
-                raise SetupError(message.message)
+                is_only_node = self.name == LocalNode.ONLY
+                raise SetupError(message.message if is_only_node else f"On {self.name}: {message.message}")
             if isinstance(message, messages.Progress):
                 progress(message.line)
                 patience = _BUILD_ALLOWANCE
         raise SetupError(
             f"Loading {settings.adapter} did not finish within {patience:.0f} s on {self.name}. "
-            "If its import is slow rather than stuck, raise --fsdp-timeout."
+            f"If its import is slow rather than stuck, raise --fsdp-timeout.\n{self.whereabouts()}".strip()
         )
 
+    def whereabouts(self) -> str:
+        """The fork server's stack, where it can be had."""
+        return ""
+
     def loss_message(self) -> str:
-        return f"Lost the connection to {self.name}."
+        return f"Lost {self.name}: the connection to it broke."
 
     def close(self) -> None:
         self.connection.close()
 
 
 class LocalNode(Node):
-    def __init__(self, host: str = LOOPBACK) -> None:
+    ONLY = "this machine"
+
+    def __init__(self, host: str = LOOPBACK, name: str = ONLY) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the node
-        environment = rank_environment(loopback=host == LOOPBACK)
+        self._scratch = ""
         module = "fsdp_conformance.ranks.forkserver"
-        self._process, connection = spawn_module(module, environment, self._log.fileno())
-        super().__init__(connection, "this machine", host)
+        self.process, connection = spawn_module(module, rank_environment(host), self._log.fileno())
+        super().__init__(connection, name, host)
+
+    def receive(self) -> object:
+        message = super().receive()
+        if isinstance(message, messages.Machine):
+            self._scratch = message.scratch
+        return message
+
+    def whereabouts(self) -> str:
+        self.process.send_signal(signal.SIGUSR1)
+        time.sleep(0.5)
+        lines = [line for line in self._printed(20_000).splitlines() if "<frozen importlib" not in line]
+        return "\n".join(lines)
 
     def loss_message(self) -> str:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
-        self._log.seek(max(0, os.fstat(self._log.fileno()).st_size - 4000))
-        printed = self._log.read().decode(errors="replace").strip()
-        return f"The fork server ended with status {self._process.returncode}.\n{printed}".strip()
+            self.process.wait(1)
+        return f"The fork server ended with status {self.process.returncode}.\n{self._printed(4000)}".strip()
 
     def close(self) -> None:
         super().close()
-        self._process.terminate()
+        self.process.terminate()
         try:
-            self._process.wait(10)
+            self.process.wait(10)
         except subprocess.TimeoutExpired:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
         self._log.close()
+        if self._scratch:  # a fork server that was killed has left it behind
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _printed(self, last_bytes: int) -> str:
+        log = self._log.fileno()
+        text = os.pread(log, last_bytes, max(0, os.fstat(log).st_size - last_bytes)).decode(errors="replace")
+        return text.partition("\nExtension modules:")[0].strip()
 
 
-def rank_environment(*, loopback: bool) -> dict[str, str]:
+def rank_environment(host: str) -> dict[str, str]:
     """This process's environment, less any launcher's variables, plus what ranks need."""
-    launcher = (
-        "RANK",
-        "LOCAL_RANK",
-        "WORLD_SIZE",
-        "LOCAL_WORLD_SIZE",
-        "MASTER_",
-        "GROUP_",
-        "ROLE_",
-        "TORCHELASTIC_",
-    )
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(launcher)}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _LAUNCHER_VARIABLES and not name.startswith(_LAUNCHER_PREFIXES)
+    }
     defaults = {
         "OMP_NUM_THREADS": "1",
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS is deterministic only with a fixed workspace
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # otherwise `torch.cuda.is_available()` spoils a fork
     }
-    if loopback:
+    if is_loopback(host):
         interface = "lo0" if sys.platform == "darwin" else "lo"
         inherited |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    elif outward := interface_of(host):
+        defaults["GLOO_SOCKET_IFNAME"] = outward  # gloo would go by the host's name, which often is loopback
     return defaults | inherited

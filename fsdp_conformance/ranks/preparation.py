@@ -3,7 +3,8 @@
 import importlib
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib import metadata
 
 import torch
@@ -12,13 +13,15 @@ import torch.distributed as dist
 from fsdp_conformance import sim
 from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.loading import load_adapter
-from fsdp_conformance.devices.choice import choose_device, works_after_fork
+from fsdp_conformance.devices.choice import Choice, choose_device, share_of, works_after_fork
 from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.importing import describe_failure
+from fsdp_conformance.locations import SUITES
 from fsdp_conformance.observe.collectives import install_trace
 from fsdp_conformance.oracle.workload import load_model_factory
-from fsdp_conformance.ranks.messages import Machine, Progress
+from fsdp_conformance.ranks.case_import import compile_case_file, import_case_class
+from fsdp_conformance.ranks.messages import Machine, Preload, Progress
 from fsdp_conformance.settings import Settings
 
 #: Imported lazily by a first training step, which would cost every new rank seconds.
@@ -31,20 +34,61 @@ _WARM_MODULES = (
     "fsdp_conformance.models",
     "fsdp_conformance.ranks.worker",
 )
+#: The same, but not in every version of torch.
+_WARM_PRIVATE_MODULES = ("torch.profiler._cupti_monitor", "torch.utils._sympy.reference")
 
 
-def prepare_node(settings: Settings, say: Callable[[Progress], None]) -> Machine:
-    adapter = load_adapter(settings.adapter)
-    choice = choose_device(settings.device, adapter.device_hooks, lambda line: say(Progress(line)))
-    hooks = choice.hooks
-    if hooks.type in ("cpu", "sim"):
+class Preparation:
+    """A fork server's adapter and device, and all that it has imported for its workers."""
+
+    def __init__(self, settings: Settings, say: Callable[[Progress], None]) -> None:
+        _hide_unused_gpus(settings.device)
+        self._adapter = load_adapter(settings.adapter)
+        choice = choose_device(settings.device, self._adapter.device_hooks, lambda line: say(Progress(line)))
+        self._hooks = choice.hooks
+        _hide_unused_gpus(choice.hooks.type)
+        prepare_process(self._adapter, choice.hooks)
+        for name in _WARM_MODULES:
+            importlib.import_module(name)
+        _try_imports(_WARM_PRIVATE_MODULES)
+        if settings.model is not None:
+            load_model_factory(settings.model)
+        self.machine = _describe(settings, self._adapter, choice)
+        self._can_fork: bool | None = None
+
+    @property
+    def can_fork(self) -> bool:
+        if self._can_fork is None:
+            index = self.machine.devices[0] if self.machine.devices else 0
+            self._can_fork = not self._adapter.spawn and works_after_fork(self._hooks, index)
+        return self._can_fork
+
+    def preload(self, order: Preload) -> None:
+        """What fails here fails again in a worker, which reports it for the case."""
+        for file in order.files_to_compile:
+            with suppress(Exception):
+                compile_case_file(file)
+        for address in order.suites:
+            with suppress(Exception):
+                import_case_class(address, order.import_path)
+        _try_imports(order.modules)
+        if self._can_fork and (order.suites or order.modules):
+            self._can_fork = None
+
+
+def _hide_unused_gpus(device_type: str) -> None:
+    if device_type in ("cpu", "sim"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or a library would pick the GPU by itself
-    prepare_process(adapter, hooks)
-    for name in _WARM_MODULES:
-        importlib.import_module(name)
-    if settings.model is not None:
-        load_model_factory(settings.model)
-    libraries = _library_versions(adapter)
+
+
+def _try_imports(names: Iterable[str]) -> None:
+    for name in names:
+        with suppress(Exception):
+            importlib.import_module(name)
+
+
+def _describe(settings: Settings, adapter: Adapter, choice: Choice) -> Machine:
+    hooks, libraries = choice.hooks, _library_versions(adapter)
     versions = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -60,11 +104,12 @@ def prepare_node(settings: Settings, say: Callable[[Progress], None]) -> Machine
         device=hooks.type,
         device_reason=choice.reason,
         device_name=choice.name,
-        devices=_share_of(choice.count, settings.device_share if hooks.type != "sim" else (0, 1)),
+        # Every process has simulated devices of its own.
+        devices=share_of(choice.count, settings.device_share if hooks.type != "sim" else (0, 1)),
         backend=_checked_backend(settings.backend) if settings.backend else hooks.backend(),
         shared_backend=hooks.shared_backend,
         cuda_redirected=adapter.redirect_cuda and hooks.type == "sim",
-        can_fork=not adapter.spawn and works_after_fork(hooks),
+        suites=str(SUITES),
     )
 
 
@@ -94,14 +139,6 @@ def _library_versions(adapter: Adapter) -> dict[str, str]:
             f"{type(adapter).__name__}.libraries names {error.name!r}, which is not installed. "
             "Use the name that `pip list` shows, or override `versions`."
         ) from None
-
-
-def _share_of(count: int, share: tuple[int, int]) -> tuple[int, ...]:
-    index, parts = share
-    if count < parts:
-        return (index % count,) if count else ()
-    each = count // parts
-    return tuple(range(index * each, (index + 1) * each))
 
 
 def _checked_backend(backend: str) -> str:

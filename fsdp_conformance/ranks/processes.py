@@ -1,13 +1,14 @@
 """A worker process as its fork server sees it: how it starts, what it prints, how it ends."""
 
 import ctypes
+import gc
 import os
 import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 
 #: Bytes kept from each end of a worker's output.
@@ -27,6 +28,22 @@ def stop_preempting() -> None:
     """
     with suppress(AttributeError, OSError):  # only Linux has it
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@contextmanager
+def imports_frozen() -> Iterator[None]:
+    """Keeps the garbage collector off what is imported in here: a million objects that never die.
+
+    Importing torch gets faster, as do later collections and the exit, and forks go on sharing the pages.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 def spawn_module(

@@ -5,10 +5,13 @@ import threading
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from copy import copy
 from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any
+
+import torch.distributed as dist
 
 from fsdp_conformance.ranks.blame import from_case_on
 from fsdp_conformance.ranks.context import Rank
@@ -18,6 +21,7 @@ from fsdp_conformance.ranks.simulated_groups import is_in_threaded_collective
 _HEARTBEAT_SECONDS = 0.3
 _RECENT_COLLECTIVES = 12
 _MOST_WARNINGS = 50
+_LONGEST_WARNING = 2000
 
 
 class Reporter:
@@ -27,6 +31,8 @@ class Reporter:
         self._lock = threading.RLock()
         #: Thread id -> the rank that it runs, and since when.
         self._running: dict[int, tuple[Rank, float]] = {}
+        #: Thread id -> its processor time at the last heartbeat.
+        self._processor_times: dict[int, int] = {}
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def send(self, message: object) -> None:
@@ -40,8 +46,9 @@ class Reporter:
             self._running[threading.get_ident()] = (rank, time.monotonic())
 
     def finish(self, rank: Rank, *, spent: bool) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with suppress(Exception):  # the case may have closed or replaced them
+            sys.stdout.flush()
+            sys.stderr.flush()
         with self._lock:
             del self._running[threading.get_ident()]
             self.send(_status(rank, finished=True, spent=spent))
@@ -57,7 +64,8 @@ class Reporter:
         # An autograd thread warns on behalf of the process's only rank.
         entry = running.get(threading.get_ident()) or next(iter(running.values()), None)
         if entry is not None and len(entry[0].notes.warnings) < _MOST_WARNINGS:
-            entry[0].notes.warnings.append(RankWarning(category.__name__, str(message), filename, lineno))
+            text = str(message)[:_LONGEST_WARNING]
+            entry[0].notes.warnings.append(RankWarning(category.__name__, text, filename, lineno))
 
     def _beat(self) -> None:
         while True:
@@ -70,15 +78,27 @@ class Reporter:
     def _whereabouts(self, rank: Rank, thread: int) -> Status:
         frames = sys._current_frames()
         stack = _format_stack(frames[thread])
-        if rank.seat.mode is Mode.THREAD:
-            return _status(
-                rank, finished=False, stack=stack, blocked=is_in_threaded_collective(frames[thread])
-            )
-        for other, frame in frames.items():
+        blocked_in = _untraced_wait(frames[thread]) if self._has_slept(thread) else ""
+        if rank.seat.mode is not Mode.THREAD:
             # On an accelerator, backward hooks run in a thread of the autograd engine.
-            if other not in (thread, threading.get_ident()):
-                stack += f"In another thread:\n{_format_stack(frame)}"
-        return _status(rank, finished=False, stack=stack)
+            for other in sorted(frames.keys() - {thread, threading.get_ident()}):
+                stack += f"In another thread:\n{_format_stack(frames[other])}"
+        return _status(rank, finished=False, stack=stack, blocked_in=blocked_in)
+
+    def _has_slept(self, thread: int) -> bool:
+        """Tells one long wait from a loop of short ones, which looks the same at every heartbeat."""
+        if not hasattr(time, "pthread_getcpuclockid"):
+            return False
+        before = self._processor_times.get(thread)
+        self._processor_times[thread] = time.clock_gettime_ns(time.pthread_getcpuclockid(thread))
+        return self._processor_times[thread] == before
+
+
+def _untraced_wait(frame: FrameType) -> str:
+    if is_in_threaded_collective(frame):
+        return "collective"
+    in_c10d = frame.f_code.co_filename == dist.distributed_c10d.__file__
+    return frame.f_code.co_name if in_c10d and frame.f_code.co_name in ("send", "recv") else ""
 
 
 def _format_stack(frame: FrameType) -> str:

@@ -6,15 +6,16 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
 from fsdp_conformance.errors import NotRun, Unsupported
+from fsdp_conformance.ranks.cluster.agreement import check_alike
 from fsdp_conformance.ranks.description import Case
 from fsdp_conformance.ranks.diagnosis import name_ranks
 from fsdp_conformance.ranks.judgement import judge, ranks_that_refused
-from fsdp_conformance.ranks.messages import Job, Machine, Mode, RankWarning, Seat
+from fsdp_conformance.ranks.messages import Job, Machine, Mode, Preload, RankWarning, Seat
 from fsdp_conformance.ranks.node import LocalNode, Node, NodeLost
 from fsdp_conformance.ranks.team import Episode, Inbox, Team
 from fsdp_conformance.report.model import CaseResult
@@ -27,7 +28,10 @@ _MOST_WARM_WORKERS = 12
 
 
 class Runner:
-    """Starts its fork servers at once; `machine` waits for them. Close it when done."""
+    """Starts its fork server at once; `machine` waits for it. Close it when done.
+
+    `nodes` stand in for that fork server, and remain their giver's to close.
+    """
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class Runner:
     ) -> None:
         self.settings = settings
         self.nodes = nodes or [LocalNode()]
+        self._own_nodes = [] if nodes else self.nodes
         self.devices_shared = False
         #: The last case's warnings, for its caller to raise again.
         self.warnings: list[RankWarning] = []
@@ -46,13 +51,16 @@ class Runner:
         self._teams: dict[tuple[Mode, int], Team] = {}
         self._inbox = Inbox(self.nodes, self._teams.values())
         self._jobs = itertools.count()
+        self._preloaded: set[str] = set()
         for node in self.nodes:
             node.prepare(settings)
 
     @property
     def machines(self) -> list[Machine]:
         if not self._machines:
-            self._machines = [node.await_machine(self.settings, self._progress) for node in self.nodes]
+            machines = [node.await_machine(self.settings, self._progress) for node in self.nodes]
+            check_alike([node.name for node in self.nodes], machines)
+            self._machines = machines
         return self._machines
 
     @property
@@ -71,6 +79,16 @@ class Runner:
         for node in self.nodes:
             node.prepare(self.settings)
 
+    def preload(self, cases: Iterable[Case]) -> None:
+        """Have the fork servers load these cases' files now, rather than each worker later."""
+        new = {case.address.file: case for case in cases if case.address.file not in self._preloaded}
+        self._preloaded |= new.keys()
+        # Accepting an expectation rewrites its file, which must then be read again.
+        rewritten = bool(os.getenv("EXPECTTEST_ACCEPT"))
+        suites = tuple(case.address for case in new.values() if case.suite and not rewritten)
+        if new:
+            self._tell_nodes(Preload(tuple(sys.path), suites, tuple(new), ()))
+
     @staticmethod
     def blank_result(case: Case) -> CaseResult:
         features = sorted(map(str, case.features))
@@ -88,6 +106,8 @@ class Runner:
             )
         except NotRun as reason:
             return replace(result, verdict=Verdict.NOT_RUN, message=str(reason))
+        self.preload([case])
+        self._preload_extra(case.extra_module)
         started = time.perf_counter()
         episode = self._play(case, trigger=True if case.level is Level.CORRECT_OR_REFUSED else None)
         judge(episode, result)
@@ -100,7 +120,7 @@ class Runner:
         return result
 
     def close(self) -> None:
-        for node in self.nodes:
+        for node in self._own_nodes:
             node.close()
 
     def __enter__(self) -> "Runner":
@@ -108,6 +128,16 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _preload_extra(self, module: str | None) -> None:
+        if module is not None and module not in self._preloaded:
+            self._preloaded.add(module)
+            self._retire(list(self._teams))  # a new fork costs less than the import
+            self._tell_nodes(Preload(tuple(sys.path), (), (), (module,)))
+
+    def _tell_nodes(self, message: object) -> None:
+        for node in self.nodes:
+            node.send(message)
 
     def _admit(self, case: Case) -> None:
         machine = self.machine
@@ -137,6 +167,9 @@ class Runner:
             return result
         if refusers != episode.ranks:
             return replace(result, message=f"only {name_ranks(refusers)} raised: {result.message}")
+        if episode.hang:
+            message = f"{episode.hang}, after every rank had raised: {result.message}"
+            return replace(result, verdict=Verdict.TIMEOUT, message=message)
         control = replace(result, difference=None)
         judge(self._play(case, trigger=False), control)
         if control.verdict is Verdict.PASS:
@@ -181,16 +214,17 @@ class Runner:
         seats = []
         # Dealt out in turn, so that even a world of two spans the nodes.
         for position, rank in enumerate(ranks):
-            local_rank, place = divmod(position, len(self.nodes))
-            devices = self.machines[place].devices or (0,)
+            turn, place = divmod(position, len(self.nodes))
+            devices = self.machines[place].devices
+            device_index = devices[turn % len(devices)] if devices else 0
             seat = Seat(
                 settings=self.settings,
                 mode=case.mode,
                 rank=rank,
                 world_size=case.world_size,
-                local_rank=local_rank,
+                local_rank=device_index if devices else turn,
                 device=self.machine.device,
-                device_index=devices[local_rank % len(devices)],
+                device_index=device_index,
                 backend=backend,
                 host=self.nodes[0].host,
                 environment=environment,

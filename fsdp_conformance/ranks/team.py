@@ -9,6 +9,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from fsdp_conformance.ranks import diagnosis, messages
+from fsdp_conformance.ranks.cluster.link import SILENCE_SECONDS
 from fsdp_conformance.ranks.messages import Mode, Raised, Seat, Status
 from fsdp_conformance.ranks.node import Node
 
@@ -18,6 +19,8 @@ _GRACE_SECONDS = 0.7
 _DEADLOCK_SECONDS = 1.5
 #: Beyond the case's timeout, for workers that have yet to start.
 _START_SECONDS = 30.0
+#: For killed workers to end. Longer than a node may be silent, so that its loss is not taken for a hang.
+_END_SECONDS = SILENCE_SECONDS + 5.0
 _worker_numbers = itertools.count()
 
 
@@ -38,6 +41,7 @@ class Episode:
     outputs: dict[int, str] = field(default_factory=lambda: defaultdict(str))
     #: Why the runner stopped waiting for ranks that were still running.
     hang: str = ""
+    deadlocked: bool = False
 
     @property
     def unfinished(self) -> list[int]:
@@ -66,7 +70,7 @@ class Team:
         episode = Episode(self.ranks)
         if not self._needs_rendezvous:
             self._broadcast(job)
-        watch = _Watch(episode, timeout, _START_SECONDS if self._new else 0.0, patient=bool(job.trigger))
+        watch = _Watch(episode, timeout, len(self.members) if self._new else 0, patient=bool(job.trigger))
         while episode.unfinished and not watch.should_stop():
             for received in inbox.collect(self, 0.1):
                 self._take(received, episode, job)
@@ -98,7 +102,7 @@ class Team:
             episode.statuses[message.rank] = message
         elif isinstance(message, Raised):
             episode.events.append(message)
-        else:
+        elif isinstance(message, messages.Exited):
             self._alive.discard(received.worker)
             # Threads die together.
             dead = episode.unfinished if seat.mode is Mode.THREAD else [seat.rank]
@@ -116,7 +120,7 @@ class Team:
         for number in self._alive:
             node, seat = self.members[number]
             node.send(messages.Kill(number, dump_stacks=seat.rank in silent))
-        deadline = time.monotonic() + 5
+        deadline = time.monotonic() + _END_SECONDS
         while self._alive and time.monotonic() < deadline:
             for received in inbox.collect(self, 0.1):
                 episode.outputs[self.members[received.worker][1].rank] += received.output
@@ -137,37 +141,43 @@ class Inbox:
             timeout = 0
             for connection in ready:
                 received = self._nodes[connection].receive()
-                assert isinstance(received, messages.FromWorker)
+                if not isinstance(received, messages.FromWorker):
+                    continue
                 if running is not None and received.worker in running.members:
                     collected.append(received)
                 elif isinstance(received.message, messages.Exited):
                     for team in self._teams:
                         team.usable &= received.worker not in team.members
+        for node in self._nodes.values():
+            node.check_alive()
         return collected
 
 
 class _Watch:
     """Decides when to stop waiting for a job."""
 
-    def __init__(self, episode: Episode, timeout: float, start_allowance: float, *, patient: bool) -> None:
+    def __init__(self, episode: Episode, timeout: float, starting: int, *, patient: bool) -> None:
         self.episode = episode
         self.timeout = timeout
         #: A refusal counts only if every rank raises, so a slow rank must not be cut off.
         self.patient = patient
         self.started = self.last_progress = time.monotonic()
-        self.deadline = self.started + timeout + start_allowance
-        self.starting = start_allowance > 0
+        self.deadline = self.started + timeout + (_START_SECONDS if starting else 0)
+        #: How many workers have yet to start.
+        self.starting = starting
         self.grace_ends = float("inf")
         self.last_heard: dict[int, float] = {}
         self.positions: dict[int, object] = {}
 
     def heard(self, message: object) -> None:
         now = time.monotonic()
-        if isinstance(message, Status):
-            if self.starting:
-                self.starting, self.deadline = False, now + self.timeout
+        if isinstance(message, messages.Joined):
+            self.starting -= 1
+            if not self.starting:
+                self.deadline = now + self.timeout
+        elif isinstance(message, Status):
             self.last_heard[message.rank] = now
-            position = (message.counts, message.stack, message.finished)
+            position = (message.counts, message.stack, message.blocked_in, message.finished)
             if self.positions.get(message.rank) != position:
                 self.positions[message.rank], self.last_progress = position, now
         if any(self._is_decisive(event) for event in self.episode.events):
@@ -187,7 +197,9 @@ class _Watch:
             and now - self.last_progress > _DEADLOCK_SECONDS
             and diagnosis.is_deadlocked(episode.statuses)
         ):
-            episode.hang = "the ranks are deadlocked"
+            episode.hang, episode.deadlocked = "the ranks are deadlocked", True
+        elif now > self.deadline and self.starting:
+            episode.hang = f"the ranks had not started after {self.timeout + _START_SECONDS:g} s"
         elif now > self.deadline:
             episode.hang = f"not finished after {self.timeout:g} s"
             if silent := self.silent_ranks():

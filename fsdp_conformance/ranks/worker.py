@@ -3,7 +3,6 @@
 import faulthandler
 import os
 import signal
-import socket
 import sys
 import threading
 from contextlib import suppress
@@ -15,12 +14,14 @@ import torch.distributed as dist
 
 from fsdp_conformance.adapters.loading import load_adapter
 from fsdp_conformance.devices.builtin import hooks_for
+from fsdp_conformance.devices.host_staging import stage_through_host
 from fsdp_conformance.observe.collectives import TRACE, Trace
 from fsdp_conformance.ranks import simulated_groups
 from fsdp_conformance.ranks.blame import setup_failure
+from fsdp_conformance.ranks.cluster.link import listen
 from fsdp_conformance.ranks.context import Rank
 from fsdp_conformance.ranks.execution import run_case
-from fsdp_conformance.ranks.messages import Job, Mode, Rendezvous, Seat
+from fsdp_conformance.ranks.messages import Job, Joined, Mode, Rendezvous, Seat
 from fsdp_conformance.ranks.preparation import prepare_process
 from fsdp_conformance.ranks.processes import die_with_parent, stop_preempting
 from fsdp_conformance.ranks.reporter import Reporter
@@ -60,6 +61,7 @@ class Worker:
             self.reporter.give_up(setup_failure(self.seat.rank, error))
             while True:
                 self.connection.recv()
+        self.reporter.send(Joined())
         while True:
             run_case(rank, self.connection.recv(), self.reporter)
 
@@ -70,7 +72,7 @@ class Worker:
     def _join(self) -> Rank:
         seat = self.seat
         os.environ.update(
-            RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(seat.device_index)
+            RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(seat.local_rank)
         )
         if seat.mode is Mode.FAKE:
             simulated_groups.join_fake_group(seat.rank, seat.world_size, seat.device)
@@ -78,6 +80,8 @@ class Worker:
         store = self._connect_store()
         rank = self._rank(seat.rank, store, TRACE)
         if seat.mode is Mode.PROCESS:
+            if seat.backend == "gloo" and self.hooks.gloo_needs_host_copies:
+                stage_through_host(seat.device)
             group_store = dist.PrefixStore("default", store)
             dist.init_process_group(
                 seat.backend,
@@ -95,7 +99,7 @@ class Worker:
         seat = self.seat
         if seat.rank == 0:
             # Our own socket: left to itself, the store listens on every interface.
-            listener = socket.create_server((seat.host, 0))
+            listener = listen(seat.host)
             port = listener.getsockname()[1]
             store = dist.TCPStore(
                 seat.host,
@@ -120,6 +124,7 @@ class Worker:
         queues: list[SimpleQueue[Job]] = [SimpleQueue() for _ in range(self.seat.world_size)]
         for index, queue in enumerate(queues):
             threading.Thread(target=self._serve_thread, args=(index, store, queue), daemon=True).start()
+        self.reporter.send(Joined())
         while True:
             job = self.connection.recv()
             for queue in queues:

@@ -2,32 +2,30 @@
 
 from collections import Counter
 from collections.abc import Generator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.options import Options
+from fsdp_conformance.options import Options, as_usage_error
 from fsdp_conformance.ranks.description import Case, describe
-from fsdp_conformance.ranks.node import Node, NodeLost
+from fsdp_conformance.ranks.node import NodeLost
+from fsdp_conformance.ranks.processes import imports_frozen
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.expectations import Expectations, objection
 from fsdp_conformance.report.model import CaseResult, RunInfo
 from fsdp_conformance.report.storage import to_json
 from fsdp_conformance.report.terminal import explain, header_lines
-from fsdp_conformance.session.activation import as_usage_error
+from fsdp_conformance.session.cluster import NODES
+from fsdp_conformance.session.recording import Recording
 from fsdp_conformance.session.run_info import describe_clauses, describe_run, repeat_command
 from fsdp_conformance.session.selection import Selection
 from fsdp_conformance.spec.clauses import CLAUSES
 from fsdp_conformance.spec.verdicts import Verdict
 
-if TYPE_CHECKING:
-    from fsdp_conformance.session.recording import Recording
-
-#: A launcher for several nodes puts them here before the session starts.
-NODES = pytest.StashKey[list[Node]]()
 _CASE = pytest.StashKey[Case]()
 _RESULT = pytest.StashKey[CaseResult]()
 
@@ -38,28 +36,23 @@ class Execution:
         config: pytest.Config,
         options: Options,
         expectations: Expectations | None,
-        recording: "Recording",
+        recording: Recording,
     ) -> None:
-        self.config, self.options, self.expectations, self.recording = (
-            config,
-            options,
-            expectations,
-            recording,
-        )
+        self.config = config
+        self.options = options
+        self.expectations = expectations
+        self.recording = recording
         self.clauses = describe_clauses(CLAUSES.values())
         self.left_out: list[Case] = []
         self.run: RunInfo | None = None
         self._unsent_meta: dict[str, Any] | None = None
+        self._collecting = ExitStack()
+        self._collecting.enter_context(imports_frozen())
+        config.add_cleanup(self._collecting.close)
         if not config.getoption("collectonly"):
             # Started now, so that it imports torch while pytest collects.
             self.runner = Runner(options.settings, config.stash.get(NODES, None), self._say)
             config.add_cleanup(self.runner.close)
-
-    def check_only(self) -> None:
-        """For pytest-xdist's controller: meet a bad set-up once, and build `sim` once."""
-        if hasattr(self, "runner"):
-            self.runner.machines  # noqa: B018
-            self.runner.close()
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         from fsdp_conformance.ranks.testcase import RankTestCase
@@ -90,6 +83,7 @@ class Execution:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._collecting.close()
         cases = [item.stash[_CASE] for item in session.items if _CASE in item.stash]
         if cases and not self.config.getoption("collectonly"):
             with as_usage_error():
@@ -127,6 +121,7 @@ class Execution:
         if not hasattr(self.config, "workerinput"):
             self.recording.prepare(is_conformance_run)
         self.run = describe_run(self.runner)
+        self.runner.preload(cases)
         self.clauses |= describe_clauses(clause for case in cases for clause in case.clauses)
         catalog = suite_cases() if is_conformance_run else ()
         absent = {case.id: case for case in catalog}

@@ -107,7 +107,8 @@ class Recording:
     def _conclude(self, report: Report, session: pytest.Session) -> None:
         run = report.run
         run.seconds = round(time.monotonic() - self._started, 2)
-        if len(report.cases) < self._meta["selected"] or session.exitstatus == pytest.ExitCode.USAGE_ERROR:
+        was_stopped = session.exitstatus in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERRUPTED)
+        if was_stopped or len(report.cases) < self._meta["selected"]:
             cause = session.shouldstop or session.shouldfail or self._interruption or "the run ended early"
             run.interrupted = str(cause)
         if self.expectations is not None and not run.selection and not run.interrupted:
