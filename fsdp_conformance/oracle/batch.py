@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_conformance.oracle.workload import Inputs, named_tensors
+from fsdp_conformance.oracle.workload import SEEDING, Inputs, named_tensors
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Batch:
 
     def seed_host_generator(self) -> None:
         """Gives the implementation and the oracle the same dropout masks."""
-        torch.default_generator.manual_seed(self.seed)
+        with SEEDING:
+            torch.default_generator.manual_seed(self.seed)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

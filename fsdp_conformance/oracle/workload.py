@@ -17,7 +17,8 @@ Inputs = Callable[[torch.Generator], Any]
 #: Maps the output and a number that differs for each batch to a scalar.
 Loss = Callable[[Any, float], Tensor]
 
-_seeding = threading.Lock()
+#: Threaded ranks share one generator.
+SEEDING = threading.Lock()
 
 
 def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -84,7 +85,7 @@ def is_callable(module: nn.Module) -> bool:
 
 def build(factory: ModelFactory, seed: int, *, meta: bool = False) -> Workload:
     """The same model on every rank."""
-    with _seeding:  # threaded ranks share one generator
+    with SEEDING:
         state = torch.get_rng_state()
         torch.default_generator.manual_seed(seed)
         if meta:
