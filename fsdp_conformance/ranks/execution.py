@@ -28,7 +28,7 @@ def run_case(rank: Rank, job: Job, reporter: Reporter) -> None:
     # After the import, whose settings are for all of the file's cases.
     rank.surroundings = Surroundings(rank.device)
     _run_method(case_class, rank, _StreamingResult(rank, reporter))
-    reporter.finish(rank, spent=not rank.surroundings.restore())
+    reporter.finish(rank, spent=not rank.surroundings.restore() or rank.spent)
 
 
 def _run_method(case_class: Any, rank: Rank, result: "_StreamingResult") -> None:
