@@ -95,6 +95,14 @@ class Runner:
         clauses = [clause.id for clause in case.clauses]
         return CaseResult(case.id, case.suite, clauses, Verdict.NOT_RUN, 0.0, "", case.world_size, features)
 
+    def obstacle(self, case: Case) -> tuple[Verdict, str] | None:
+        """Why the case would not even start."""
+        try:
+            self._admit(case)
+        except (Unsupported, NotRun) as reason:
+            return Verdict.NOT_RUN if isinstance(reason, NotRun) else Verdict.UNSUPPORTED, str(reason)
+        return None
+
     def run(self, case: Case) -> CaseResult:
         result = self.blank_result(case)
         self.warnings = []
