@@ -75,6 +75,21 @@ class TestStreams(FSDPTest):
         self.require(Feature.CONTROL_FLOW)
         self.check_timing_independence(MLP, scenario)
 
+    @grid(situation=("plain", "offload"), route=("whole", "cut_short"))
+    @conforms("streams.ordered")
+    def test_evaluation_just_before_the_step(self, situation: str, route: str) -> None:
+        """No backward comes between these gathers, needed or only prefetched, and the optimizer's writes."""
+
+        def scenario(drive: Drive) -> None:
+            drive.preload(4)
+            for _ in range(2):
+                drive.accumulate()
+                drive.evaluate(route=(0, 1, 2) if route == "whole" else (0,))
+                drive.step()
+
+        self.require(Feature.CONTROL_FLOW)
+        self.check_timing_independence(MLP, scenario, **SITUATIONS[situation][0])
+
     @conforms("streams.ordered")
     def test_reading_and_loading_between_steps(self) -> None:
         def scenario(drive: Drive) -> None:

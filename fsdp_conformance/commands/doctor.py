@@ -1,0 +1,74 @@
+"""`fsdp-conformance doctor`: what this machine can judge, and how to get the rest."""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+from importlib import metadata
+
+from fsdp_conformance.adapters.registry import BUNDLED, known_adapters
+from fsdp_conformance.catalog import suite_cases
+from fsdp_conformance.ranks.description import describe
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.terminal import explain, header_lines
+from fsdp_conformance.session.preflight import AdapterCheck
+from fsdp_conformance.session.run_info import describe_run
+from fsdp_conformance.settings import DEFAULT_ADAPTER, Settings
+from fsdp_conformance.spec.verdicts import Verdict
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fsdp-impl", default=DEFAULT_ADAPTER, metavar="NAME", help="as for `run`")
+    parser.add_argument("--fsdp-device", default="auto", metavar="TYPE", help="as for `run`")
+    parser.add_argument("--fsdp-backend", metavar="NAME", help="as for `run`")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with Runner(
+        Settings(arguments.fsdp_impl, arguments.fsdp_device.lower(), arguments.fsdp_backend)
+    ) as runner:
+        print("\n".join(header_lines(describe_run(runner))))
+        check = runner.run(describe(AdapterCheck, "test_adapter"))
+        works = check.verdict is Verdict.PASS
+        print(
+            "\nTwo ranks started and trained a step."
+            if works
+            else f"\nA first step failed:\n{explain(check, {})}"
+        )
+        print("\n".join(("", *_coverage(runner), "", *_device_advice(runner), "", *_adapters())))
+    return 0 if works else 1
+
+
+def _coverage(runner: Runner) -> Iterator[str]:
+    cases = suite_cases()
+    obstacles = Counter(obstacle for case in cases if (obstacle := runner.obstacle(case)))
+    yield f"This machine can run {len(cases) - obstacles.total()} of the {len(cases)} cases."
+    for (verdict, reason), count in obstacles.most_common():
+        yield f"  {count:4} {verdict}: {reason}"
+
+
+def _device_advice(runner: Runner) -> Iterator[str]:
+    device, largest = runner.machine.device, 4
+    if device == "cpu":
+        yield "Offload, memory, streams and backend cases need an accelerator. `sim` is one, and needs only a"
+        yield "C++20 compiler (Debian: apt-get install g++) and --fsdp-device auto or sim."
+    elif device == "sim":
+        yield "`sim` models a GPU's memory and stream rules. Real kernels, NCCL and timing need hardware:"
+        yield "on a machine that has it, run with --fsdp-device cuda, or your own device type."
+    elif runner.device_count < largest:
+        yield f"With {runner.device_count} device(s), larger worlds share them over {runner.machine.shared_backend}."
+        yield f"{largest} devices put nearly every case on {runner.machine.backend}; the gate asks for that by default."
+    else:
+        yield "Races are looked for with injected delays. A run with --fsdp-device sim also checks them exactly."
+
+
+def _adapters() -> Iterator[str]:
+    yield "Adapters:"
+    for name in sorted(known_adapters()):
+        bundled = BUNDLED.get(name)
+        try:
+            if bundled is not None and bundled.library is not None:
+                metadata.version(bundled.library)
+            yield f"  {name}: ready"
+        except metadata.PackageNotFoundError:
+            assert bundled is not None
+            yield f"  {name}: {bundled.install}"

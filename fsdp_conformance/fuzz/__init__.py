@@ -1,0 +1,1 @@
+"""Random models and training loops, compared with the oracle."""
