@@ -165,7 +165,7 @@ class TestPairs(FSDPTest):
     @grid([{"row": row, "world_size": SIZES[row.split()[0]]} for row in ROWS])
     @conforms("parity.pairwise")
     def test_row(self, row: str) -> None:
-        """What the adapter or the device lacks is left out of the row, so that the other pairs still count."""
+        """What the adapter or the device lacks is left out, so that the row's other pairs still count."""
         offered = self.adapter.features - ({Feature.CPU_OFFLOAD} if self.device.type == "cpu" else set())
         words = {word for word in row.split() if word in CHOICES and offered >= set(CHOICES[word][0])}
         ties = [("stem.weight", "head.weight")] if "tied" in words else []

@@ -1,6 +1,7 @@
 """`fsdp-conformance doctor`: what this machine can judge, and how to get the rest."""
 
 import argparse
+import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from importlib import metadata
@@ -8,6 +9,7 @@ from importlib import metadata
 from fsdp_conformance.adapters.registry import BUNDLED, known_adapters
 from fsdp_conformance.catalog import suite_cases
 from fsdp_conformance.ranks.description import describe
+from fsdp_conformance.ranks.messages import Mode
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.terminal import explain, header_lines
 from fsdp_conformance.session.preflight import AdapterCheck
@@ -34,7 +36,11 @@ def run(arguments: argparse.Namespace) -> int:
             if works
             else f"\nA first step failed:\n{explain(check, {})}"
         )
-        print("\n".join(("", *_coverage(runner), "", *_device_advice(runner), "", *_adapters())))
+        print(
+            "\n".join(
+                ("", *_coverage(runner), "", textwrap.fill(_device_advice(runner), 100), "", *_adapters())
+            )
+        )
     return 0 if works else 1
 
 
@@ -46,19 +52,25 @@ def _coverage(runner: Runner) -> Iterator[str]:
         yield f"  {count:4} {verdict}: {reason}"
 
 
-def _device_advice(runner: Runner) -> Iterator[str]:
-    device, largest = runner.machine.device, 4
-    if device == "cpu":
-        yield "Offload, memory, streams and backend cases need an accelerator. `sim` is one, and needs only a"
-        yield "C++20 compiler (Debian: apt-get install g++) and --fsdp-device auto or sim."
-    elif device == "sim":
-        yield "`sim` models a GPU's memory and stream rules. Real kernels, NCCL and timing need hardware:"
-        yield "on a machine that has it, run with --fsdp-device cuda, or your own device type."
-    elif runner.device_count < largest:
-        yield f"With {runner.device_count} device(s), larger worlds share them over {runner.machine.shared_backend}."
-        yield f"{largest} devices put nearly every case on {runner.machine.backend}; the gate asks for that by default."
-    else:
-        yield "Races are looked for with injected delays. A run with --fsdp-device sim also checks them exactly."
+def _device_advice(runner: Runner) -> str:
+    machine, count = runner.machine, runner.device_count
+    if machine.device == "cpu":
+        return (
+            "Offload, memory, streams and backend cases need an accelerator. `sim` is one, and needs only "
+            "a C++20 compiler (Debian: apt-get install g++) and --fsdp-device auto or sim."
+        )
+    if machine.device == "sim":
+        return (
+            "`sim` models a GPU's memory and stream rules. Real kernels, NCCL and timing need hardware: "
+            "on a machine that has it, run with --fsdp-device cuda, or your own device type."
+        )
+    largest = max(case.world_size for case in suite_cases() if case.mode is Mode.PROCESS)
+    if count < largest:
+        return (
+            f"Worlds of more than {count} rank(s) share devices over {machine.shared_backend}, which "
+            f"`gate` accepts only with --allow-shared-devices. {largest} devices are enough for every case."
+        )
+    return "Races are looked for with injected delays. A run with --fsdp-device sim checks them exactly."
 
 
 def _adapters() -> Iterator[str]:
