@@ -57,7 +57,9 @@ def save_checkpoint(
     dcp.save(
         {**entries, "manifest": manifest},
         storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
-        planner=dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True),
+        planner=dcp.DefaultSavePlanner(
+            flatten_state_dict=False, flatten_sharded_tensors=False, dedup_save_to_lowest_rank=True
+        ),
         process_group=process_group or _group_of(model),
     )
 
