@@ -116,6 +116,7 @@ class Runner:
             return replace(result, verdict=Verdict.NOT_RUN, message=str(reason))
         self.preload([case])
         self._preload_extra(case.extra_module)
+        result.devices_shared = self._must_share(case)
         started = time.perf_counter()
         episode = self._play(case, trigger=True if case.level is Level.CORRECT_OR_REFUSED else None)
         judge(episode, result)
