@@ -1,2 +1,6 @@
-# The entry point has this name too, so an installed copy is not loaded twice.
-pytest_plugins = ["fsdp_conformance.plugin"]
+import pytest
+
+
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    # Not `pytest_plugins`, which is an error in runs that start outside the checkout.
+    pluginmanager.import_plugin("fsdp_conformance.plugin")

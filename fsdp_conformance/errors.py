@@ -41,5 +41,6 @@ class NotRun(Exception):
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The end of an error message about a misspelt `word`: the nearest choice, else all of them."""
     known = sorted(choices)
-    close = get_close_matches(word.strip().lower(), known, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+    by_lower_case = {choice.lower(): choice for choice in known}
+    close = get_close_matches(word.strip().lower(), by_lower_case, n=1)
+    return f"Did you mean {by_lower_case[close[0]]!r}?" if close else f"Choose from: {', '.join(known)}."

@@ -7,7 +7,7 @@ from enum import Enum
 
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.report.expectations import Expectations, objection
-from fsdp_conformance.report.model import CaseResult, Report, RunInfo
+from fsdp_conformance.report.model import CaseResult, Report
 from fsdp_conformance.report.standing import (
     ClauseStanding,
     absent_cases,
@@ -80,7 +80,7 @@ def decide(report: Report, demands: Demands) -> Decision:
     cases = list({case.id: case for standing in required for case in standing.cases}.values())
     expectations = demands.expectations.for_run(report.run) if demands.expectations else None
     findings = [
-        *(Finding(Kind.SETUP, text) for text in _machine_problems(report.run, demands)),
+        *(Finding(Kind.SETUP, text) for text in _machine_problems(report, cases, demands)),
         *_profile_findings(report, demands.profiles),
         *_coverage_findings(report, required),
         *_verdict_findings(report, cases, profiles, expectations),
@@ -109,7 +109,8 @@ def _resolve_profiles(report: Report, requested: tuple[str, ...]) -> set[str]:
     return profiles | {CORE, *report.run.features} if ALL in requested else profiles
 
 
-def _machine_problems(run: RunInfo, demands: Demands) -> Iterator[str]:
+def _machine_problems(report: Report, required: list[CaseResult], demands: Demands) -> Iterator[str]:
+    run = report.run
     why = f" ({run.device_reason})" if run.device_reason else ""
     if demands.device and demands.device != run.device:
         yield f"The run used {run.device}{why}, not {demands.device}."
@@ -119,8 +120,10 @@ def _machine_problems(run: RunInfo, demands: Demands) -> Iterator[str]:
         yield f"The run used the {run.backend} backend, not {demands.backend}."
     if demands.min_devices and run.device_count < demands.min_devices:
         yield f"The run had {count(run.device_count, 'device')}, but {demands.min_devices} are required."
+    sharing = {case.id for case in report.cases if case.devices_shared}
+    only_elsewhere = sharing and sharing.isdisjoint(case.id for case in required)
     # Ranks on the CPU always share it.
-    if run.devices_shared and run.device != "cpu" and not demands.allow_shared_devices:
+    if run.devices_shared and not only_elsewhere and run.device != "cpu" and not demands.allow_shared_devices:
         yield "Some ranks shared a device. Use more devices, or pass --allow-shared-devices."
     if run.cuda_redirected and not demands.allow_redirected_cuda:
         yield f"torch.cuda was redirected to {run.device}. To accept that, pass --allow-redirected-cuda."

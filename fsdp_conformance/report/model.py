@@ -59,6 +59,8 @@ class CaseResult:
     chart: MemoryChart | None = None
     #: The largest error ÷ tolerance of the case's numeric comparisons; a pass stays at or under 1.
     margin: float | None = None
+    #: Whether its ranks outnumbered the devices.
+    devices_shared: bool = False
     repeat: str = ""  # a shell command
     #: The verdicts that the expectations file allows, and its reason; empty when it has no entry.
     expected: list[Verdict] = field(default_factory=list)

@@ -153,3 +153,9 @@ def test_report_stores_the_merged_run(command, tmp_path):
     command("report", narrowed(GOOD, *ids[:2]), narrowed(GOOD, *ids[2:]), "--output", tmp_path / "all")
     merged = read_report(tmp_path / "all")
     assert merged.cases == GOOD.cases and merged.run.selection == []
+
+
+@pytest.mark.parametrize(("shared", "code"), [(PEAK, 0), (MLP, 2)])
+def test_sharing_matters_only_in_required_cases(command, shared, code):
+    report = with_verdict(passing_report(**CUDA, devices_shared=True), shared, "pass", devices_shared=True)
+    assert command("gate", report)[0] == code
