@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from difflib import get_close_matches
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ def check_adapter(adapter: Adapter) -> None:
     if not _overrides(adapter, Adapter, "shard"):
         raise SetupError(f"{who} has no `shard`. Define shard(self, model, plan, make_optimizer).")
     _check_signatures(adapter, Adapter)
+    _check_spelling(adapter)
     adapter.features = _parse_features(who, adapter.features)
     if adapter.reduction not in ("mean", "sum"):
         raise SetupError(f"{who}.reduction is {adapter.reduction!r}. Set it to 'mean' or 'sum'.")
@@ -45,6 +47,8 @@ def check_adapter(adapter: Adapter) -> None:
         raise SetupError(f"{who} claims a drop-in API. Set `api_modules` to the modules that hold it.")
     if Feature.LIGHTNING in adapter.features and not _overrides(adapter, Adapter, "lightning_strategy"):
         raise SetupError(f"{who} claims 'lightning'. Define `lightning_strategy`, or drop the claim.")
+    if Feature.LIGHTNING_OPTIONS in adapter.features and Feature.LIGHTNING not in adapter.features:
+        raise SetupError(f"{who} claims 'lightning-options' without 'lightning'. Claim both or neither.")
 
 
 def check_sharded(adapter: Adapter, sharded: object) -> Sharded:
@@ -70,6 +74,15 @@ def check_sharded(adapter: Adapter, sharded: object) -> Sharded:
 
 def _overrides(instance: object, base: type, name: str) -> bool:
     return name in vars(instance) or getattr(type(instance), name) is not getattr(base, name)
+
+
+def _check_spelling(adapter: Adapter) -> None:
+    """A misspelt setting would leave the default in force, and the implementation would take the blame."""
+    own = {name for cls in type(adapter).__mro__ if cls is not Adapter for name in vars(cls)}
+    unset = Adapter.__annotations__.keys() - own
+    for name in sorted(own - vars(Adapter).keys()):
+        if not name.startswith("_") and (meant := get_close_matches(name, unset, n=1, cutoff=0.9)):
+            raise SetupError(f"{type(adapter).__name__}.{name} is no setting. Did you mean {meant[0]!r}?")
 
 
 def _parse_features(who: str, claimed: Any) -> frozenset[Feature]:

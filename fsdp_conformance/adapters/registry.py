@@ -8,17 +8,37 @@ ENTRY_POINT_GROUP = "fsdp_conformance.adapters"
 
 @dataclass(frozen=True)
 class Bundled:
-    target: str
-    #: The distribution that it needs beyond torch, and the command that installs it.
+    #: `module:class`, within this package.
+    home: str
+    #: The distribution that it needs beyond torch, and the extra that pins it.
     library: str | None = None
-    install: str = ""
+    extra: str = ""
+
+    @property
+    def target(self) -> str:
+        return f"{__package__}.{self.home}"
+
+    @property
+    def install(self) -> str:
+        """Names the torch that is installed, so that pip cannot replace it."""
+        torch = metadata.version("torch").partition("+")[0]
+        return f"pip install 'fsdp-conformance[{self.extra}]' torch=={torch}"
 
 
 BUNDLED = {
-    "reference": Bundled("fsdp_conformance.adapters.reference:ReferenceAdapter"),
-    "torch-fsdp2": Bundled("fsdp_conformance.adapters.fsdp2:FSDP2Adapter"),
-    "torch-fsdp1": Bundled("fsdp_conformance.adapters.fsdp1:FSDP1Adapter"),
-    "torch-fsdp1-flat": Bundled("fsdp_conformance.adapters.fsdp1:FlatFSDP1Adapter"),
+    "reference": Bundled("reference:ReferenceAdapter"),
+    "torch-fsdp2": Bundled("fsdp2:FSDP2Adapter"),
+    "torch-fsdp1": Bundled("fsdp1:FSDP1Adapter"),
+    "torch-fsdp1-flat": Bundled("fsdp1:FlatFSDP1Adapter"),
+    "deepspeed-zero3": Bundled("deepspeed_zero3:DeepSpeedAdapter", "deepspeed", "deepspeed-zero3"),
+    "fairscale": Bundled("fairscale_fsdp:FairScaleAdapter", "fairscale", "fairscale"),
+    "megatron-fsdp": Bundled("megatron:MegatronAdapter", "megatron-fsdp", "megatron-fsdp"),
+    "megatron-fsdp-optimizer": Bundled("megatron:MegatronOptimizerAdapter", "megatron-fsdp", "megatron-fsdp"),
+    "simple-fsdp": Bundled("simple_fsdp:SimpleFSDPAdapter", "torchtitan", "simple-fsdp"),
+    "lightning-fsdp": Bundled("lightning.fsdp:LightningFSDPAdapter", "lightning", "lightning-fsdp"),
+    "lightning-fsdp2": Bundled(
+        "lightning.model_parallel:ModelParallelAdapter", "lightning", "lightning-fsdp"
+    ),
 }
 
 

@@ -26,6 +26,8 @@ _FACTORIES = (
 )
 _TENSOR_METHODS = ("to", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros")
 _PLACE_KEYWORDS = ("device", "device_type", "device_id", "map_location", "backend")
+#: The first generation with bfloat16. Later ones invite kernels that the device does not have.
+_CAPABILITY = (8, 0)
 _CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
 _CUDA_BACKEND = re.compile(r"(cpu:gloo,)?(cuda:)?nccl(,cpu:gloo)?")
 
@@ -79,6 +81,7 @@ def _redirect_device_module() -> None:
         if getattr(member, "__module__", None) == device_module.__name__ and hasattr(torch.cuda, name):
             setattr(torch.cuda, name, _translating(member) if inspect.isfunction(member) else member)
     _replace(torch.cuda, Stream=Stream, device=device)
+    _replace(torch.cuda, get_device_capability=lambda device=None: _CAPABILITY)
     _replace(torch.cuda.nvtx, range_push=_do_nothing, range_pop=_do_nothing, mark=_do_nothing)
 
 
