@@ -11,6 +11,9 @@ from types import ModuleType
 
 from fsdp_conformance.errors import SetupError, nearest
 
+#: For the name of a module from a file, so that `deepspeed.py` can import the library of the same name.
+_FILE_PREFIX = "_fsdp_file_"
+
 
 def split_target(target: str) -> tuple[str, str]:
     """(module or path, attribute); the attribute is empty if none is given."""
@@ -38,7 +41,8 @@ def find_attribute(module: ModuleType, attribute: str) -> object:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
         public = [name for name in dir(module) if not name.startswith("_")]
-        raise SetupError(f"{module.__name__} has no {attribute!r}. {nearest(attribute, public)}") from None
+        where = module.__file__ if module.__name__.startswith(_FILE_PREFIX) else module.__name__
+        raise SetupError(f"{where} has no {attribute!r}. {nearest(attribute, public)}") from None
 
 
 def describe_failure(error: BaseException) -> str:
@@ -67,8 +71,7 @@ def _import_file(path: Path) -> ModuleType:
     path = path.resolve()
     if not path.is_file():
         raise SetupError(f"There is no file {path}. Check the path; it is relative to {Path.cwd()}.")
-    # A prefix, so that `deepspeed.py` can import the library of the same name.
-    name = f"_fsdp_file_{path.stem.replace('.', '_')}"
+    name = f"{_FILE_PREFIX}{path.stem.replace('.', '_')}"
     if getattr(sys.modules.get(name), "__file__", None) == str(path):
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)

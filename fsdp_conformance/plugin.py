@@ -26,6 +26,7 @@ class _Tripwire:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._recording: Any = None
+        self._bad_setup: pytest.UsageError | None = None
 
     @pytest.hookimpl(tryfirst=True)  # before pytest-xdist starts its workers
     def pytest_sessionstart(self) -> None:
@@ -34,19 +35,32 @@ class _Tripwire:
 
     def pytest_collect_file(self, file_path: Path) -> None:
         if file_path.parent == SUITES:
-            self._trip()
+            self._trip_in_collection()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, obj: object) -> None:
         bases = sys.modules.get("fsdp_conformance.ranks.testcase")
         if bases is not None and isinstance(obj, type) and issubclass(obj, bases.RankTestCase):
-            self._trip()
+            self._trip_in_collection()
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        if self._bad_setup is not None:
+            from fsdp_conformance.session.stopping import stopping_on_bad_setup
+
+            with stopping_on_bad_setup(self._config, items):
+                raise self._bad_setup
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # pytest-xdist's controller collects nothing, so a worker's report is the first sign.
         if hasattr(report, "fsdp_meta") and self._recording is None:
             self._trip()
             self._recording.pytest_runtest_logreport(report)
+
+    def _trip_in_collection(self) -> None:
+        try:
+            self._trip()
+        except pytest.UsageError as error:  # raised now, it would be blamed on the file being collected
+            self._bad_setup = error
 
     def _trip(self) -> None:
         if self._recording is None:

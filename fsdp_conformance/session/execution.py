@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.options import Options, as_usage_error
+from fsdp_conformance.options import Options
 from fsdp_conformance.ranks.description import Case, describe
 from fsdp_conformance.ranks.node import NodeLost
 from fsdp_conformance.ranks.processes import imports_frozen
@@ -23,6 +23,7 @@ from fsdp_conformance.session.cluster import NODES
 from fsdp_conformance.session.recording import Recording
 from fsdp_conformance.session.run_info import describe_clauses, describe_run, repeat_command
 from fsdp_conformance.session.selection import Selection
+from fsdp_conformance.session.stopping import stopping_on_bad_setup
 from fsdp_conformance.spec.clauses import CLAUSES
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -45,7 +46,9 @@ class Execution:
         self.clauses = describe_clauses(CLAUSES.values())
         self.left_out: list[Case] = []
         self.run: RunInfo | None = None
+        self.selection: Selection | None = None
         self._unsent_meta: dict[str, Any] | None = None
+        self._bad_case: SetupError | None = None
         self._collecting = ExitStack()
         self._collecting.enter_context(imports_frozen())
         config.add_cleanup(self._collecting.close)
@@ -58,8 +61,11 @@ class Execution:
         from fsdp_conformance.ranks.testcase import RankTestCase
 
         if isinstance(item, pytest.Function) and item.cls is not None and issubclass(item.cls, RankTestCase):
-            with as_usage_error():
+            try:
                 case = item.stash[_CASE] = describe(item.cls, item.name, item.nodeid)
+            except SetupError as error:
+                self._bad_case = error
+                return
             if case.suite:
                 item._nodeid = case.id
                 item.extra_keyword_matches.add("suites")
@@ -69,13 +75,17 @@ class Execution:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        with stopping_on_bad_setup(self.config, items):
+            if self._bad_case is not None:
+                raise self._bad_case
+            self._select(items)
+
+    def _select(self, items: list[pytest.Item]) -> None:
         from fsdp_conformance.catalog import suite_names
 
         cases = {item: item.stash.get(_CASE, None) for item in items}
-        with as_usage_error():
-            self.selection = Selection(
-                self.options, {*suite_names(), *(c.suite for c in cases.values() if c and c.suite)}
-            )
+        collected_suites = {case.suite for case in cases.values() if case and case.suite}
+        self.selection = Selection(self.options, {*suite_names(), *collected_suites})
         if unwanted := [item for item, case in cases.items() if not self.selection.wants(case)]:
             self.left_out = [case for item in unwanted if (case := cases[item]) and case.missing_extra]
             self.config.hook.pytest_deselected(items=unwanted)
@@ -85,9 +95,10 @@ class Execution:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._collecting.close()
         cases = [item.stash[_CASE] for item in session.items if _CASE in item.stash]
-        if cases and not self.config.getoption("collectonly"):
-            with as_usage_error():
-                self._begin(cases)
+        # pytest calls this hook even when the selection has failed.
+        if cases and self.selection is not None and not self.config.getoption("collectonly"):
+            with stopping_on_bad_setup(self.config, session.items):
+                self._begin(cases, self.selection)
 
     def pytest_report_collectionfinish(self) -> list[str]:
         lines = [] if self.run is None else header_lines(self.run)
@@ -114,7 +125,7 @@ class Execution:
             report.fsdp_shared_backend = self.runner.devices_shared and self.runner.machine.shared_backend
         return report
 
-    def _begin(self, cases: list[Case]) -> None:
+    def _begin(self, cases: list[Case], selection: Selection) -> None:
         from fsdp_conformance.catalog import suite_cases
 
         is_conformance_run = any(case.clauses for case in cases)
@@ -128,7 +139,7 @@ class Execution:
         for case in cases:
             absent.pop(case.id, None)
         if any(case.missing_extra is None for case in absent.values()):
-            self.run.selection = self.selection.describe(self.config)
+            self.run.selection = selection.describe(self.config)
         self.run.expectations = str(self.options.expect or "")
         self.expectations = self.expectations and self.expectations.for_run(self.run)
         self._unsent_meta = {
