@@ -22,7 +22,7 @@ def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
 
 
 class Reduction:
-    """Call `start`, and later `deliver`, or `wait` to abandon it.
+    """Call `start`, later `wait`, and then `deliver`.
 
     What both streams touch is allocated on the compute stream and kept here until that stream has
     waited, so that the allocator cannot hand it out too early.
@@ -74,7 +74,6 @@ class Reduction:
 
     def deliver(self) -> list[ShardedParameter]:
         """Add the averages to the shards' gradients, and return the shards that got one."""
-        self.wait()
         *bands, flags = self._result.split_with_sizes(self._widths)
         # Reading the flags stalls the host, so do it only if this rank cannot answer by itself.
         used = self._used if all(self._used) else flags.tolist()

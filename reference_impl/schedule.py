@@ -60,10 +60,15 @@ class Schedule:
         reduction.start(self._reduce_stream)
         self._reduction = reduction
 
-    @torch.no_grad()
-    def finish_reduction(self) -> None:
+    def _await_reduction(self) -> Reduction | None:
         reduction, self._reduction = self._reduction, None
         if reduction is not None:
+            reduction.wait()
+        return reduction
+
+    @torch.no_grad()
+    def finish_reduction(self) -> None:
+        if (reduction := self._await_reduction()) is not None:
             self._delivered.update(dict.fromkeys(reduction.deliver()))
 
     def run_gradient_hooks(self) -> None:
@@ -76,7 +81,5 @@ class Schedule:
     def abandon(self) -> None:
         """Drop what an interrupted backward left in flight."""
         self.finish_gathers()
-        if self._reduction is not None:
-            self._reduction.wait()
-        self._reduction = None
+        self._await_reduction()
         self._delivered.clear()

@@ -125,6 +125,17 @@ class TestUnfinishedPasses(FSDPTest):
             trial.step()
         trial.check_weights()
 
+    @grid(reshard=(True, False))
+    @conforms("control_flow.evaluation")
+    def test_forward_that_outlives_the_step(self, reshard: bool) -> None:
+        """What it kept for a backward that never comes is stale once the optimizer has stepped."""
+        trial = self.start(MLP, reshard_after_forward=reshard)
+        for _ in range(2):
+            trial.accumulate()
+            trial.evaluate(grad=True)
+            trial.step()
+        trial.check_weights()
+
     @conforms("control_flow.evaluation")
     def test_evaluation_in_mixed_precision(self) -> None:
         trial = self.start(MLP, precision=Precision(torch.bfloat16))

@@ -15,7 +15,7 @@ _CATCHES = (Verdict.FAIL, Verdict.TIMEOUT, Verdict.CRASH)
 
 @dataclass(frozen=True)
 class Finding:
-    #: caught, survived or not-run for a mutant; accepted or flagged for a variant.
+    #: caught, survived, not-run or left-out for a mutant; accepted or flagged for a variant.
     outcome: str
     detail: str
 
@@ -23,6 +23,9 @@ class Finding:
 def hunt(bench: Bench, mutant: Entry, cases: Sequence[Case]) -> Finding:
     """Run the cases of the mutant's clause until one catches it."""
     own = breadth_first(case for case in cases if mutant.clause in (clause.id for clause in case.clauses))
+    if own and all(case.missing_extra for case in own):
+        return Finding("left-out", f"its cases need the extra [{own[0].missing_extra}]")
+    own = [case for case in own if not case.missing_extra]
     missed: list[CaseResult] = []
     for case in sorted(own, key=lambda case: mutant.hint not in case.id):
         result = bench.run(mutant.adapter, case)

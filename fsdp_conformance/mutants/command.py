@@ -50,7 +50,9 @@ def run(args: argparse.Namespace) -> int:
     outcomes = _run_mechanical(args) if args.mechanical else _run_chosen(args)
     if outcomes:
         print(", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items())))
-    return int(any(outcome not in _GOOD for outcome in outcomes))
+    # As in a run of the suites, what needs an absent extra is left out; but that alone proves nothing.
+    judged = set(outcomes) - {"left-out"}
+    return int(bool(outcomes) and not (judged and judged <= set(_GOOD)))
 
 
 def select(names: Sequence[str], quick: bool) -> list[Entry]:
@@ -81,7 +83,7 @@ def _run_chosen(args: argparse.Namespace) -> Counter[str]:
             if entry.clause:
                 finding = hunt(bench, entry, cases)
             else:
-                own = [case for case in cases if case.suite == entry.hint or not args.quick]
+                own = [case for case in _runnable(cases) if case.suite == entry.hint or not args.quick]
                 inner = progress.add_task("  cases", total=len(own))
                 finding = vet(bench, entry, own, partial(progress.advance, inner))
                 progress.remove_task(inner)
@@ -101,6 +103,7 @@ def _run_mechanical(args: argparse.Namespace) -> Counter[str]:
         return outcomes
     attempts = mechanical.load_attempts(args.state)
     with _bench(args) as (bench, cases), _progress() as progress:
+        cases = _runnable(cases)
         for name in progress.track(names, description="changes"):
             attempt = attempts.setdefault(name, mechanical.Attempt())
             if attempt.outcome(name, cases) == "undecided":
@@ -117,6 +120,10 @@ def _run_mechanical(args: argparse.Namespace) -> Counter[str]:
                 f"{name} {changes[name]}: {detail or f'passed {len(attempt.passed)} cases'}",
             )
     return outcomes
+
+
+def _runnable(cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if not case.missing_extra]
 
 
 @contextmanager
