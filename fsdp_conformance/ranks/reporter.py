@@ -8,7 +8,7 @@ import warnings
 from contextlib import suppress
 from copy import copy
 from multiprocessing.connection import Connection
-from types import FrameType
+from traceback import FrameSummary
 from typing import Any
 
 import torch.distributed as dist
@@ -76,12 +76,12 @@ class Reporter:
                         self.send(self._whereabouts(rank, thread))
 
     def _whereabouts(self, rank: Rank, thread: int) -> Status:
-        frames = sys._current_frames()
+        frames = _stacks_of_other_threads()
         stack = _format_stack(frames[thread])
         blocked_in = _untraced_wait(frames[thread]) if self._has_slept(thread) else ""
         if rank.seat.mode is not Mode.THREAD:
             # On an accelerator, backward hooks run in a thread of the autograd engine.
-            for other in sorted(frames.keys() - {thread, threading.get_ident()}):
+            for other in sorted(frames.keys() - {thread}):
                 stack += f"In another thread:\n{_format_stack(frames[other])}"
         return _status(rank, finished=False, stack=stack, blocked_in=blocked_in)
 
@@ -94,15 +94,28 @@ class Reporter:
         return self._processor_times[thread] == before
 
 
-def _untraced_wait(frame: FrameType) -> str:
-    if is_in_threaded_collective(frame):
+def _stacks_of_other_threads() -> dict[int, list[FrameSummary]]:
+    """Lets go of the frames at once: a frame keeps its tensors alive, which would show as leaked memory."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # this one holds the dict: a cycle
+    return {
+        thread: [
+            FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name, lookup_line=False)
+            for frame, line in traceback.walk_stack(innermost)
+        ][::-1]
+        for thread, innermost in frames.items()
+    }
+
+
+def _untraced_wait(stack: list[FrameSummary]) -> str:
+    if is_in_threaded_collective(stack):
         return "collective"
-    in_c10d = frame.f_code.co_filename == dist.distributed_c10d.__file__
-    return frame.f_code.co_name if in_c10d and frame.f_code.co_name in ("send", "recv") else ""
+    in_c10d = stack[-1].filename == dist.distributed_c10d.__file__
+    return stack[-1].name if in_c10d and stack[-1].name in ("send", "recv") else ""
 
 
-def _format_stack(frame: FrameType) -> str:
-    return "".join(traceback.format_list(from_case_on(traceback.extract_stack(frame))))
+def _format_stack(stack: list[FrameSummary]) -> str:
+    return "".join(traceback.format_list(from_case_on(stack)))
 
 
 def _status(rank: Rank, *, finished: bool, **details: Any) -> Status:

@@ -1,7 +1,7 @@
 """Threaded and fake process groups: the one file that touches `torch.testing._internal`."""
 
 from datetime import timedelta
-from types import FrameType
+from traceback import FrameSummary
 
 import torch
 import torch.distributed as dist
@@ -22,10 +22,9 @@ def join_threaded_group(rank: int, world_size: int, store: dist.Store, timeout: 
     torch.autograd.set_multithreading_enabled(False)
 
 
-def is_in_threaded_collective(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code.co_filename.endswith("threading.py"):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_filename.endswith("multi_threaded_pg.py")
+def is_in_threaded_collective(stack: list[FrameSummary]) -> bool:
+    callers = [frame.filename for frame in stack if not frame.filename.endswith("threading.py")]
+    return bool(callers) and callers[-1].endswith("multi_threaded_pg.py")
 
 
 def join_fake_group(rank: int, world_size: int, device_type: str) -> None:
