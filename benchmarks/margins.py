@@ -17,7 +17,7 @@ from fsdp_conformance.spec.verdicts import Verdict
 
 #: One case for each kind of comparison, in the setting where it comes closest to its tolerance.
 CASES = {
-    "float32": r"test_training_(mlp_nested_w3|conv_net_nested_w2|transformer_nested_w2)|test_above_the_limit_norm_2_w2",
+    "float32": r"test_training_(mlp|conv_net|transformer)_nested_w2|test_above_the_limit_norm_2_w2",
     "bfloat16": r"test_parity_(mlp_w3|transformer_w2)_bfloat16|TestClipping::test_with_mixed_precision",
     "float16": r"test_parity_mlp_w3_float16",
 }
@@ -30,9 +30,8 @@ def main() -> None:
     parser.add_argument("--cases", help="a regular expression for case ids, instead of the usual sample")
     arguments = parser.parse_args()
     groups = {"chosen": arguments.cases} if arguments.cases else CASES
-    print(
-        "| adapter | precision | runs | not passed | smallest | median | largest |\n|---|---|---|---|---|---|---|"
-    )
+    print("| adapter | precision | runs | not passed | smallest | median | largest |")
+    print("|---" * 7 + "|")
     for adapter in arguments.adapters:
         with Runner(Settings(adapter)) as runner:
             results = defaultdict(list)

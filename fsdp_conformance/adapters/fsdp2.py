@@ -24,6 +24,7 @@ class FSDP2Adapter(Adapter):
     libraries: tuple[str, ...] = ("torch",)
     api_modules: tuple[str, ...] = ("torch.distributed.fsdp",)
     log_switch: Mapping[str, str] = {"TORCH_LOGS": "+fsdp"}
+    offload_needs_cpu_backend = True  # for the norms and checks of offloaded DTensors
     features = frozenset(Feature) - {
         Feature.BUFFER_DTYPE,
         Feature.BROADCAST_INIT,

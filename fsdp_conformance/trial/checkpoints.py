@@ -61,13 +61,12 @@ class Checkpoint:
 
     def restore(self, trial: Trial) -> None:
         """Load into the implementation, and take the oracles and the batches back to the same point."""
-        with trial.weights_kept_on_error():
-            if self.format is Format.SHARDED:
-                trial.sharded.load(self.payload)
-            elif self.format is Format.LOCAL:
-                trial.sharded.load_local_state(self.payload)
-            else:
-                trial.sharded.load_full_state(copy.deepcopy(self.state))
+        if self.format is Format.SHARDED:
+            trial.sharded.load(self.payload)
+        elif self.format is Format.LOCAL:
+            trial.sharded.load_local_state(self.payload)
+        else:
+            trial.sharded.load_full_state(copy.deepcopy(self.state))
         if self.format is Format.FULL_WITH_OPTIMIZER:
             trial.sharded.load_full_optimizer_state(copy.deepcopy(self.payload))
         trial.restart_from(self.state)

@@ -21,9 +21,14 @@ class Layout:
 
 
 def layout_for(rank: Rank, setup: Setup) -> Layout:
-    key = (setup.replicas, setup.groups, setup.tensor_parallel)
+    backend = None
+    if setup.offload and rank.adapter.offload_needs_cpu_backend and "gloo" not in rank.seat.backend:
+        backend = f"cpu:gloo,{rank.device.type}:{rank.seat.backend.rpartition(':')[2]}"
+    key = (setup.replicas, setup.groups, setup.tensor_parallel, backend)
     if key not in rank.meshes:
-        rank.meshes[key] = _split(rank, setup.groups) if setup.groups else _factorise(rank, setup)
+        rank.meshes[key] = (
+            _split(rank, setup.groups, backend) if setup.groups else _factorise(rank, setup, backend)
+        )
     return rank.meshes[key]
 
 
@@ -33,20 +38,26 @@ def destroy_layout(rank: Rank, layout: Layout) -> None:
     dist.destroy_process_group(layout.mesh.get_group())
 
 
-def _factorise(rank: Rank, setup: Setup) -> Layout:
+def _factorise(rank: Rank, setup: Setup, backend: str | None) -> Layout:
     width = setup.tensor_parallel or 1
     shards = rank.world_size // (setup.replicas or 1) // width
     wanted = {"replicate": setup.replicas, "shard": shards, "tensor": setup.tensor_parallel}
     sizes = {name: size for name, size in wanted.items() if size is not None}
-    world = init_device_mesh(rank.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    world = init_device_mesh(
+        rank.device.type,
+        tuple(sizes.values()),
+        mesh_dim_names=tuple(sizes),
+        backend_override=dict.fromkeys(sizes, backend) if backend else None,
+    )
     members = tuple(range(rank.world_size))
     if setup.tensor_parallel is None:
         return Layout(world, None, members, members, rank.index)
     return Layout(world[tuple(sizes)[:-1]], world["tensor"], members, members[::width], rank.index // width)
 
 
-def _split(rank: Rank, groups: tuple[tuple[int, ...], ...]) -> Layout:
-    made = {members: dist.new_group(list(members)) for members in groups}  # every rank makes every group
+def _split(rank: Rank, groups: tuple[tuple[int, ...], ...], backend: str | None) -> Layout:
+    # Every rank makes every group.
+    made = {members: dist.new_group(list(members), backend=backend) for members in groups}
     members = next(members for members in groups if rank.index in members)
     mesh = DeviceMesh.from_group(made[members], rank.device.type, mesh_dim_names=("shard",))
     return Layout(mesh, None, members, members, members.index(rank.index))

@@ -80,8 +80,7 @@ class Trial(Drive):
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         self.rank.require(Feature.LOAD_STATE)
-        with self.weights_kept_on_error():
-            self.sharded.load_full_state({name: tensor.clone() for name, tensor in state.items()})
+        self.sharded.load_full_state({name: tensor.clone() for name, tensor in state.items()})
         self.restart_from(state)
 
     def restart_from(self, state: Mapping[str, Tensor]) -> None:
@@ -144,7 +143,7 @@ class Trial(Drive):
         self._check_buffers(state, [name for name in exact if name not in self.exact.aliases])
 
     @contextmanager
-    def weights_kept_on_error(self) -> Iterator[None]:
+    def _weights_kept_on_error(self) -> Iterator[None]:
         """An exception in here is a refusal only if the weights are still right."""
         try:
             yield
@@ -196,7 +195,7 @@ class Trial(Drive):
         self.compare.close("output", dict(named_tensors(result.output)), plain, exact, self.coarsest_dtype)
 
     def _update(self) -> Any:
-        with self.weights_kept_on_error():
+        with self._weights_kept_on_error():
             norm = self.sharded.step()
         if self.setup.loss_scale is not None and self.plain.has_overflowed():
             self.plain.loss_scale /= 2
