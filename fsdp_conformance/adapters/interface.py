@@ -154,7 +154,7 @@ class Adapter:
     world_sizes: frozenset[int] | None = None
     #: With "sum", the harness divides each loss by the number of data-parallel ranks.
     reduction: Literal["mean", "sum"] = "mean"
-    #: With offload, it runs collectives on CPU tensors: the plan's mesh then has gloo for those as well.
+    #: With offload, it runs collectives on CPU tensors: every plan's mesh has gloo for those as well.
     offload_needs_cpu_backend: bool = False
     #: Start each rank as a new interpreter, for a library that does not survive a fork.
     spawn: bool = False

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fsdp_conformance.ranks.context import Rank
+from fsdp_conformance.ranks.messages import Mode
 from fsdp_conformance.trial.setup import Setup
 
 
@@ -22,8 +23,10 @@ class Layout:
 
 def layout_for(rank: Rank, setup: Setup) -> Layout:
     backend = None
-    if setup.offload and rank.adapter.offload_needs_cpu_backend and "gloo" not in rank.seat.backend:
-        backend = f"cpu:gloo,{rank.device.type}:{rank.seat.backend.rpartition(':')[2]}"
+    # With or without offload: DTensor's caches cannot tell apart meshes that differ only in backend.
+    seat = rank.seat
+    if rank.adapter.offload_needs_cpu_backend and seat.mode is Mode.PROCESS and "gloo" not in seat.backend:
+        backend = f"cpu:gloo,{rank.device.type}:{seat.backend.rpartition(':')[2]}"
     key = (setup.replicas, setup.groups, setup.tensor_parallel, backend)
     if key not in rank.meshes:
         rank.meshes[key] = (
