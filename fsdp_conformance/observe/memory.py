@@ -23,11 +23,18 @@ def live_tensors() -> Iterator[Tensor]:
     """Every plain tensor that Python can reach, and their gradients. Wrappers show through their insides."""
     for candidate in gc.get_objects():
         if issubclass(type(candidate), Tensor):
-            gradient = candidate.grad if candidate.is_leaf else None
+            gradient = _gradient_of(candidate)
             for tensor in map(local_piece, (candidate,) if gradient is None else (candidate, gradient)):
                 hollow = isinstance(tensor, FakeTensor) or hasattr(tensor, "__tensor_flatten__")
                 if tensor.layout is torch.strided and not hollow:
                     yield tensor
+
+
+def _gradient_of(tensor: Tensor) -> Tensor | None:
+    try:
+        return tensor.grad if tensor.is_leaf else None
+    except RuntimeError:  # a stale view of a flat parameter, which autograd refuses to describe; no leaf
+        return None
 
 
 def host_bytes() -> int:
