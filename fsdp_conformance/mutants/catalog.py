@@ -23,7 +23,7 @@ class Entry:
     clause: str = ""
     #: The kind of publicly reported bug that it stands for.
     kind: str = ""
-    #: A part of the id of the cases to try first.
+    #: For a mutant, a part of the id of the cases to try first; for a variant, the suite of a quick run.
     hint: str = ""
     quick: bool = False
 
@@ -39,5 +39,6 @@ def entries() -> dict[str, Entry]:
         for name, fields in tomlkit.parse(file.read_text(encoding="utf-8")).unwrap().items():
             if name in found:
                 raise SetupError(f"{file} defines {name!r}, which exists already. Rename one of the two.")
-            found[name] = Entry(name, **fields | {"patch": Patch(fields["patch"])})
+            parts = [found[other].patch.text for other in fields.pop("combines", ())] or [fields["patch"]]
+            found[name] = Entry(name, **fields | {"patch": Patch("".join(parts))})
     return found

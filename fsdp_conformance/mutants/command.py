@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
-from fsdp_conformance.catalog import suite_cases
+from fsdp_conformance.catalog import suite_cases, suite_names
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.mutants import mechanical
 from fsdp_conformance.mutants.bench import Bench
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="describe the selection instead of running it")
     add("--quick", action="store_true", help="a few mutants, and a few variants on one suite each")
     add("--fsdp-device", default="auto", metavar="DEVICE", help="as for `run`; device faults need sim")
+    add("--fsdp-suite", default="", metavar="NAMES", help="use only these suites, separated by commas")
     add("--fsdp-seed", type=int, default=0, metavar="N", help="seeds the cases and the mechanical sample")
     add("--fsdp-timeout", type=_positive, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="for one case")
     add = parser.add_argument_group("mechanical mutation").add_argument
@@ -103,15 +104,15 @@ def _run_mechanical(args: argparse.Namespace) -> Counter[str]:
         return outcomes
     attempts = mechanical.load_attempts(args.state)
     with _bench(args) as (bench, cases), _progress() as progress:
-        cases = _runnable(cases)
+        cases, every_case = _runnable(cases), _runnable(suite_cases())
         for name in progress.track(names, description="changes"):
             attempt = attempts.setdefault(name, mechanical.Attempt())
-            if attempt.outcome(name, cases) == "undecided":
+            if attempt.outcome(name, every_case) == "undecided":
                 try:
                     mechanical.pursue(bench, name, attempt, cases, args.seconds_each)
                 finally:
                     mechanical.save_attempts(args.state, attempts)
-            outcome = attempt.outcome(name, cases)
+            outcome = attempt.outcome(name, every_case)
             outcomes[outcome] += 1
             detail = attempt.caught_by or mechanical.equivalents().get(name)
             _show(
@@ -128,8 +129,11 @@ def _runnable(cases: Sequence[Case]) -> list[Case]:
 
 @contextmanager
 def _bench(args: argparse.Namespace) -> Iterator[tuple[Bench, Sequence[Case]]]:
+    suites = set(args.fsdp_suite.lower().replace(",", " ").split() or suite_names())
+    for unknown in sorted(suites - set(suite_names())):
+        raise SetupError(f"--fsdp-suite: there is no suite {unknown!r}. {nearest(unknown, suite_names())}")
     with Runner(Settings(device=args.fsdp_device, seed=args.fsdp_seed, timeout=args.fsdp_timeout)) as runner:
-        cases = suite_cases()  # while the fork server imports torch
+        cases = [case for case in suite_cases() if case.suite in suites]  # while the fork server starts
         print(f"{len(cases)} cases, on {runner.machine.device} ({runner.machine.device_reason})", flush=True)
         yield Bench(runner), cases
 
