@@ -31,9 +31,9 @@ STATEFUL = {"sgd": MOMENTUM_SGD, "adamw": ADAMW}
 
 
 def grouped(named: list[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
-    """Weights decay, biases learn faster, and the head's bias is in no group."""
+    """Weights decay, and biases learn faster."""
     weights = [p for name, p in named if name.endswith("weight")]
-    biases = [p for name, p in named if name.endswith("bias") and "head" not in name]
+    biases = [p for name, p in named if name.endswith("bias")]
     return SGD(
         [{"params": weights, "weight_decay": 0.2}, {"params": biases, "lr": 0.06}], lr=0.02, momentum=0.5
     )
@@ -94,6 +94,12 @@ class TestOptimizer(FSDPTest):
     @conforms("optimizer.groups")
     def test_groups_by_name(self) -> None:
         self.start(MLP, optimizer=grouped).train(3)
+
+    @conforms("optimizer.groups")
+    def test_parameter_in_no_group(self) -> None:
+        self.start(
+            MLP, optimizer=lambda named: grouped([n for n in named if not n[0].endswith("head.bias")])
+        ).train(2)
 
     @grid(grad=(False, True), reshard=(True, False), world_size=(2,))
     @conforms("optimizer.after-forward")

@@ -14,9 +14,11 @@ from fsdp_conformance import (
     PerRank,
     Placement,
     Precision,
+    Trial,
     Units,
     conforms,
     grid,
+    needs_devices,
 )
 from fsdp_conformance.models import MLP, Assembled, Buffered, ConvNet, Stack, Transformer
 
@@ -91,6 +93,22 @@ class TestParity(FSDPTest):
         trial = self.start(Ragged)
         trial.train(1, rows=PerRank(lambda rank: 1 + 2 * rank))
         trial.train(1, rows=PerRank(lambda rank: 6 - rank))
+
+    @needs_devices(1)
+    @conforms("parity.full-grads")
+    def test_reading_offloaded_gradients(self) -> None:
+        self.check_reading(self.start(MLP, offload=True))
+
+    @grid(world_size=(4,))
+    @conforms("parity.full-grads")
+    def test_reading_replicated_gradients(self) -> None:
+        self.check_reading(self.start(MLP, replicas=2))
+
+    def check_reading(self, trial: Trial) -> None:
+        trial.accumulate()
+        trial.check_gradients(trial.gradients())
+        trial.step()
+        trial.check_weights()
 
     @conforms("parity.independent-models")
     def test_two_models(self) -> None:

@@ -58,9 +58,9 @@ class TestTied(FSDPTest):
         depth = int(max(route)) + 1
         self.start(lambda: MLP(depth), reshard_after_forward=reshard).train(2, route=[int(i) for i in route])
 
-    @conforms("tied.reused-module")
-    def test_unit_under_two_names(self) -> None:
-        self.start(block_listed_twice).train(2)
+    @conforms("tied.across-units")
+    def test_unit_under_two_names(self, trigger: bool) -> None:
+        self.start(block_listed_twice if trigger else MLP).train(2)
 
     @conforms("tied.checkpoint")
     def test_full_state_has_every_name(self) -> None:

@@ -134,12 +134,13 @@ class FSDP1Sharded(TorchCheckpoints):
 
     def full_state(self) -> Mapping[str, Tensor]:
         with self._state_type("FULL_STATE_DICT"):
-            return self.module.state_dict()
+            return {name: self._whole(tensor) for name, tensor in self.module.state_dict().items()}
 
     def full_grads(self) -> Mapping[str, Tensor | None]:
         with self.fsdp.summon_full_params(self.module, writeback=False, with_grads=True):
             return {
-                name: None if p.grad is None else p.grad.clone() for name, p in self.module.named_parameters()
+                name: None if p.grad is None else self._whole(p.grad).clone()
+                for name, p in self.module.named_parameters()
             }
 
     def load_full_state(self, state: Mapping[str, Tensor]) -> None:

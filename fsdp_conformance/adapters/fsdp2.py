@@ -86,6 +86,10 @@ class TorchCheckpoints(Sharded):
         model, optimizer = torch_state.get_state_dict(self.module, self.optimizer)
         return {"model": model, "optimizer": optimizer}
 
+    def _whole(self, tensor: Tensor) -> Tensor:
+        # An offloaded shard goes to the device first, as the mesh's backend may take nothing else.
+        return tensor.to(self.plan.device).full_tensor() if isinstance(tensor, DTensor) else tensor
+
     def _group(self) -> Any:
         """A checkpoint is coordinated by all the ranks that train the model."""
         mesh = self.plan.mesh
@@ -137,7 +141,3 @@ class FSDP2Sharded(TorchCheckpoints):
 
     def load_full_optimizer_state(self, state: Mapping[str, Any]) -> None:
         torch_state.set_optimizer_state_dict(self.module, self.optimizer, dict(state), options=_FULL)
-
-    def _whole(self, tensor: Tensor) -> Tensor:
-        # An offloaded shard goes to the device first, as the mesh's backend may take nothing else.
-        return tensor.to(self.plan.device).full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 from fsdp_conformance.errors import Mismatch
@@ -13,6 +14,7 @@ class Namespace:
 
     def __getattr__(self, name: str) -> Any:
         for module in self._modules:
-            if hasattr(module, name):
+            # `wrap` is both a function and the submodule that holds it.
+            if hasattr(module, name) and not isinstance(getattr(module, name), ModuleType):
                 return getattr(module, name)
         raise Mismatch(f"the API has no {name!r} in {', '.join(module.__name__ for module in self._modules)}")

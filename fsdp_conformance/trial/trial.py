@@ -98,9 +98,15 @@ class Trial(Drive):
         self.origin = self.plain.state(self.layout.place)
 
     def check_gradients(self, gradients: Mapping[str, Tensor] | None = None) -> None:
-        """Compare gradients, if given or if the adapter can read them. Otherwise the update shows them."""
+        """Compare these gradients, or else the adapter's if it can read them. The update shows them too.
+
+        Under offload or on a mesh, reading is a job of its own with its own cases, and is left out here
+        so that a fault in it does not hide every other.
+        """
         if gradients is None:
-            if Feature.FULL_GRADS not in self.adapter.features or self.setup.loss_scale is not None:
+            setup = self.setup
+            elsewhere = setup.offload or setup.replicas or setup.tensor_parallel
+            if Feature.FULL_GRADS not in self.adapter.features or setup.loss_scale or elsewhere:
                 return
             gradients = self.gradients()
         found = {self.exact.aliases.get(name, name): gradient for name, gradient in gradients.items()}

@@ -38,6 +38,12 @@ CLAUSES = (
         feature=Feature.NO_RESHARD,
     ),
     Clause(
+        "parity.full-grads",
+        "Whole gradients can also be read when they are offloaded or replicated.",
+        "Debugging and logging depend on reading what the optimizer will use.",
+        feature=Feature.FULL_GRADS,
+    ),
+    Clause(
         "parity.pairwise",
         "Any two of the implementation's features work together.",
         "Most real faults need two features at once.",

@@ -1,0 +1,232 @@
+"""The faults behind reports/expected/torch-fsdp2.toml, without the harness: python torch_fsdp2.py [NAME...]"""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from launcher import data, device, distance, layers, main, reproduction
+from torch import nn
+from torch.distributed.checkpoint import state_dict as dcp
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+FULL = dcp.StateDictOptions(full_state_dict=True)
+
+
+def shard(model: Any, units: Any = None, **options: Any) -> Any:
+    options = {"mesh": init_device_mesh(device().type, (dist.get_world_size(),))} | options
+    for unit in (*(model.children() if units is None else units), model):
+        fully_shard(unit, **options)
+    return model
+
+
+def whole(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in model.state_dict().items()}
+
+
+def sgd(model: nn.Module) -> torch.optim.SGD:
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def step(model: Any, optimizer: Any) -> None:
+    model(data()).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def beside_plain(loop: Callable[[Any], object], model: Any = None, **options: Any) -> str:
+    plain = layers() if model is None else model
+    sharded = shard(copy.deepcopy(plain), **options)
+    loop(plain)
+    loop(sharded)
+    return distance(whole(sharded), plain.state_dict())
+
+
+@reproduction()
+def in_place_on_a_view() -> str:
+    def loop(model: Any) -> None:
+        optimizer = sgd(model)
+        model(data(2, 3, 4)).add_(1).sum().backward()
+        optimizer.step()
+
+    return beside_plain(loop, layers()[0])
+
+
+@reproduction()
+def optimizer_after_a_forward() -> str:
+    def loop(model: Any) -> None:
+        model(data())
+        step(model, sgd(model))
+
+    return beside_plain(loop, reshard_after_forward=False)
+
+
+@reproduction()
+def optimizer_from_before_wrapping() -> str:
+    plain, model = layers(), layers()
+    optimizer = sgd(model)
+    step(shard(model), optimizer)
+    step(plain, sgd(plain))
+    return distance(whole(model), plain.state_dict())
+
+
+@reproduction()
+def evaluation_before_the_step() -> str:
+    def loop(model: Any) -> None:
+        optimizer = sgd(model)
+        for _ in range(2):
+            model(data()).sum().backward()
+            with torch.no_grad():
+                model(data())
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return beside_plain(loop, reshard_after_forward=False)
+
+
+@reproduction()
+def unfreeze_after_evaluation() -> str:
+    def loop(model: Any) -> None:
+        optimizer = sgd(model)
+        with torch.no_grad():
+            model(data())
+        model[1].requires_grad_(True)
+        step(model, optimizer)
+        step(model, optimizer)
+
+    model = layers()
+    model[1].requires_grad_(False)
+    return beside_plain(loop, model, reshard_after_forward=False)
+
+
+@reproduction()
+def unfreeze_in_mixed_precision() -> str:
+    model = layers()
+    model[1].requires_grad_(False)
+    optimizer = sgd(shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)))
+    step(model, optimizer)
+    model[1].requires_grad_(True)
+    step(model, optimizer)
+    return "trained"
+
+
+@reproduction()
+def gradients_survive_reset_iter_state() -> str:
+    class Brittle(nn.Sequential):
+        fails = True
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            hidden = self[0](x)
+            if self.fails:
+                hidden.register_hook(lambda _: 1 / 0)
+            return self[1](hidden)
+
+    def loop(model: Any) -> None:
+        optimizer = sgd(model)
+        with suppress(ZeroDivisionError):
+            model(data()).sum().backward()
+        model[0].fails = False
+        getattr(model, "reset_iter_state", lambda: None)()
+        optimizer.zero_grad()
+        step(model, optimizer)
+
+    return beside_plain(loop, nn.Sequential(Brittle(*layers(2))))
+
+
+@reproduction()
+def reentrant_checkpoint_of_a_unit_called_twice() -> str:
+    class Twice(nn.Sequential):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            x = self[0](x)
+            for index in (1, 2, 1):
+                x = checkpoint(self[index], x, use_reentrant=True)
+            return x
+
+    return beside_plain(lambda model: step(model, sgd(model)), Twice(*layers()))
+
+
+class Branches(nn.Sequential):
+    def forward(self, x: torch.Tensor, branch: int) -> torch.Tensor:
+        return self[branch](x)
+
+
+def train_branches(units: bool) -> str:
+    plain = Branches(*layers(2))
+    model = shard(copy.deepcopy(plain), None if units else ())
+    optimizers = sgd(plain), sgd(model)
+    (plain(data(), 0).sum() + plain(data(), 1).sum()).div(2).backward()
+    model(data(), dist.get_rank()).sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    return distance(whole(model), plain.state_dict())
+
+
+@reproduction()
+def ranks_use_different_parameters() -> str:
+    return train_branches(units=False)
+
+
+@reproduction()
+def ranks_use_different_units() -> str:
+    return train_branches(units=True)
+
+
+@reproduction()
+def infinity_norm_of_an_empty_shard() -> object:
+    model = shard(nn.Linear(4, 1))
+    model(data()).sum().backward()
+    return nn.utils.clip_grad_norm_(model.parameters(), 1.0, torch.inf)
+
+
+@reproduction()
+def reading_optimizer_state_takes_a_step() -> str:
+    model = shard(layers())
+    optimizer = torch.optim.AdamW(model.parameters())
+    dcp.get_optimizer_state_dict(model, optimizer)
+    return f"step counts before any step: {[float(state['step']) for state in optimizer.state.values()]}"
+
+
+@reproduction()
+def missing_key_is_accepted() -> str:
+    state = layers().state_dict()
+    del state["1.weight"]
+    return f"strict load returned {dcp.set_model_state_dict(shard(layers()), state, options=FULL)}"
+
+
+@reproduction()
+def group_made_again() -> str:
+    for _ in range(2):
+        group = dist.new_group()
+        whole(shard(layers(), mesh=DeviceMesh.from_group(group, "cpu")))
+        dist.destroy_process_group(group)
+    return "both rounds worked"
+
+
+@reproduction(accelerator=True)
+def full_state_with_offload_and_buffers() -> object:
+    model = nn.Sequential(*layers(), nn.BatchNorm1d(4, device=device()))
+    state = copy.deepcopy(model.state_dict())
+    return dcp.set_model_state_dict(shard(model, offload_policy=CPUOffloadPolicy()), state, options=FULL)
+
+
+@reproduction(accelerator=True)
+def offload_step_races_with_an_evaluation() -> str:
+    from fsdp_conformance import sim
+
+    model, x = shard(layers(), offload_policy=CPUOffloadPolicy()), data()
+    optimizer = sgd(model)
+    with sim.record_races() as log:
+        model(x).sum().backward()
+        with torch.no_grad():
+            model(x)
+        optimizer.step()
+    return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
+
+
+if __name__ == "__main__":
+    main()
