@@ -17,6 +17,7 @@ from fsdp_conformance.ranks.blame import from_case_on
 from fsdp_conformance.ranks.context import Rank
 from fsdp_conformance.ranks.messages import Mode, Notes, Raised, RankWarning, Status
 from fsdp_conformance.ranks.simulated_groups import is_in_threaded_collective
+from fsdp_conformance.ranks.stacks import sample_stacks
 
 _HEARTBEAT_SECONDS = 0.3
 _RECENT_COLLECTIVES = 12
@@ -76,13 +77,14 @@ class Reporter:
                         self.send(self._whereabouts(rank, thread))
 
     def _whereabouts(self, rank: Rank, thread: int) -> Status:
-        frames = _stacks_of_other_threads()
-        stack = _format_stack(frames[thread])
-        blocked_in = _untraced_wait(frames[thread]) if self._has_slept(thread) else ""
+        stacks = sample_stacks()
+        own = stacks.pop(thread, [])
+        stack = _format_stack(own)
+        blocked_in = _untraced_wait(own) if own and self._has_slept(thread) else ""
         if rank.seat.mode is not Mode.THREAD:
             # On an accelerator, backward hooks run in a thread of the autograd engine.
-            for other in sorted(frames.keys() - {thread}):
-                stack += f"In another thread:\n{_format_stack(frames[other])}"
+            for other in sorted(stacks.keys() - {threading.get_ident()}):
+                stack += f"In another thread:\n{_format_stack(stacks[other])}" if stacks[other] else ""
         return _status(rank, finished=False, stack=stack, blocked_in=blocked_in)
 
     def _has_slept(self, thread: int) -> bool:
@@ -92,19 +94,6 @@ class Reporter:
         before = self._processor_times.get(thread)
         self._processor_times[thread] = time.clock_gettime_ns(time.pthread_getcpuclockid(thread))
         return self._processor_times[thread] == before
-
-
-def _stacks_of_other_threads() -> dict[int, list[FrameSummary]]:
-    """Lets go of the frames at once: a frame keeps its tensors alive, which would show as leaked memory."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]  # this one holds the dict: a cycle
-    return {
-        thread: [
-            FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name, lookup_line=False)
-            for frame, line in traceback.walk_stack(innermost)
-        ][::-1]
-        for thread, innermost in frames.items()
-    }
 
 
 def _untraced_wait(stack: list[FrameSummary]) -> str:

@@ -44,6 +44,8 @@ class Execution:
         self.expectations = expectations
         self.recording = recording
         self.clauses = describe_clauses(CLAUSES.values())
+        self.deselected: list[Case] = []
+        #: Deselected for want of an extra.
         self.left_out: list[Case] = []
         self.run: RunInfo | None = None
         self.selection: Selection | None = None
@@ -90,6 +92,9 @@ class Execution:
             self.left_out = [case for item in unwanted if (case := cases[item]) and case.missing_extra]
             self.config.hook.pytest_deselected(items=unwanted)
             items[:] = [item for item, case in cases.items() if self.selection.wants(case)]
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        self.deselected += [item.stash[_CASE] for item in items if _CASE in item.stash]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -138,18 +143,19 @@ class Execution:
         absent = {case.id: case for case in catalog}
         for case in cases:
             absent.pop(case.id, None)
-        if any(case.missing_extra is None for case in absent.values()):
+        own_cases_narrowed = not is_conformance_run and (self.deselected or self.config.option.file_or_dir)
+        if own_cases_narrowed or any(case.missing_extra is None for case in absent.values()):
             self.run.selection = selection.describe(self.config)
         self.run.expectations = str(self.options.expect or "")
         self.expectations = self.expectations and self.expectations.for_run(self.run)
+        # Only a full run looks for stale expectations, and an entry for one of these is not stale.
+        left_out = [] if self.run.selection else [*absent.values(), *self.deselected]
         self._unsent_meta = {
             "run": to_json(self.run),
             "own_clauses": [to_json(info) for name, info in self.clauses.items() if name not in CLAUSES],
             "catalog": {case.id: [clause.id for clause in case.clauses] for case in catalog},
             "selected": len(cases),
-            "left_out": [
-                to_json(self.runner.blank_result(case)) for case in absent.values() if case.missing_extra
-            ],
+            "left_out": [to_json(self.runner.blank_result(case)) for case in left_out],
         }
         if not hasattr(self.config, "workerinput"):
             self.recording.begin(self._unsent_meta)

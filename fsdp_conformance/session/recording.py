@@ -114,9 +114,7 @@ class Recording:
         if self.expectations is not None and not run.selection and not run.interrupted:
             left_out = [case_from_json(case) for case in self._meta["left_out"]]
             stale = self.expectations.for_run(run).unmatched([*report.cases, *left_out])
-            self.complaints += [
-                f"This expectation matches no case; remove or correct it: {entry}" for entry in stale
-            ]
+            self.complaints += [f"Stale expectation: {entry}" for entry in stale]
         if self.folder is not None:
             try:
                 write_reports(report, self.folder)

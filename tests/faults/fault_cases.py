@@ -1,6 +1,7 @@
 """One case for each fault, on the last rank alone and on all ranks."""
 
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 import threading
 import time
 import warnings
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -171,6 +173,16 @@ class Processes(EitherBase, FSDPTest):
     def test_slow_rank(self):
         self.strike(lambda: time.sleep(3), "one")
         total()
+
+    def test_locals_die_with_their_frame(self):
+        def hold_for_a_while():
+            tensor = torch.ones(1)
+            time.sleep(1.5)
+            return weakref.ref(tensor)
+
+        self.addCleanup(gc.enable)
+        gc.disable()
+        self.assertIsNone(hold_for_a_while()())
 
     def test_skip_then_hang(self):
         with self.subTest():

@@ -118,6 +118,10 @@ def test_a_hang_report_names_who_diverged(run_case, method, deed, stacks):
     assert {rank.collectives[0] for rank in result.ranks} == {"#0 all_reduce 16 B float32 on [0,1,2]"}
 
 
+def test_watching_a_rank_keeps_none_of_its_tensors_alive(suffer):
+    assert suffer("locals_die_with_their_frame").verdict == "pass"
+
+
 def test_slow_work_is_no_deadlock(suffer):
     assert suffer("slow_rank").verdict == "pass"
     assert suffer("long_loop_of_collectives", fault_cases.Threads).verdict == "pass"
