@@ -67,9 +67,9 @@ class MemoryCase(FSDPTest):
         )
 
     def gradient_bytes(self, drive: Drive) -> int:
-        """This rank's share of the gradients, where they are kept on the device."""
+        """This rank's share of the gradients."""
         trainable = drive.model_bytes - UNIT * len(drive.setup.frozen)
-        return 0 if drive.setup.offload else trainable * (drive.setup.replicas or 1) // self.world_size
+        return trainable * (drive.setup.replicas or 1) // self.world_size
 
 
 @needs_devices(1)
@@ -129,9 +129,9 @@ class TestPeaks(MemoryCase):
         drive.step(zero=False)  # every engine now holds its gradients, whenever it allocates them
         if mode == "no_grad":
             drive.evaluate()
-        extra = self.meter.on_device() - start - self.gradient_bytes(drive)
+        due = start + (0 if drive.setup.offload else self.gradient_bytes(drive))
         self.meter.check(
-            "held between steps, beyond the shards", extra, 2 * UNIT, above=start + self.gradient_bytes(drive)
+            "held between steps, beyond the shards", self.meter.on_device() - due, 2 * UNIT, above=due
         )
 
 

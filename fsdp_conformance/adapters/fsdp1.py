@@ -1,6 +1,5 @@
 """PyTorch's `FullyShardedDataParallel`. For a drop-in fork, subclass `FSDP1Adapter` and set `api_modules`."""
 
-import copy
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -149,7 +148,12 @@ class FSDP1Sharded(TorchCheckpoints):
 
     def local_state(self) -> object:
         with self._state_type("LOCAL_STATE_DICT"):
-            return copy.deepcopy(self.module.state_dict())
+            state = self.module.state_dict()
+        for value in state.values():
+            # Shard by shard: deepcopy loses the pinning of an offloaded one, and then refuses the result.
+            for shard in value.local_shards() if hasattr(value, "local_shards") else ():
+                shard.tensor = shard.tensor.clone()
+        return {name: v if hasattr(v, "local_shards") else v.clone() for name, v in state.items()}
 
     def load_local_state(self, state: Any) -> None:
         with self._state_type("LOCAL_STATE_DICT"):

@@ -1,4 +1,4 @@
-"""The faults behind reports/expected/torch-fsdp2.toml, without the harness: python torch_fsdp2.py [NAME...]"""
+"""The faults behind reports/expected/torch-fsdp2.toml, without the harness. Arguments choose some."""
 
 import copy
 from collections.abc import Callable

@@ -1,0 +1,285 @@
+"""The faults behind reports/expected/torch-fsdp1*.toml, without the harness. Arguments choose some.
+
+They run with `use_orig_params=True`, or with `False` when the variable FLAT is set.
+"""
+
+import copy
+import gc
+import os
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from launcher import data, device, distance, layers, main, reproduction
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_optimizer_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+OFFLOAD = fsdp.CPUOffload(offload_params=True)
+
+
+def wrap(model: nn.Module, nested: bool = True, **options: Any) -> Any:
+    policy = ModuleWrapPolicy({nn.Linear}) if nested else None
+    return FSDP(
+        model, auto_wrap_policy=policy, device_id=device(), use_orig_params=not os.getenv("FLAT"), **options
+    )
+
+
+def beside_plain(loop: Callable[[Any, Any], object], model: Any = None, **options: Any) -> str:
+    plain = layers() if model is None else model
+    wrapped = wrap(copy.deepcopy(plain), **options)
+    for each in (plain, wrapped):
+        loop(each, torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.5))
+    return distance(wrapped.state_dict(), plain.state_dict())
+
+
+def step(model: Any, optimizer: Any, *args: Any) -> None:
+    model(data(), *args).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+class Routed(nn.Sequential):
+    def forward(self, x: torch.Tensor, route: tuple[int, ...] = (0, 1, 2)) -> torch.Tensor:
+        for index in route:
+            x = self[index](x)
+        return x
+
+
+@reproduction()
+def two_forwards_then_two_backwards() -> None:
+    model = wrap(layers(), nested=False)
+    for loss in [model(data()).sum(), model(data()).sum()]:
+        loss.backward()
+
+
+@reproduction()
+def retained_graph() -> None:
+    loss = wrap(layers(), nested=False)(data()).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+@reproduction()
+def in_place_on_a_view() -> None:
+    wrap(layers()[0])(data(2, 3, 4)).add_(1).sum().backward()
+
+
+@reproduction()
+def unit_used_only_without_sync() -> str:
+    def loop(model: Any, optimizer: Any) -> None:
+        with getattr(model, "no_sync", nullcontext)():
+            model(data()).sum().backward()
+        step(model, optimizer, (0, 2))
+
+    return beside_plain(loop, Routed(*layers()))
+
+
+@reproduction()
+def local_sums_are_low_precision() -> object:
+    model = wrap(
+        nn.Linear(2, 2, bias=False), mixed_precision=fsdp.MixedPrecision(torch.bfloat16, torch.float32)
+    )
+    for weight, context in ((512, model.no_sync), (1, model.no_sync), (1, nullcontext)):
+        with context():
+            (model(torch.ones(1, 2)).float().sum() * weight).backward()
+    return f"512 + 1 + 1 = {next(model.parameters()).grad[0]}"
+
+
+@reproduction()
+def unused_parameters_keep_moving() -> str:
+    def loop(model: Any, optimizer: Any) -> None:
+        step(model, optimizer)
+        step(model, optimizer, (0, 2))
+
+    return beside_plain(loop, Routed(*layers()), nested=False)
+
+
+@reproduction()
+def ranks_use_different_units() -> str:
+    plain = Routed(*layers())
+    output = wrap(copy.deepcopy(plain))(data(), (dist.get_rank(),))
+    return distance({"output": output}, {"output": plain(data(), (dist.get_rank(),))})
+
+
+@reproduction()
+def forward_before_the_step() -> str:
+    def loop(model: Any, optimizer: Any) -> None:
+        model(data()).sum().backward()
+        with torch.no_grad():
+            model(data())
+        optimizer.step()
+        optimizer.zero_grad()
+        step(model, optimizer)
+
+    return beside_plain(loop, nested=False)
+
+
+@reproduction()
+def after_an_exception_in_backward() -> object:
+    model = wrap(layers())
+    model.module[1].register_full_backward_hook(lambda *_: 1 / 0)
+    with suppress(ZeroDivisionError):
+        model(data()).sum().backward()
+    return model.state_dict()
+
+
+@reproduction()
+def reentrant_checkpoint_of_a_unit_called_twice() -> str:
+    class Twice(nn.Sequential):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            x = self[0](x)
+            for index in (1, 2, 3, 1):
+                x = checkpoint(self[index], x, use_reentrant=True)
+            return x
+
+    low = fsdp.MixedPrecision(torch.bfloat16, torch.float32)
+    return beside_plain(step, Twice(*layers(4)), mixed_precision=low)
+
+
+@reproduction()
+def local_state_after_a_forward() -> str:
+    model = wrap(layers(), nested=False)
+    before = model(data())
+    before.sum().backward()
+    with FSDP.state_dict_type(model, fsdp.StateDictType.LOCAL_STATE_DICT):
+        saved = copy.deepcopy(model.state_dict())
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        model(data())
+        model.load_state_dict(saved, strict=False)
+    return distance({"output": model(data())}, {"output": before})
+
+
+@reproduction()
+def reading_sharded_state_takes_a_step() -> str:
+    model = wrap(layers())
+    optimizer = torch.optim.AdamW(model.parameters())
+    get_optimizer_state_dict(model, optimizer)
+    return f"step counts before any step: {[float(state['step']) for state in optimizer.state.values()]}"
+
+
+@reproduction(world_size=4)
+def optimizer_state_in_a_subgroup() -> object:
+    group = [dist.new_group([0, 1]), dist.new_group([2, 3])][dist.get_rank() // 2]
+    model = wrap(layers(), process_group=group)
+    step(model, optimizer := torch.optim.AdamW(model.parameters()))
+    return list(FSDP.optim_state_dict(model, optimizer, group=group))
+
+
+@reproduction(world_size=4)
+def infinity_norm_of_empty_shards() -> str:
+    plain = nn.Linear(1, 1)
+    model = wrap(copy.deepcopy(plain))
+    for each in (plain, model):
+        each(data(2, 1)).sum().backward()
+    wanted = nn.utils.clip_grad_norm_(plain.parameters(), 1.0, torch.inf)
+    return f"norm {model.clip_grad_norm_(1.0, torch.inf)}, where plain PyTorch has {wanted}"
+
+
+@reproduction()
+def replicas_with_one_shard_each() -> str:
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    model = wrap(layers(), device_mesh=mesh, sharding_strategy=fsdp.ShardingStrategy.HYBRID_SHARD)
+    (model(data()).sum() * (dist.get_rank() + 1)).backward()
+    return f"a gradient that the ranks should agree on: {next(model.parameters()).grad.flatten()[0]}"
+
+
+def split_two_ways(shards: int) -> tuple[Any, Any]:
+    mesh = init_device_mesh("cpu", (shards, 2), mesh_dim_names=("shard", "tensor"))
+    plain = layers(2)
+    plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    model = wrap(parallelize_module(layers(2), mesh["tensor"], plan), nested=False, device_mesh=mesh["shard"])
+    for each in (plain, model):
+        each(data()).sum().backward()
+    return plain, model
+
+
+@reproduction(world_size=4)
+def clipping_over_tensor_parallelism() -> str:
+    plain, model = split_two_ways(2)
+    return f"norm {model.clip_grad_norm_(1.0)}, where plain PyTorch has {nn.utils.clip_grad_norm_(plain.parameters(), 1.0)}"
+
+
+@reproduction()
+def tensor_parallelism_with_one_shard() -> object:
+    _, model = split_two_ways(1)
+    model.state_dict()
+    return model(data())
+
+
+@reproduction()
+def meta_init_unties() -> str:
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    state = wrap(model, nested=False).state_dict()
+    return f"still tied: {torch.equal(state['0.weight'], state['1.weight'])}"
+
+
+@reproduction()
+def tie_across_units() -> str:
+    model = layers()
+    model[2].weight = model[0].weight
+    return beside_plain(step, model)
+
+
+@reproduction(accelerator=True)
+def model_deleted_after_a_forward() -> str:
+    model = wrap(layers(width=128))
+    model(data(1, 128)).sum().backward()
+    with torch.no_grad():
+        model(data(1, 128))
+    model.zero_grad()
+    del model
+    gc.collect()
+    return f"{torch.accelerator.memory_allocated()} bytes are still allocated"
+
+
+@reproduction(accelerator=True)
+def offload_overwrites_gradients() -> str:
+    def loop(model: Any, optimizer: Any) -> None:
+        model(data()).sum().backward()
+        step(model, optimizer)
+
+    return beside_plain(loop, cpu_offload=OFFLOAD)
+
+
+@reproduction(accelerator=True)
+def summoning_offloaded_gradients() -> None:
+    model = wrap(layers(), cpu_offload=OFFLOAD)
+    model(data()).sum().backward()
+    with FSDP.summon_full_params(model, with_grads=True):
+        pass
+
+
+@reproduction(accelerator=True)
+def offload_step_races_with_an_evaluation() -> str:
+    from fsdp_conformance import sim
+
+    model, x = wrap(layers(), cpu_offload=OFFLOAD), data()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with sim.record_races() as log:
+        model(x).sum().backward()
+        with torch.no_grad():
+            model(x)
+        optimizer.step()
+    return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
+
+
+@reproduction(accelerator=True)
+def loading_an_empty_shard_needs_cuda() -> None:
+    state = get_model_state_dict(wrap(nn.Linear(4, 1, device=device())))
+    dcp.save(state, checkpoint_id="saved")
+    dcp.load(state, checkpoint_id="saved")
+
+
+if __name__ == "__main__":
+    main()
