@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from fsdp_conformance.adapters.interface import Adapter
@@ -74,6 +75,9 @@ class FSDPTest(RankTestCase):
 
     def memory_meter(self) -> MemoryMeter:
         """A meter whose baseline includes what the device's libraries allocate on first use."""
+        # Autograd's device thread lets go of a finished graph a moment late, which would look like a leak.
+        self.addCleanup(torch.autograd.set_multithreading_enabled, torch._C._is_multithreading_enabled())
+        torch.autograd.set_multithreading_enabled(False)
         warm_up = self.drive_unsharded(Stack)
         warm_up.train(1)
         warm_up.close()

@@ -48,6 +48,12 @@ class TestAutoWrap(FSDPTest):
             set(self.units_of(self.fsdp(nested_sequential(), self.by_size(threshold)))), {"", *expected}
         )
 
+    @conforms("auto_wrap.size")
+    def test_modules_that_are_never_called_are_not_wrapped(self) -> None:
+        """Nothing calls a ModuleList, and attention reads its output projection without calling it."""
+        model = nn.Sequential(nn.ModuleList([nn.Linear(5, 5)]), nn.MultiheadAttention(6, 2))
+        self.assertEqual(set(self.units_of(self.fsdp(model, self.by_size(30)))), {"", "0.0"})
+
     @conforms("auto_wrap.every-module")
     def test_every_module_inherits_the_settings(self) -> None:
         group = torch.distributed.new_group()

@@ -147,7 +147,7 @@ class TestLoading(FSDPTest):
             "transposed": {name: weight.t().contiguous()},
         }[flaw]
         with self.must_raise(f"loading a state with a flaw ({flaw})"):
-            trial.load(state)
+            trial.sharded.load_full_state(state)  # not `trial.load`: the oracle would refuse it too
 
 
 class TestFolders(FSDPTest):

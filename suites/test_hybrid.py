@@ -136,3 +136,10 @@ class TestHybrid(FSDPTest):
     @conforms("hybrid.tensor-parallel")
     def test_clipping_over_tensor_parallelism(self) -> None:
         self.start(Splittable, tensor_parallel=2, clip=Clip(0.25)).train(2)
+
+    @conforms("checkpoint.resume")
+    def test_checkpoint_over_tensor_parallelism(self) -> None:
+        first, second = (self.start(Splittable, tensor_parallel=2, variant=variant) for variant in range(2))
+        first.train(1)
+        Checkpoint.of(first, Format.SHARDED).restore(second)
+        second.train(1)

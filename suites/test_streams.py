@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_conformance import ADAMW, Clip, Drive, Feature, FSDPTest, Precision, conforms, grid, needs_devices
+from fsdp_conformance import (
+    ADAMW,
+    Clip,
+    Drive,
+    Feature,
+    FSDPTest,
+    Precision,
+    Units,
+    conforms,
+    grid,
+    needs_devices,
+)
 from fsdp_conformance.models import MLP
 
 BF16 = Precision(torch.bfloat16)
@@ -88,7 +99,8 @@ class TestStreams(FSDPTest):
                 drive.step()
 
         self.require(Feature.CONTROL_FLOW)
-        self.check_timing_independence(MLP, scenario, **SITUATIONS[situation][0])
+        units = Units.EVERY_MODULE if route == "whole" else Units.NESTED  # the first leaves the root empty
+        self.check_timing_independence(MLP, scenario, units=units, **SITUATIONS[situation][0])
 
     @conforms("streams.ordered")
     def test_reading_and_loading_between_steps(self) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance import PLAIN_SGD, FSDPTest, Model, Units, conforms, floats, grid
+from fsdp_conformance import PLAIN_SGD, Checkpoint, Format, FSDPTest, Model, Units, conforms, floats, grid
 from fsdp_conformance.models import Stack
 
 
@@ -70,3 +70,12 @@ class TestUneven(FSDPTest):
     def test_parameter_without_rows(self, kind: str, trigger: bool) -> None:
         shape = {"scalar": (), "empty": (0, 3)}[kind] if trigger else (1,)
         self.start(lambda: Oddments((5,), shape, (2, 3))).train(3)
+
+    @grid(kind=("scalar", "empty"), world_size=(3,))
+    @conforms("uneven.scalars")
+    def test_parameter_without_rows_is_saved(self, kind: str, trigger: bool) -> None:
+        shape = {"scalar": (), "empty": (0, 3)}[kind] if trigger else (3,)
+        first, second = (self.start(lambda: Oddments((5,), shape), variant=variant) for variant in range(2))
+        first.train(1)
+        Checkpoint.of(first, Format.SHARDED).restore(second)
+        second.train(2)

@@ -30,7 +30,7 @@ def write_source(program: Program, header: str = "") -> str:
         f"    def {METHOD_NAME}(self{', trigger' if refusable else ''}):\n"
     ) + "".join(f"        {line}\n" for line in lines)
     used = [name for name in _PUBLIC_NAMES if re.search(rf"\b{name}\b", body)]
-    comments = "".join(f"# {line}\n" for line in header.splitlines())
+    comments = "".join(f"# {line}".rstrip() + "\n" for line in header.splitlines())
     return (
         (f"{comments}\n" if comments else "")
         + ("import torch\n\n" if "torch." in body else "")

@@ -1,6 +1,7 @@
 """How much memory a rank holds, seen from outside: the allocator's figures and a census of tensors."""
 
 import gc
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,6 +43,11 @@ def host_bytes() -> int:
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
+def _settle() -> None:
+    time.sleep(0.005)  # a backend's thread needs the interpreter's lock to drop a finished collective
+    gc.collect()
+
+
 @dataclass
 class Phase:
     """Device bytes above the meter's baseline."""
@@ -71,12 +77,12 @@ class MemoryMeter:
         if self._rank.device.type == "cpu":
             return 0
         if collect:
-            gc.collect()
+            _settle()
         self._rank.hooks.synchronize()
         return self._rank.hooks.memory_allocated() - self._device_baseline
 
     def on_host(self) -> int:
-        gc.collect()
+        _settle()
         return host_bytes() - self._host_baseline
 
     def held(self) -> int:
@@ -84,7 +90,7 @@ class MemoryMeter:
 
     def values_held(self) -> numpy.ndarray:
         """Every float32 in this rank's memory. No tensor, so that it does not count itself later."""
-        gc.collect()
+        _settle()
         real = [t for t in live_tensors() if t.dtype == torch.float32 and not t.is_meta]
         storages = {t.untyped_storage()._cdata: t for t in real if t.untyped_storage().nbytes()}
         whole = [torch.empty(0, device=t.device).set_(t.untyped_storage()) for t in storages.values()]

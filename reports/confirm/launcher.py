@@ -82,7 +82,7 @@ def _rank(name: str, rank: int, folder: str) -> None:
     )
     try:
         outcome = str(function())
-    except Exception as error:
+    except BaseException as error:  # a checkpoint's errors are no `Exception`s
         outcome = f"raised {type(error).__name__}: {error}"
     # One write, so that the ranks' lines stay whole.
     os.write(1, f"  rank {rank}: {' '.join(outcome.split())[:200]}\n".encode())

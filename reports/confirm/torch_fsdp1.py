@@ -175,13 +175,21 @@ def optimizer_state_in_a_subgroup() -> object:
 
 
 @reproduction(world_size=4)
-def infinity_norm_of_empty_shards() -> str:
-    plain = nn.Linear(1, 1)
+def clipping_with_tiny_units() -> str:
+    def norms(model: Any, clip: Callable[[], torch.Tensor]) -> list[float]:
+        optimizer, found = torch.optim.SGD(model.parameters(), lr=0.1), []
+        for _ in range(3):
+            (model(data(4, 2)) - 3).square().sum().backward()
+            found.append(round(float(clip()), 3))
+            optimizer.step()
+            optimizer.zero_grad()
+        return found
+
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(2, 1), nn.Linear(1, 1))
     model = wrap(copy.deepcopy(plain))
-    for each in (plain, model):
-        each(data(2, 1)).sum().backward()
-    wanted = nn.utils.clip_grad_norm_(plain.parameters(), 1.0, torch.inf)
-    return f"norm {model.clip_grad_norm_(1.0, torch.inf)}, where plain PyTorch has {wanted}"
+    wanted = norms(plain, lambda: nn.utils.clip_grad_norm_(plain.parameters(), 0.01, torch.inf))
+    return f"norms {norms(model, lambda: model.clip_grad_norm_(0.01, torch.inf))}; plain PyTorch: {wanted}"
 
 
 @reproduction()
@@ -205,7 +213,8 @@ def split_two_ways(shards: int) -> tuple[Any, Any]:
 @reproduction(world_size=4)
 def clipping_over_tensor_parallelism() -> str:
     plain, model = split_two_ways(2)
-    return f"norm {model.clip_grad_norm_(1.0)}, where plain PyTorch has {nn.utils.clip_grad_norm_(plain.parameters(), 1.0)}"
+    wanted = nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+    return f"norm {model.clip_grad_norm_(1.0)}, where plain PyTorch has {wanted}"
 
 
 @reproduction()
@@ -233,14 +242,19 @@ def tie_across_units() -> str:
 
 @reproduction(accelerator=True)
 def model_deleted_after_a_forward() -> str:
-    model = wrap(layers(width=128))
-    model(data(1, 128)).sum().backward()
-    with torch.no_grad():
-        model(data(1, 128))
-    model.zero_grad()
-    del model
-    gc.collect()
-    return f"{torch.accelerator.memory_allocated()} bytes are still allocated"
+    torch.autograd.set_multithreading_enabled(False)  # its thread would keep the last graph a moment
+    left = []
+    for evaluate in (False, True):
+        model = wrap(layers(width=128))
+        model(data(1, 128)).sum().backward()
+        model.zero_grad()
+        if evaluate:
+            with torch.no_grad():
+                model(data(1, 128))
+        del model
+        gc.collect()
+        left.append(torch.accelerator.memory_allocated())
+    return f"bytes left after training: {left[0]}; after evaluation: {left[1]}"
 
 
 @reproduction(accelerator=True)
