@@ -39,6 +39,7 @@ class Centred(nn.Module):
         super().__init__()
         self.linear = nn.Linear(11, 11)
         self.register_buffer("total", torch.full((11,), 512.0))
+        self.register_buffer("count", torch.tensor(513))
         self.seen: set[torch.dtype] = set()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -156,6 +157,7 @@ class TestPrecision(FSDPTest):
         self.assertEqual(drive.model.blocks[1].seen, {buffer or FP32})
         # In bfloat16, 512 + 1 is 512.
         self.assertEqual(set(drive.state()["blocks.1.total"].tolist()), {512 if buffer is BF16 else 514})
+        self.assertEqual(drive.state()["blocks.1.count"].item(), 513, "an integer buffer")
 
     @grid([{"param": BF16, "output": FP32}, {"param": FP32, "output": BF16}])
     @conforms("precision.output-dtype")
