@@ -7,13 +7,15 @@ from collections.abc import Iterable
 from fsdp_conformance.ranks.description import Case
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.model import CaseResult
-from fsdp_conformance.settings import DEFAULT_ADAPTER
 from fsdp_conformance.spec.verdicts import Verdict
 
 
 class Bench:
-    def __init__(self, runner: Runner) -> None:
+    """The unmutated engine has a runner of its own, whose ranks stay warm from one mutant to the next."""
+
+    def __init__(self, runner: Runner, unmutated_runner: Runner) -> None:
         self._runner = runner
+        self._unmutated_runner = unmutated_runner
         self._unmutated: dict[str, bool] = {}
 
     def run(self, adapter: str, case: Case) -> CaseResult:
@@ -24,7 +26,7 @@ class Bench:
     def unmutated_passes(self, case: Case) -> bool:
         """A case that fails the correct engine too proves nothing by failing a mutant."""
         if case.id not in self._unmutated:
-            verdict = self.run(DEFAULT_ADAPTER, case).verdict
+            verdict = self._unmutated_runner.run(case).verdict
             self._unmutated[case.id] = verdict in (Verdict.PASS, Verdict.REFUSED)
         return self._unmutated[case.id]
 

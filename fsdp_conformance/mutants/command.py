@@ -22,7 +22,7 @@ from fsdp_conformance.ranks.description import Case
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.settings import DEFAULT_TIMEOUT, Settings
 
-_GOOD = ("caught", "accepted", "equivalent")
+_GOOD = ("caught", "accepted", "equivalent", "unspecified")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -114,7 +114,7 @@ def _run_mechanical(args: argparse.Namespace) -> Counter[str]:
                     mechanical.save_attempts(args.state, attempts)
             outcome = attempt.outcome(name, every_case)
             outcomes[outcome] += 1
-            detail = attempt.caught_by or mechanical.equivalents().get(name)
+            detail = attempt.caught_by or mechanical.explanations().get(name, ("", ""))[1]
             _show(
                 progress,
                 outcome,
@@ -132,10 +132,11 @@ def _bench(args: argparse.Namespace) -> Iterator[tuple[Bench, Sequence[Case]]]:
     suites = set(args.fsdp_suite.lower().replace(",", " ").split() or suite_names())
     for unknown in sorted(suites - set(suite_names())):
         raise SetupError(f"--fsdp-suite: there is no suite {unknown!r}. {nearest(unknown, suite_names())}")
-    with Runner(Settings(device=args.fsdp_device, seed=args.fsdp_seed, timeout=args.fsdp_timeout)) as runner:
+    settings = Settings(device=args.fsdp_device, seed=args.fsdp_seed, timeout=args.fsdp_timeout)
+    with Runner(settings) as runner, Runner(settings) as unmutated_runner:
         cases = [case for case in suite_cases() if case.suite in suites]  # while the fork server starts
         print(f"{len(cases)} cases, on {runner.machine.device} ({runner.machine.device_reason})", flush=True)
-        yield Bench(runner), cases
+        yield Bench(runner, unmutated_runner), cases
 
 
 def _progress() -> Progress:
@@ -145,4 +146,4 @@ def _progress() -> Progress:
 
 
 def _show(progress: Progress, outcome: str, text: str) -> None:
-    progress.console.print(Text.assemble((f"{outcome:<10} ", "green" if outcome in _GOOD else "red"), text))
+    progress.console.print(Text.assemble((f"{outcome:<11} ", "green" if outcome in _GOOD else "red"), text))

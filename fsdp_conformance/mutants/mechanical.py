@@ -80,9 +80,10 @@ def _digest(text: str) -> str:
 
 
 @cache
-def equivalents() -> dict[str, str]:
-    """Why no clause can tell these changes from the engine."""
-    return tomlkit.parse(Path(__file__).with_name("equivalent.toml").read_text(encoding="utf-8")).unwrap()
+def explanations() -> dict[str, tuple[str, str]]:
+    """For each change that no case should catch, its outcome and the reason."""
+    tables = tomlkit.parse(Path(__file__).with_name("explained.toml").read_text(encoding="utf-8")).unwrap()
+    return {name: (outcome, why) for outcome, table in tables.items() for name, why in table.items()}
 
 
 @dataclass
@@ -95,8 +96,8 @@ class Attempt:
     def outcome(self, name: str, cases: Sequence[Case]) -> str:
         if self.caught_by:
             return "caught"
-        if name in equivalents():
-            return "equivalent"
+        if name in explanations():
+            return explanations()[name][0]
         return "survived" if {case.id for case in cases} <= set(self.passed) else "undecided"
 
 

@@ -78,6 +78,32 @@ class TestEngineState(FSDPTest):
         model.to_empty(device=self.device).load_state_dict(known_model().state_dict())
         assert_close(model(torch.ones(2, device=self.device)).cpu(), known_model()(torch.ones(2)))
 
+    def test_tie_across_units_survives_an_initialiser_that_assigns(self):
+        def assign(layer):
+            layer.weight = nn.Parameter(torch.ones(3, 3, device=self.device))
+
+        model = nn.Sequential(*(nn.Linear(3, 3, bias=False, device="meta") for _ in range(2)))
+        model[1].weight = model[0].weight
+        for module in (*model, model):
+            self.shard(module, param_init_fn=assign)
+        assert model[1].weight is model[0].weight
+
+    def test_state_keeps_extra_state_and_the_dtypes_of_buffers(self):
+        class Noted(nn.BatchNorm1d):
+            def get_extra_state(self):
+                return {"note": 1}
+
+        model = self.shard(Noted(3), mp_policy=fsdp.MixedPrecisionPolicy(buffer_dtype=torch.bfloat16))
+        assert model.running_var.dtype == torch.bfloat16
+        assert_close(model.state_dict(), Noted(3).state_dict())
+
+    def test_optimizer_state_of_an_ignored_parameter(self):
+        model = known_model().to(self.device)
+        self.shard(model, ignored_params={model[0].bias})
+        optimizer = torch.optim.SGD(model.parameters())
+        fsdp.load_checkpoint(FORMAT_1, model, optimizer)
+        assert optimizer.state[model[0].bias]["momentum_buffer"].tolist() == [2, 2, 2]
+
     def test_state_through_an_unsharded_parent(self):
         parent = nn.Sequential(fsdp.FullyShardedDataParallel(blank_model(), device_id=self.device))
         state = nn.Sequential(known_model()).state_dict()

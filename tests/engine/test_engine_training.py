@@ -105,6 +105,34 @@ class TestEngineTraining(FSDPTest):
             model(torch.full((1, 3), value, device=self.device)).backward(self.x.new_ones(1, 2).half())
             assert fsdp.full_gradients(model)["weight"].unique().tolist() == [value]
 
+    def test_module_zero_grad_after_a_backward_that_raised(self):
+        def run(model):
+            model(self.x).sum().backward()
+            x = self.x.clone().requires_grad_()
+            x.register_hook(lambda _: 1 / 0)  # while the first unit still shows its full parameters
+            with pytest.raises(ZeroDivisionError):
+                model(x).sum().backward()
+            model.zero_grad()
+            model(self.x).sum().backward()
+
+        self.check(run)
+
+    def test_module_that_two_units_share(self):
+        def sharing():
+            shared = nn.Linear(3, 3)
+            return nn.Sequential(nn.Sequential(shared, nn.Tanh()), nn.Sequential(nn.Tanh(), shared))
+
+        self.check(lambda model: model(self.x).sum().backward(), sharing)
+
+    def test_full_parameters_keep_the_users_attributes(self):
+        model, _ = self.pair()
+        model[0].weight.tag, seen = "mine", []
+        model[0].register_forward_pre_hook(
+            lambda layer, _: seen.append((layer.weight.shape, layer.weight.tag))
+        )
+        model(self.x)
+        assert seen == [((5, 3), "mine")]
+
     def test_unshard_and_reshard(self):
         model, plain = self.pair()
         shard = model[0].weight

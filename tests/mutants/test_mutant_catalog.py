@@ -123,7 +123,7 @@ def test_selection():
 
 
 def test_a_survivor_fails_the_command(monkeypatch, capsys):
-    monkeypatch.setattr(command, "Bench", lambda runner: ScriptedBench(Verdict.PASS))
+    monkeypatch.setattr(command, "Bench", lambda *runners: ScriptedBench(Verdict.PASS))
     assert cli.main(["mutants", "sharding_rounds_weights", "--fsdp-device", "cpu"]) == 1
     assert "1 survived" in capsys.readouterr().out
 
@@ -137,7 +137,7 @@ def test_operators_change_code_and_leave_the_rest():
 
 def test_mechanical_sample_is_seeded_and_explanations_are_current():
     assert mechanical.sample(100, 0)[:10] == mechanical.sample(10, 0) != mechanical.sample(10, 1)
-    assert set(mechanical.equivalents()) <= set(mechanical.all_changes())
+    assert set(mechanical.explanations()) <= set(mechanical.all_changes())
 
 
 def test_mechanical_run_resumes(tmp_path: Path):
