@@ -53,8 +53,7 @@ class _Tripwire:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # pytest-xdist's controller collects nothing, so a worker's report is the first sign.
         if hasattr(report, "fsdp_meta") and self._recording is None:
-            self._trip()
-            self._recording.pytest_runtest_logreport(report)
+            self._trip().pytest_runtest_logreport(report)
 
     def _trip_in_collection(self) -> None:
         try:
@@ -62,8 +61,10 @@ class _Tripwire:
         except pytest.UsageError as error:  # raised now, it would be blamed on the file being collected
             self._bad_setup = error
 
-    def _trip(self) -> None:
+    def _trip(self) -> Any:
+        """Returns the plugin that records results."""
         if self._recording is None:
             from fsdp_conformance.session.activation import activate
 
             self._recording = activate(self._config)
+        return self._recording

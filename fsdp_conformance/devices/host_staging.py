@@ -15,6 +15,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fsdp_conformance.sim.transport import OPERATORS
 
 _ON_HOST = torch.DispatchKeySet(torch.DispatchKey.CPU)
+#: NCCL takes these operators' tensors as flat memory, where gloo insists on certain shapes.
+_FLAT = (
+    "_allgather_base_",
+    "allgather_into_tensor_coalesced_",
+    "_reduce_scatter_base_",
+    "reduce_scatter_tensor_coalesced_",
+)
 
 
 @cache
@@ -24,23 +31,29 @@ def stage_through_host(device_type: str) -> torch.library.Library:
         dist.Backend.backend_capability["gloo"].append(device_type)
     library = torch.library.Library("c10d", "IMPL")
     for name in OPERATORS:
-        kernel = _staging_kernel(getattr(torch.ops.c10d, name).default)
+        kernel = _staging_kernel(name)
         library.impl(name, kernel, torch._C._dispatch_key_for_device(device_type), allow_override=True)
     return library
 
 
-def _staging_kernel(operator: Any) -> Callable[..., Any]:
+def _staging_kernel(name: str) -> Callable[..., Any]:
+    operator = getattr(torch.ops.c10d, name).default
+
+    def to_host(tensor: torch.Tensor) -> torch.Tensor:
+        copy = tensor.data.cpu().contiguous()
+        return copy.flatten() if name in _FLAT else copy
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         # Blocking copies on the current stream order the collective as NCCL would.
-        on_host = tree_map_only(torch.Tensor, lambda tensor: tensor.data.cpu().contiguous(), args)
+        on_host = tree_map_only(torch.Tensor, to_host, args)
         result = operator.redispatch(_ON_HOST, *on_host, **kwargs)
-        if operator is torch.ops.c10d.send.default:
+        if name == "send":
             return result  # two ranks may both send before they receive
         returns_outputs = isinstance(result, tuple)
         dist.Work.unbox(result[1] if returns_outputs else result).wait()
         # Every schema starts with what it writes.
         for tensor, copy in zip(tree_leaves(args[0]), tree_leaves(on_host[0]), strict=True):
-            tensor.data.copy_(copy)
+            tensor.data.copy_(copy.view(tensor.shape))
         return (args[0], _finished(args[0])) if returns_outputs else _finished(args[0])
 
     return kernel

@@ -205,7 +205,7 @@ class Runner:
     def _team(self, key: tuple[Mode, int], case: Case) -> Team:
         self._inbox.collect(None, 0)
         self._retire([other for other, team in self._teams.items() if not team.usable])
-        self._teams[key] = self._teams.pop(key, None) or Team(self._seats(case))
+        self._teams[key] = self._teams.pop(key) if key in self._teams else Team(self._seats(case))
         while len(self._teams) > 1 and sum(len(t.members) for t in self._teams.values()) > _MOST_WARM_WORKERS:
             self._retire([min(list(self._teams)[:-1], key=lambda other: other[0] is Mode.PROCESS)])
         return self._teams[key]

@@ -12,7 +12,7 @@ def allow_threaded_groups(device_type: str) -> None:
     from torch.testing._internal.distributed import multi_threaded_pg
 
     multi_threaded_pg._install_threaded_pg()
-    torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    torch._C._distributed_c10d._set_thread_isolation_mode(True)  # type: ignore[attr-defined]
     _allow_device("threaded", device_type)
 
 

@@ -50,7 +50,7 @@ def _modes(device: torch.device) -> dict[str, object]:
     group = dist.group.WORLD
     modes: dict[str, object] = {
         "default group": group and weakref.ref(group),
-        "streams": (sys.stdout, sys.stderr, sys.stdout.closed, sys.stderr.closed),
+        "streams": [(stream, getattr(stream, "closed", True)) for stream in (sys.stdout, sys.stderr)],
         "dtype": torch.get_default_dtype(),
         "device": torch.get_default_device(),
         "grad": torch.is_grad_enabled(),
@@ -58,7 +58,7 @@ def _modes(device: torch.device) -> dict[str, object]:
         "anomaly": torch.is_anomaly_enabled(),
         "autocast": (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled(device.type)),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "precision": (torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision),
+        "precision": torch.backends.cuda.matmul.fp32_precision,
         "threads": torch.get_num_threads(),
         "mode stacks": (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
         "module hooks": (len(nn_module._global_forward_pre_hooks), len(nn_module._global_forward_hooks)),

@@ -69,7 +69,7 @@ class Execution:
                 self._bad_case = error
                 return
             if case.suite:
-                item._nodeid = case.id
+                _rename(item, case.id)
                 item.extra_keyword_matches.add("suites")
             if self.config.pluginmanager.hasplugin("timeout") and not item.get_closest_marker("timeout"):
                 # The backstop: time for the case and for its control, each on new workers.
@@ -205,6 +205,14 @@ class Execution:
         if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
             terminal.write_line(line)
             terminal.flush()
+
+
+def _rename(item: Any, node_id: str) -> None:
+    """pytest has no public way to do this, and its private one changed in 9.2."""
+    if hasattr(item, "_id"):
+        item._id = item._id.parse(node_id)
+    else:
+        item._nodeid = node_id
 
 
 def _never_dispatched(case: Case, report: pytest.TestReport) -> CaseResult:

@@ -14,7 +14,7 @@ class Cases(FSDPTest):
     def test_shared_collectives(self):
         self.assertEqual((self.device, dist.get_backend()), (torch.device("sim", 0), "gloo"))
         own, peer = torch.full((2,), self.rank + 1.0, device=self.device), 1 - self.rank
-        whole, part, received = own.new_empty(4), own.new_empty(1), own.new_empty(2)
+        whole, part, received = own.new_empty(2, 2), own.new_empty(1), own.new_empty(2)
         kernels = torch._C._dispatch_dump("c10d::allreduce_")
         self.assertIn("host_staging.py", kernels)
         with self.collectives() as seen:
@@ -26,7 +26,7 @@ class Cases(FSDPTest):
             (summed,) = dist.all_reduce(own, async_op=True).get_future().wait()
             dist.barrier()
         results = [tensor.tolist() for tensor in (whole, part, received, own, summed)]
-        self.assertEqual(results, [[1, 1, 2, 2], [1.5], [peer + 1] * 2, [3, 3], [3, 3]])
+        self.assertEqual(results, [[[1, 1], [2, 2]], [1.5], [peer + 1] * 2, [3, 3], [3, 3]])
         kinds = ["all_gather", "reduce_scatter", "send", "recv", "all_reduce", "barrier"]
         self.assertEqual([collective.kind for collective in seen], kinds)
 

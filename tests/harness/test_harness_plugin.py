@@ -103,12 +103,15 @@ def run_installed(folder, *arguments, **options):
 
 
 def test_installed_cases_run_from_any_folder_also_under_xdist(project):
-    outcome = run_installed(project, "--fsdp-suite=uneven", "-k", "one_row", "--fsdp-report=out", "-n", "2")
+    outcome = run_installed(
+        project, "--fsdp-suite=uneven", "-k", "one_row", "--fsdp-report=out", "-n2", "-rp"
+    )
     assert outcome.status == 0, outcome.output
     ids = sorted(case["id"] for case in outcome.report["cases"])
     assert ids == [f"suites/test_uneven.py::TestUneven::test_one_row_each_w{size}" for size in (2, 3, 4)]
     assert outcome.report["run"]["selection"] == ["--fsdp-suite uneven", "-k one_row"]
     assert "fsdp device: cpu" in outcome.output
+    assert f"PASSED {ids[0]}" in outcome.output
 
 
 @pytest.mark.parametrize(
