@@ -15,6 +15,7 @@ from fsdp_conformance import (
     check_optimizer_state,
     conforms,
     grid,
+    needs_features,
     recipe,
 )
 from fsdp_conformance.models import MLP, Buffered, Stack
@@ -122,6 +123,7 @@ class TestOptimizer(FSDPTest):
         resumed.train(2)
         self.compare.identical("resumed run's", resumed.state(), original.state())
 
+    @needs_features(Feature.PARAM_GROUPS)
     @conforms("optimizer.state")
     def test_state_keeps_groups_and_their_settings(self) -> None:
         original, resumed = self.start(MLP, optimizer=grouped), self.start(MLP, optimizer=grouped, variant=1)

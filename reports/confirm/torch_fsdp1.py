@@ -175,7 +175,7 @@ def optimizer_state_in_a_subgroup() -> object:
 
 
 @reproduction(world_size=4)
-def clipping_with_tiny_units() -> str:
+def infinity_norm_with_tiny_units() -> str:
     def norms(model: Any, clip: Callable[[], torch.Tensor]) -> list[float]:
         optimizer, found = torch.optim.SGD(model.parameters(), lr=0.1), []
         for _ in range(3):
@@ -222,6 +222,15 @@ def tensor_parallelism_with_one_shard() -> object:
     _, model = split_two_ways(1)
     model.state_dict()
     return model(data())
+
+
+@reproduction()
+def optimizer_from_before_wrapping() -> str:
+    plain, model = layers(), layers()
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (plain, model)]
+    step(plain, optimizers[0])
+    step(model := wrap(model), optimizers[1])
+    return distance(model.state_dict(), plain.state_dict())
 
 
 @reproduction()

@@ -199,6 +199,13 @@ def missing_key_is_accepted() -> str:
 
 
 @reproduction()
+def random_shards_repeat_on_cpu() -> str:
+    model = shard(layers())
+    model[0].reset_parameters()
+    return f"both ranks drew the same rows: {torch.equal(*whole(model)['0.weight'].chunk(2))}"
+
+
+@reproduction()
 def group_made_again() -> str:
     for _ in range(2):
         group = dist.new_group()
