@@ -146,6 +146,11 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class StepDone:
+    """The time limit on loading is for each step, so that a slow machine is not taken for a hang."""
+
+
+@dataclass(frozen=True)
 class SetupFailed:
     message: str
 

@@ -67,6 +67,8 @@ class Node:
             if isinstance(message, messages.SetupFailed):
                 is_only_node = self.name == LocalNode.ONLY
                 raise SetupError(message.message if is_only_node else f"On {self.name}: {message.message}")
+            if isinstance(message, messages.StepDone):
+                started = time.monotonic()
             if isinstance(message, messages.Progress):
                 progress(message.line)
                 patience = _BUILD_ALLOWANCE

@@ -21,7 +21,7 @@ from fsdp_conformance.locations import SUITES
 from fsdp_conformance.observe.collectives import install_trace
 from fsdp_conformance.oracle.workload import load_model_factory
 from fsdp_conformance.ranks.case_import import compile_case_file, import_case_class
-from fsdp_conformance.ranks.messages import Machine, Preload, Progress
+from fsdp_conformance.ranks.messages import Machine, Preload, Progress, StepDone
 from fsdp_conformance.settings import Settings
 
 #: Imported lazily by a first training step, which would cost every new rank seconds.
@@ -41,14 +41,17 @@ _WARM_PRIVATE_MODULES = ("torch.profiler._cupti_monitor", "torch.utils._sympy.re
 class Preparation:
     """A fork server's adapter and device, and all that it has imported for its workers."""
 
-    def __init__(self, settings: Settings, say: Callable[[Progress], None]) -> None:
+    def __init__(self, settings: Settings, say: Callable[[Progress | StepDone], None]) -> None:
+        say(StepDone())
         _hide_unused_gpus(settings.device)
         self._adapter = load_adapter(settings.adapter)
         choice = choose_device(settings.device, self._adapter.device_hooks, lambda line: say(Progress(line)))
         self._hooks = choice.hooks
         _hide_unused_gpus(choice.hooks.type)
+        say(StepDone())
         prepare_process(self._adapter, choice.hooks)
         for name in _WARM_MODULES:
+            say(StepDone())
             importlib.import_module(name)
         _try_imports(_WARM_PRIVATE_MODULES)
         if settings.model is not None:
