@@ -1,5 +1,7 @@
 """Several microbatches make one step."""
 
+from typing import Any
+
 import torch
 
 from fsdp_conformance import PLAIN_SGD, UNIT_SGD, FSDPTest, Precision, Units, conforms, grid
@@ -83,6 +85,8 @@ class TestAccumulation(FSDPTest):
     @grid(sync=(True, False), skipped=("unit", "parameters"))
     @conforms("control_flow.unused")
     def test_part_used_only_in_the_first_microbatch(self, sync: bool, skipped: str) -> None:
+        first: dict[str, Any]
+        second: dict[str, Any]
         first, second = ({}, {"route": (0, 2)}) if skipped == "unit" else ({"expert": 1}, {"expert": 0})
         trial = self.start(MLP if skipped == "unit" else Experts, optimizer=PLAIN_SGD)
         for _ in range(2):

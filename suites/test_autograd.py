@@ -125,7 +125,7 @@ def halve_gradient(module: nn.Module, args: Any, output: Tensor) -> None:
 
 
 #: Each changes the result, so one that runs twice or never shows in the numbers.
-HOOKS: dict[str, Callable[[nn.Module], object]] = {
+HOOKS: dict[str, Callable[[Any], object]] = {
     "forward_pre": lambda module: module.register_forward_pre_hook(lambda _, args: (args[0] * 0.75,)),
     "forward": lambda module: module.register_forward_hook(lambda _, args, output: output * 0.75),
     "backward_pre": lambda module: module.register_full_backward_pre_hook(

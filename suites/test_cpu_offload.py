@@ -8,6 +8,7 @@ from fsdp_conformance import (
     ADAMW,
     Checkpoint,
     Clip,
+    Feature,
     Format,
     FSDPTest,
     Placement,
@@ -16,6 +17,7 @@ from fsdp_conformance import (
     conforms,
     grid,
     needs_devices,
+    needs_features,
 )
 from fsdp_conformance.models import MLP, Buffered, Stack, TiedLM
 
@@ -103,6 +105,15 @@ class TestCpuOffload(FSDPTest):
         trial = self.start(MLP, offload=True, **COMPANIONS[companion])
         trial.train(3)
         trial.evaluate()
+
+    @grid(grad=(False, True))
+    @needs_features(Feature.CONTROL_FLOW)
+    @conforms("cpu_offload.combined")
+    def test_after_an_evaluation(self, grad: bool) -> None:
+        trial = self.start(MLP, offload=True)
+        for _ in range(2):
+            trial.evaluate(grad=grad)
+            trial.train(1)
 
     @grid(format=Format)
     @conforms("cpu_offload.combined")

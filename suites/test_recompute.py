@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_conformance import FSDPTest, Precision, conforms, grid
+from fsdp_conformance import FSDPTest, Precision, Units, conforms, grid
 from fsdp_conformance.models import MLP, Block
 
 
@@ -69,6 +69,12 @@ class TestRecompute(FSDPTest):
     @conforms("recompute.inside")
     def test_inside_units(self, reentrant: bool) -> None:
         self.start(lambda: Recomputed(0, reentrant)).train(3)
+
+    @grid(reentrant=(False, True))
+    @conforms("recompute.inside")
+    def test_several_checkpoints_in_one_unit(self, reentrant: bool) -> None:
+        """Each reentrant checkpoint is a backward of its own, so the unit's gradients arrive in parts."""
+        self.start(lambda: Recomputed(1, reentrant), units=Units.ROOT).train(2)
 
     @grid(span=(1, 2), reentrant=(False, True))
     @conforms("recompute.around")

@@ -52,6 +52,13 @@ class TestTied(FSDPTest):
     def test_sibling_units(self, trigger: bool) -> None:
         self.start(lambda: tied_layers(trigger)).train(3)
 
+    @conforms("tied.across-units")
+    def test_full_state_before_training(self, trigger: bool) -> None:
+        """An engine that would raise in the first forward must not hand out a wrong state before it."""
+        trial = self.start(lambda: tied_layers(trigger), units=("layers.2",))
+        trial.check_weights()
+        trial.train(1)
+
     @grid(route=("010", "000", "01212"), reshard=(True, False))
     @conforms("tied.reused-module")
     def test_unit_called_again(self, route: str, reshard: bool) -> None:

@@ -86,9 +86,10 @@ class TorchCheckpoints(Sharded):
         model, optimizer = torch_state.get_state_dict(self.module, self.optimizer)
         return {"model": model, "optimizer": optimizer}
 
-    def _whole(self, tensor: Tensor) -> Tensor:
+    def _whole(self, tensor: Any) -> Tensor:
         # An offloaded shard goes to the device first, as the mesh's backend may take nothing else.
-        return tensor.to(self.plan.device).full_tensor() if isinstance(tensor, DTensor) else tensor
+        on_device: Any = tensor.to(self.plan.device) if isinstance(tensor, DTensor) else None
+        return tensor if on_device is None else on_device.full_tensor()
 
     def _group(self) -> Any:
         """A checkpoint is coordinated by all the ranks that train the model."""

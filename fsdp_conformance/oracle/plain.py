@@ -130,7 +130,8 @@ class Oracle:
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
-        for tensors in (self.masters, *self.buffers):
+        holders: list[Mapping[str, Tensor]] = [self.masters, *self.buffers]
+        for tensors in holders:
             for name in tensors.keys() & state.keys():
                 tensors[name].copy_(state[name])
         self._refresh()

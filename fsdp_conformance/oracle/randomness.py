@@ -42,6 +42,7 @@ def _modules_that_draw(workload: Workload) -> list[str]:
     model = copy.deepcopy(workload.model)
     running: list[str] = []
     found: dict[str, None] = {}
+    batch, state = Batch.draw(workload.inputs, 0), torch.get_rng_state()
 
     def settle() -> None:
         nonlocal state
@@ -61,8 +62,6 @@ def _modules_that_draw(workload: Workload) -> list[str]:
 
         module.register_forward_pre_hook(enter)
         module.register_forward_hook(leave)
-    batch = Batch.draw(workload.inputs, 0)
-    state = torch.get_rng_state()
     with torch.no_grad():
         model(*batch.args, **batch.kwargs)
     return list(found)

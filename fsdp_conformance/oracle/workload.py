@@ -38,7 +38,7 @@ def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
 
 def regression_loss(output: Any, phase: float) -> Tensor:
     """Squared distance of every floating-point output from a target that changes with each batch."""
-    terms = []
+    terms: list[Tensor] = []
     for _, tensor in named_tensors(output):
         if tensor.is_floating_point() and tensor.numel():
             wide = tensor if tensor.dtype == torch.float64 else tensor.float()

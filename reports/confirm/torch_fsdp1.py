@@ -16,7 +16,11 @@ import torch.distributed.checkpoint as dcp
 from launcher import data, device, distance, layers, main, reproduction
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -143,6 +147,45 @@ def reentrant_checkpoint_of_a_unit_called_twice() -> str:
 
     low = fsdp.MixedPrecision(torch.bfloat16, torch.float32)
     return beside_plain(step, Twice(*layers(4)), mixed_precision=low)
+
+
+@reproduction()
+def several_reentrant_checkpoints_in_one_unit() -> None:
+    class Segments(nn.Sequential):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            x = checkpoint(self[1], self[0](x), use_reentrant=True)
+            return checkpoint(self[2], x, use_reentrant=True)
+
+    wrap(Segments(*layers()), nested=False)(data()).sum().backward()
+
+
+@reproduction()
+def missing_key_is_accepted() -> str:
+    state = layers().state_dict()
+    del state["1.weight"]
+    return f"strict load returned {wrap(layers()).load_state_dict(state)}"
+
+
+@reproduction()
+def state_of_a_tie_across_units() -> str:
+    plain = layers()
+    plain[2].weight = plain[0].weight
+    model = copy.deepcopy(plain)
+    model[2] = wrap(model[2], nested=False)
+    return distance(wrap(model, nested=False).state_dict(), plain.state_dict())
+
+
+@reproduction(world_size=4)
+def sharded_optimizer_state_over_tensor_parallelism() -> str:
+    _, model = split_two_ways(2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    optimizer.step()
+    before = [state["momentum_buffer"].clone() for state in optimizer.state.values()]
+    dcp.save(state := get_optimizer_state_dict(model, optimizer), checkpoint_id="saved")
+    dcp.load(state, checkpoint_id="saved")
+    set_optimizer_state_dict(model, optimizer, state)
+    after = [state["momentum_buffer"] for state in optimizer.state.values()]
+    return f"momentum survived: {all(map(torch.equal, before, after))}"
 
 
 @reproduction()
@@ -273,6 +316,15 @@ def offload_overwrites_gradients() -> str:
         step(model, optimizer)
 
     return beside_plain(loop, cpu_offload=OFFLOAD)
+
+
+@reproduction(accelerator=True)
+def offload_after_a_forward_without_backward() -> str:
+    def loop(model: Any, optimizer: Any) -> None:
+        model(data())
+        step(model, optimizer)
+
+    return beside_plain(loop, nested=False, cpu_offload=OFFLOAD)
 
 
 @reproduction(accelerator=True)
