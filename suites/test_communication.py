@@ -85,7 +85,10 @@ class TestCommunication(FSDPTest):
         drive.train(1)
         with self.collectives() as trace:
             drive.evaluate()
-        self.assertLessEqual(volume(trace) / drive.model_bytes, SLACK, "model sizes moved in an evaluation")
+        due = 1 + 1 / 6  # an engine may prefetch one unit for a backward that does not come
+        self.assertLessEqual(
+            volume(trace) / drive.model_bytes, due * SLACK, "model sizes moved in evaluation"
+        )
 
     @grid(world_size=(2,))
     @conforms("communication.no-reshard")

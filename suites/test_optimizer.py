@@ -98,9 +98,14 @@ class TestOptimizer(FSDPTest):
 
     @conforms("optimizer.groups")
     def test_parameter_in_no_group(self) -> None:
-        self.start(
+        """Gradients go unread: an engine need not reduce one that no optimizer will use."""
+        trial = self.start(
             MLP, optimizer=lambda named: grouped([n for n in named if not n[0].endswith("head.bias")])
-        ).train(2)
+        )
+        for _ in range(2):
+            trial.accumulate()
+            trial.step()
+        trial.check_weights()
 
     @grid(grad=(False, True), reshard=(True, False), world_size=(2,))
     @conforms("optimizer.after-forward")

@@ -37,6 +37,7 @@ class DeepSpeedAdapter(Adapter):
         if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # the run is on `cpu` or `sim`
             os.environ["DS_ACCELERATOR"] = "cpu"
         import deepspeed
+        import deepspeed.runtime.zero.muon.muon_optimizer  # else each new rank does, and Inductor with it
 
         # Optional, and compiled on first use in every rank: more than a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -74,7 +75,8 @@ def _clip_limit(plan: Plan) -> float:
 
 def _zero_config(model: nn.Module, plan: Plan) -> dict[str, Any]:
     """DeepSpeed's sizes are absolute and suit billions of parameters, so scale them to the model's units."""
-    unit = max(sum(p.numel() for p in module.parameters()) for module in plan.units or (model,))
+    units = plan.units or [module for module in model.modules() if not list(module.children())]
+    unit = max(sum(p.numel() for p in module.parameters()) for module in units)
     config: dict[str, Any] = {
         "stage": 3,
         "stage3_param_persistence_threshold": 0,
@@ -85,6 +87,7 @@ def _zero_config(model: nn.Module, plan: Plan) -> dict[str, Any]:
         config |= {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 2 * unit}
     if plan.offload:
         config |= {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
+        config["reduce_bucket_size"] = unit // 8  # this bucket stays on the device
     return config
 
 
