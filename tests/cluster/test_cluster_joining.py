@@ -1,4 +1,4 @@
-"""Who may join a run: only nodes that know its secret, and that are like the first."""
+"""Who may join a run: only nodes that know its secret, that are like the first, and that answer."""
 
 import json
 import socket
@@ -8,11 +8,17 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 import pytest
+import spanning_cases
 import torch.distributed as dist
 
 from fsdp_conformance.errors import SetupError
+from fsdp_conformance.ranks.cluster import link
 from fsdp_conformance.ranks.cluster.agreement import check_alike
 from fsdp_conformance.ranks.cluster.rendezvous import Rendezvous
+from fsdp_conformance.ranks.description import describe
+from fsdp_conformance.ranks.node import NodeLost
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.settings import Settings
 
 
 @pytest.fixture
@@ -48,6 +54,18 @@ def test_a_node_with_another_secret_is_refused_on_both_sides(store, threads, sec
     for side in (node(store, 0, secrets[0]).gather, joining.result):
         with pytest.raises(SetupError, match=r"Node 1 .* has another secret"):
             side()
+
+
+def test_a_node_that_falls_silent_in_a_case_is_lost(store, threads, cpu_runner, monkeypatch):
+    joining = threads.submit(node(store, 1, "").join)
+    (other,) = node(store, 0, "").gather()[1]
+    with closing(other), closing(joining.result()) as far_end:
+        far_end.send(cpu_runner.machine)
+        runner = Runner(Settings(), [other])
+        assert runner.machine == cpu_runner.machine
+        monkeypatch.setattr(link, "SILENCE_SECONDS", 0.5)
+        with pytest.raises(NodeLost, match=r"Lost node 1 .* has not responded"):
+            runner.run(describe(spanning_cases.TestVerdicts, "test_nodes"))
 
 
 class Tripwire:

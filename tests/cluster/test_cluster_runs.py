@@ -136,6 +136,7 @@ def test_a_killed_node_ends_the_run(launch):
     assert leaves_nothing(runs[1])
 
 
+@pytest.mark.slow
 def test_a_frozen_node_ends_the_run(launch):
     runs = launch(LOSS, ranked=True)
 
