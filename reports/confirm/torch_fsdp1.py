@@ -160,19 +160,11 @@ def several_reentrant_checkpoints_in_one_unit() -> None:
 
 
 @reproduction()
-def missing_key_is_accepted() -> str:
-    state = layers().state_dict()
-    del state["1.weight"]
-    return f"strict load returned {wrap(layers()).load_state_dict(state)}"
-
-
-@reproduction()
 def state_of_a_tie_across_units() -> str:
-    plain = layers()
-    plain[2].weight = plain[0].weight
-    model = copy.deepcopy(plain)
+    model = layers()
+    model[2].weight = model[0].weight
     model[2] = wrap(model[2], nested=False)
-    return distance(wrap(model, nested=False).state_dict(), plain.state_dict())
+    return f"a 4 by 4 weight comes out as {wrap(model, nested=False).state_dict()['0.weight'].shape}"
 
 
 @reproduction(world_size=4)
