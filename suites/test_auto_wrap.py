@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdp_conformance import FSDPTest, conforms, grid
+from fsdp_conformance import Clip, FSDPTest, conforms, grid
 from fsdp_conformance.models import MLP, Block
 
 
@@ -145,3 +145,18 @@ class TestAutoWrap(FSDPTest):
         self.assertEqual(
             set(self.units_of(self.fsdp(model, self.by_size(40), ignored_modules=[model[2][1]]))), {""}
         )
+
+    @grid(root=("FULL_SHARD", "NO_SHARD"), orig=(False, True), world_size=(3,))
+    @conforms("auto_wrap.strategies")
+    def test_mixed_strategies(self, root: str, orig: bool) -> None:
+        def unit(module: nn.Module, strategy: str) -> Any:
+            return self.fsdp(
+                module, sharding_strategy=self.api.ShardingStrategy[strategy], use_orig_params=orig
+            )
+
+        def wrap(model: Any) -> nn.Module:
+            for index, strategy in enumerate(("NO_SHARD", "FULL_SHARD", "SHARD_GRAD_OP")):
+                model.blocks[index] = unit(model.blocks[index], strategy)
+            return unit(model, root)
+
+        self.start_wrapped(MLP, wrap, clip=Clip(0.25)).train(2, syncs=(True, True))

@@ -51,6 +51,14 @@ class TestUnused(FSDPTest):
             trial.step()
         trial.check_weights()
 
+    @grid(world_size=(1, 2))
+    @conforms("control_flow.unused")
+    def test_roots_own_parameters_unused_in_a_step(self) -> None:
+        trial = self.start(MLP, units=("stem", "head"), optimizer=PLAIN_SGD)
+        trial.accumulate(route=())
+        trial.step()
+        trial.train(2)
+
     @grid(sizes=EXPERT_SIZES, world_size=(3,))
     @conforms("control_flow.unused")
     def test_parameters_used_in_some_steps(self, sizes: str) -> None:
@@ -142,6 +150,19 @@ class TestUnfinishedPasses(FSDPTest):
         for _ in range(2):
             trial.evaluate(route=(0, 2))
             trial.train(1)
+
+    @conforms("control_flow.evaluation")
+    def test_forward_without_backward_in_mixed_precision(self) -> None:
+        trial = self.start(MLP, precision=Precision(torch.bfloat16))
+        trial.evaluate(grad=True)
+        trial.train(2)
+
+    @grid(world_size=(1, 2))
+    @conforms("control_flow.evaluation")
+    def test_forward_without_backward_through_a_frozen_unit(self) -> None:
+        trial = self.start(MLP, frozen=("blocks.1",))
+        trial.evaluate(grad=True)
+        trial.train(2)
 
     def carry_on_after(self, fail_in: str) -> None:
         trial = self.start(WithBrittleUnit)

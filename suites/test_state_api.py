@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -79,3 +80,46 @@ class TestStateApi(FSDPTestMultiThread):
     @conforms("state_api.wording")
     def test_wording(self, misuse: str) -> None:
         self.assertRaisesRegex(*ERRORS[misuse], self.misuse(misuse))
+
+    def shard_blocks(self, model: Any) -> nn.Module:
+        for block in model.blocks:
+            self.shard(block)
+        return self.shard(model)
+
+    @conforms("state_api.methods")
+    def test_defaults_train(self) -> None:
+        trial = self.start_wrapped(MLP, self.shard_blocks)
+        trial.train(2, syncs=(True, True))
+        trial.evaluate()
+        trial.train(2)
+
+    @conforms("state_api.methods")
+    def test_unshard_and_reshard(self) -> None:
+        trial = self.start_wrapped(MLP, self.shard_blocks)
+        block = trial.model.blocks[1]
+        for _ in range(2):
+            expected = {"weight": trial.state()["blocks.1.up.weight"]}
+            block.unshard()
+            self.compare.identical("unsharded", {"weight": block.up.weight}, expected)
+            block.reshard()
+            trial.train(1)
+
+    @conforms("state_api.methods")
+    def test_resharding_changes_between_steps(self) -> None:
+        trial = self.start_wrapped(MLP, self.shard_blocks)
+        for reshard in (False, True, False):
+            trial.model.set_reshard_after_forward(reshard)
+            trial.accumulate()
+            trial.step()
+        trial.check_weights()
+
+    @conforms("state_api.methods")
+    def test_ignored_params(self) -> None:
+        block = Block().to(self.device)
+        bias = block.down.bias
+        self.api.fully_shard(block, mesh=self.mesh, ignored_params={bias})
+        block(torch.ones(1, 11, device=self.device)).sum().mul(self.rank + 1).backward()
+        self.assertIs(block.down.bias, bias)
+        self.compare.identical(
+            "own gradient", {"bias": bias.grad}, {"bias": torch.full((11,), self.rank + 1.0)}
+        )  # type: ignore[dict-item]

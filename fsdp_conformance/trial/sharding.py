@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters.checks import check_sharded
 from fsdp_conformance.adapters.interface import Adapter, Sharded
-from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan
+from fsdp_conformance.adapters.plan import Clip, OptimizerFactory, Placement, Plan
 from fsdp_conformance.errors import HarnessError
 from fsdp_conformance.oracle.workload import Workload
 from fsdp_conformance.trial.layout import Layout
@@ -80,7 +81,12 @@ def _spoil(model: nn.Module) -> None:
 
 class _Ordinary(Sharded):
     def full_state(self) -> Mapping[str, Tensor]:
-        return self.module.state_dict()
+        state = self.module.state_dict()
+        return {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in state.items()}
+
+    def clip_grad_norm(self, clip: Clip) -> Tensor:
+        module: Any = self.module
+        return module.clip_grad_norm_(clip.max_norm, clip.norm_type)
 
 
 class Direct(Adapter):

@@ -127,6 +127,33 @@ def forward_before_the_step() -> str:
     return beside_plain(loop, nested=False)
 
 
+def forward_then_step(model: Any, optimizer: Any) -> None:
+    model(data())
+    step(model, optimizer)
+
+
+@reproduction()
+def mixed_precision_after_a_forward_without_backward() -> str:
+    return beside_plain(forward_then_step, mixed_precision=fsdp.MixedPrecision(torch.bfloat16))
+
+
+@reproduction(world_size=1)
+def frozen_unit_after_a_forward_without_backward() -> str:
+    model = layers()
+    model[1].requires_grad_(False)
+    return beside_plain(forward_then_step, model)
+
+
+@reproduction(world_size=1)
+def root_parameters_unused_in_a_step() -> None:
+    model = Routed(*layers())
+    model[0] = wrap(model[0], nested=False)
+    optimizer = torch.optim.SGD((wrapped := wrap(model, nested=False)).parameters(), lr=0.1)
+    step(wrapped, optimizer, (0,))
+    step(wrapped, optimizer)
+    wrapped.state_dict()
+
+
 @reproduction()
 def after_an_exception_in_backward() -> object:
     model = wrap(layers())
@@ -312,11 +339,7 @@ def offload_overwrites_gradients() -> str:
 
 @reproduction(accelerator=True)
 def offload_after_a_forward_without_backward() -> str:
-    def loop(model: Any, optimizer: Any) -> None:
-        model(data())
-        step(model, optimizer)
-
-    return beside_plain(loop, nested=False, cpu_offload=OFFLOAD)
+    return beside_plain(forward_then_step, nested=False, cpu_offload=OFFLOAD)
 
 
 @reproduction(accelerator=True)

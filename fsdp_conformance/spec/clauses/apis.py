@@ -37,6 +37,12 @@ CLAUSES = (
         feature=Feature.FSDP1_API,
     ),
     Clause(
+        "auto_wrap.strategies",
+        "Units with different sharding strategies, `NO_SHARD` among them, train and clip correctly together.",
+        "An unsharded unit's gradient is all-reduced, and must count once in the norm.",
+        feature=Feature.FSDP1_API,
+    ),
+    Clause(
         "summon.parameters",
         "`summon_full_params` shows whole parameters under their original names, on rank 0 alone if asked, "
         "and without nested units if asked.",
@@ -96,6 +102,13 @@ CLAUSES = (
         "state_api.deepcopy",
         "`copy.deepcopy` of a sharded module raises AssertionError.",
         "A copy would share hooks and state with the original.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
+        "state_api.methods",
+        "A model trains correctly with the default arguments, after `unshard` and `reshard`, and when "
+        "`set_reshard_after_forward` changes between steps. `ignored_params` stay whole and unreduced.",
+        "The defaults treat the root specially, and these methods change state behind the hooks' back.",
         feature=Feature.FSDP2_API,
     ),
     Clause(
