@@ -17,7 +17,7 @@ class SimAccelerator(CUDA_Accelerator):
         return sim.DEVICE_TYPE if device_index is None else f"{sim.DEVICE_TYPE}:{device_index}"
 
     def device(self, device_index: int | None = None) -> torch.device:
-        return torch.device(sim.DEVICE_TYPE, device_index)
+        return torch.device(self.device_name(device_index))
 
     def current_device_name(self) -> str:
         return self.device_name(self.current_device())

@@ -49,9 +49,11 @@ class MegatronAdapter(CudaOnlyAdapter):
         if precision.param is not None:  # it computes in the dtype that it is given
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(precision.param)
+        mesh = _mesh_with_tensor_dimension(plan.device.type, plan.mesh.size())
         return self.library.fully_shard_model(
             model,
-            device_mesh=_mesh_with_tensor_dimension(plan.device.type, plan.mesh.size()),
+            device_mesh=mesh,
+            expt_device_mesh=mesh,  # for parameters with ".experts." in their names
             dp_shard_dim="shard",
             tp_dim="tensor",
             fsdp_unit_modules=list(dict.fromkeys(map(type, plan.units or (model,)))),
@@ -76,18 +78,23 @@ class _MegatronState(Sharded):
     module: Any
 
     def full_state(self) -> Mapping[str, Tensor]:
-        from megatron_fsdp.uneven_dtensor import uneven_dtensor_to_full_tensor
-
-        return {
-            name.removeprefix("module."): uneven_dtensor_to_full_tensor(t) if isinstance(t, DTensor) else t
-            for name, t in self.module.state_dict().items()
-        }
+        state = self.module.state_dict()
+        return {name.removeprefix("module."): self._whole(tensor) for name, tensor in state.items()}
 
     def local_state(self) -> object:
         return {name: tensor.clone() for name, tensor in self.module.state_dict().items()}
 
     def load_local_state(self, state: Any) -> None:
         self.module.load_state_dict(state)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        from megatron_fsdp.uneven_dtensor import uneven_dtensor_to_full_tensor
+
+        if not isinstance(tensor, DTensor):
+            return tensor
+        whole = uneven_dtensor_to_full_tensor(tensor)
+        # Undoes the adapter's cast for frozen parameters, which have no main weights.
+        return whole if self.plan.precision.param is None else whole.float()
 
 
 class MegatronSharded(_MegatronState):

@@ -17,7 +17,8 @@ from fsdp_conformance.report.model import MemoryChart
 
 
 def local_piece(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
+    piece = getattr(tensor, "_local_tensor", None)  # Megatron-FSDP sets it to `None` on a spare DTensor
+    return tensor if piece is None else piece
 
 
 def live_tensors() -> Iterator[Tensor]:

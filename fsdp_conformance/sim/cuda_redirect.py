@@ -35,8 +35,11 @@ _CUDA_BACKEND = re.compile(r"(cpu:gloo,)?(cuda:)?nccl(,cpu:gloo)?")
 @functools.cache
 def apply() -> None:
     # Importing it inspects torch's functions, and would find the stand-ins.
-    import torch._dynamo  # noqa: F401
+    import torch._dynamo
+    import torch.utils._device
 
+    # So does this, which remembers the functions that `with torch.device(...)` applies to.
+    torch.utils._device._device_constructors()
     _redirect_device_module()
     _redirect_tensors()
     _redirect_autocast()
