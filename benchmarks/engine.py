@@ -38,7 +38,7 @@ class Size:
     timed_steps: int
 
 
-SIZES = {"small": Size(64, 4, 256, 40), "25M": Size(512, 7, 2880, 8)}
+SIZES = {"small": Size(64, 4, 256, 20), "25M": Size(512, 7, 2880, 8)}
 
 
 class Transformer(nn.Module):
@@ -58,14 +58,16 @@ class Transformer(nn.Module):
         return self.head(hidden)
 
 
-def make_step(engine: ModuleType, size: Size, mesh: DeviceMesh) -> Callable[[], None]:
+def make_step(
+    engine: ModuleType, size: Size, mesh: DeviceMesh, foreach: bool | None = None
+) -> Callable[[], None]:
     torch.manual_seed(0)
     model = Transformer(size)
     for module in (*model.blocks, model):
         engine.fully_shard(module, mesh=mesh)
     if isinstance(model, reference_impl.FSDPModule):
         model.set_order_check(False)  # FSDP2 has no such check.
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=foreach)
     tokens = torch.randint(size.vocabulary, (BATCH, TOKENS)).to(mesh.device_type)
 
     def step() -> None:
@@ -83,7 +85,7 @@ def make_step(engine: ModuleType, size: Size, mesh: DeviceMesh) -> Callable[[], 
 def peak_bytes(engine: ModuleType, size: Size, mesh: DeviceMesh) -> int:
     gc.collect()
     baseline = torch.accelerator.memory_allocated()
-    step = make_step(engine, size, mesh)
+    step = make_step(engine, size, mesh, foreach=False)  # Or the optimizer, not the engine, sets the peak.
     gc.collect()
     torch.accelerator.reset_peak_memory_stats()
     step()
@@ -134,7 +136,7 @@ def main() -> None:
     for world_size in args.world_sizes:
         with tempfile.TemporaryDirectory() as folder:
             arguments = (world_size, args.device, args.models, folder)
-            torch.multiprocessing.start_processes(run_rank, arguments, world_size, start_method="spawn")
+            torch.multiprocessing.start_processes(run_rank, arguments, world_size, start_method="fork")
 
 
 if __name__ == "__main__":

@@ -198,7 +198,7 @@ class TestLightningOptions(FSDPTest):
 
     @conforms("trainer.lightning-options")
     def test_own_policy_is_kept(self) -> None:
-        from torch.distributed.fsdp import MixedPrecision
+        from torch.distributed.fsdp import MixedPrecision  # noqa: TID251 (the type that Lightning takes)
 
         trial = LightningTrial(
             self.context,
@@ -215,7 +215,7 @@ class TestLightningOptions(FSDPTest):
     @conforms("trainer.lightning-options")
     @needs_devices(1)
     def test_offload(self, form: str, offload: bool) -> None:
-        from torch.distributed.fsdp import CPUOffload
+        from torch.distributed.fsdp import CPUOffload  # noqa: TID251 (the type that Lightning takes)
 
         option = offload if form == "bool" else CPUOffload(offload_params=offload)
         trial = LightningTrial(self.context, MLP, strategy={"cpu_offload": option})
