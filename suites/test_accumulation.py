@@ -85,9 +85,8 @@ class TestAccumulation(FSDPTest):
     @grid(sync=(True, False), skipped=("unit", "parameters"))
     @conforms("control_flow.unused")
     def test_part_used_only_in_the_first_microbatch(self, sync: bool, skipped: str) -> None:
-        first: dict[str, Any]
-        second: dict[str, Any]
-        first, second = ({}, {"route": (0, 2)}) if skipped == "unit" else ({"expert": 1}, {"expert": 0})
+        first: dict[str, Any] = {} if skipped == "unit" else {"expert": 1}
+        second: dict[str, Any] = {"route": (0, 2)} if skipped == "unit" else {"expert": 0}
         trial = self.start(MLP if skipped == "unit" else Experts, optimizer=PLAIN_SGD)
         for _ in range(2):
             trial.accumulate(last=False, sync=sync, **first)

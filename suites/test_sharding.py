@@ -9,6 +9,8 @@ from fsdp_conformance.models import Stack
 SLACK = 0.15
 #: An engine may set aside a master copy and a gradient buffer beside each shard.
 SHARD_COPIES = 3
+#: Whole units that a forward may leave ready for a backward, not knowing that none will come.
+PREFETCHED = 2
 
 
 def three_layers() -> Stack:
@@ -28,12 +30,12 @@ class TestSharding(FSDPTest):
         bound = (shards + SLACK) * drive.model_bytes / self.world_size + self.meter.rounding(6 * shards)
         self.meter.check(what, held, bound)
 
-    def check_share_of_weights(self, when: str, drive: Drive) -> None:
+    def check_share_of_weights(self, when: str, drive: Drive, whole_units: int = 0) -> None:
         """Looks for the weights' values in this rank's memory, whatever their layout."""
         held = self.meter.values_held()
         weights = numpy.concatenate([tensor.flatten().numpy() for tensor in drive.state().values()])
         share = numpy.isin(weights, held).mean()
-        if share > (1 + SLACK) / self.world_size:
+        if share > (1 + SLACK) / self.world_size + whole_units / max(len(drive.unit_names), 1):
             raise Mismatch(f"{when}, rank {self.rank} of {self.world_size} holds {share:.0%} of the weights")
 
     @grid(LAYOUTS)
@@ -53,12 +55,12 @@ class TestSharding(FSDPTest):
     @grid(world_size=(4,))
     @conforms("sharding.parameters")
     def test_parameters_after_reading_and_evaluating(self) -> None:
-        drive = self.drive(three_layers, optimizer=PLAIN_SGD)
+        drive = self.drive(lambda: Stack((60,) * 13, rows=1), optimizer=PLAIN_SGD)
         drive.train(1)
         drive.state()
         self.check_share_of_weights("after reading the full state", drive)
         drive.evaluate()
-        self.check_share_of_weights("after evaluation", drive)
+        self.check_share_of_weights("after evaluation", drive, whole_units=PREFETCHED)
 
     @grid(LAYOUTS)
     @conforms("sharding.gradients")

@@ -120,6 +120,5 @@ class TestStateApi(FSDPTestMultiThread):
         self.api.fully_shard(block, mesh=self.mesh, ignored_params={bias})
         block(torch.ones(1, 11, device=self.device)).sum().mul(self.rank + 1).backward()
         self.assertIs(block.down.bias, bias)
-        self.compare.identical(
-            "own gradient", {"bias": bias.grad}, {"bias": torch.full((11,), self.rank + 1.0)}
-        )  # type: ignore[dict-item]
+        found = {} if bias.grad is None else {"bias": bias.grad}
+        self.compare.identical("own gradient", found, {"bias": torch.full((11,), self.rank + 1.0)})

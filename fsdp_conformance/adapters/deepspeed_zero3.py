@@ -82,6 +82,7 @@ def _zero_config(model: nn.Module, plan: Plan) -> dict[str, Any]:
         "stage3_param_persistence_threshold": 0,
         "stage3_prefetch_bucket_size": unit,
         "reduce_bucket_size": unit,
+        "sub_group_size": unit,
     }
     if plan.reshard_after_forward:
         config |= {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 2 * unit}

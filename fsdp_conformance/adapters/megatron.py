@@ -50,17 +50,22 @@ class MegatronAdapter(CudaOnlyAdapter):
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(precision.param)
         mesh = _mesh_with_tensor_dimension(plan.device.type, plan.mesh.size())
-        return self.library.fully_shard_model(
+        units = plan.units or (model,)
+        unit = max(sum(p.numel() for p in module.parameters()) for module in units)
+        wrapped = self.library.fully_shard_model(
             model,
             device_mesh=mesh,
             expt_device_mesh=mesh,  # for parameters with ".experts." in their names
             dp_shard_dim="shard",
             tp_dim="tensor",
-            fsdp_unit_modules=list(dict.fromkeys(map(type, plan.units or (model,)))),
+            fsdp_unit_modules=list(dict.fromkeys(map(type, units))),
             device=plan.device,
             init_model_with_meta_device=plan.placement is Placement.META,
             mixed_precision_policy=self.library.MixedPrecisionPolicy(main_grads_dtype=precision.reduce),
         )
+        # What its own estimate of two units would give, had it no floor of a billion elements.
+        wrapped.suggested_RS_queue_capacity, wrapped.suggested_AG_prefetch_size = 2 * unit, unit
+        return wrapped
 
 
 class MegatronOptimizerAdapter(MegatronAdapter):

@@ -18,7 +18,8 @@ def recipe(optimizer: Callable[..., torch.optim.Optimizer], **options: Any) -> O
 MOMENTUM_SGD = recipe(torch.optim.SGD, lr=0.03, momentum=0.8, weight_decay=0.05)
 #: For models with unused parameters: it treats a zero gradient like none, and both are legitimate.
 PLAIN_SGD = recipe(torch.optim.SGD, lr=0.05)
-#: A large `eps` keeps rounding noise in a zero gradient from becoming a whole step.
-ADAMW = recipe(torch.optim.AdamW, lr=0.01, eps=1e-2, weight_decay=0.1)
+#: Adam magnifies the rounding of an element near zero by 1 / `eps`. With `eps` as large as a typical
+#: gradient, no single element's luck decides a comparison, and the gradient's scale shows as well.
+ADAMW = recipe(torch.optim.AdamW, lr=0.02, eps=0.25, weight_decay=0.1)
 #: Subtracts the gradient as it is, for cases whose arithmetic must be exact.
 UNIT_SGD = recipe(torch.optim.SGD, lr=1.0)

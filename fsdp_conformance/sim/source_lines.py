@@ -29,7 +29,8 @@ def _is_plumbing(path: str) -> bool:
     if path.startswith(_ENGINES_IN_TORCH):
         return False
     is_standard = path.startswith(_STANDARD_LIBRARY) and "site-packages" not in path
-    return is_standard or path.startswith((_TORCH, _SIM, _HARNESS_OBSERVERS, "<frozen"))
+    is_decorator = os.path.basename(path) == "typing_extensions.py"  # its `deprecated` wraps collectives
+    return is_standard or is_decorator or path.startswith((_TORCH, _SIM, _HARNESS_OBSERVERS, "<frozen"))
 
 
 def _site_of(innermost: FrameType | None) -> _Site:

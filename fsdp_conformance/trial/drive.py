@@ -295,6 +295,8 @@ def _on_host(method: str, found: Any) -> dict[str, Tensor]:
             raise HarnessError(
                 f"{method} gave a DTensor for {name!r}. Return whole tensors: call full_tensor()."
             )
+        if isinstance(tensor, Tensor) and tensor.is_meta:
+            raise Mismatch(f"{name} was never materialised: in {method} it is still on the meta device")
     return {
         name.replace(_WRAPPER_PREFIX, ""): tensor.detach().to("cpu", copy=True)
         for name, tensor in found.items()

@@ -1,6 +1,6 @@
 """Runs small reproductions on forked ranks, with none of the harness: plain PyTorch, gloo and a file store.
 
-A reproduction marked `accelerator=True` uses the `sim` device, and nothing else from the package.
+A reproduction that needs an accelerator uses the `sim` device, and nothing of the package that judges.
 """
 
 import multiprocessing
@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch.distributed as dist
-from torch import Tensor, nn
 
 _REPRODUCTIONS: dict[str, tuple[Callable[[], object], int, bool]] = {}
 _PATIENCE = 20
@@ -28,26 +27,8 @@ def reproduction(world_size: int = 2, accelerator: bool = False) -> Callable[[An
     return register
 
 
-def device() -> torch.device:
-    return torch.device("sim", dist.get_rank()) if hasattr(torch, "sim") else torch.device("cpu")
-
-
-def layers(count: int = 3, width: int = 4) -> nn.Sequential:
-    torch.manual_seed(0)
-    return nn.Sequential(*(nn.Linear(width, width) for _ in range(count))).to(device())
-
-
-def data(*shape: int) -> Tensor:
-    """The same on every rank, so that an unsharded copy of the model is the oracle."""
-    return torch.randn(shape or (2, 4), generator=torch.Generator().manual_seed(1)).to(device())
-
-
-def distance(got: dict[str, Tensor], wanted: dict[str, Tensor]) -> str:
-    worst = max(float((got[name].cpu() - tensor.cpu()).abs().max()) for name, tensor in wanted.items())
-    return f"largest difference from plain PyTorch: {worst:.2g}"
-
-
-def main() -> None:
+def main(redirect_cuda: bool = False) -> None:
+    """`redirect_cuda`: the library knows only CUDA, so every reproduction runs on `sim` under that name."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("ignore")
     for name in sys.argv[1:] or _REPRODUCTIONS:
@@ -57,7 +38,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             context = multiprocessing.get_context("fork")
             count = _REPRODUCTIONS[name][1]
-            ranks = [context.Process(target=_rank, args=(name, rank, folder)) for rank in range(count)]
+            ranks = [
+                context.Process(target=_rank, args=(name, r, folder, redirect_cuda)) for r in range(count)
+            ]
             for process in ranks:
                 process.start()
             for rank, process in enumerate(ranks):
@@ -67,14 +50,16 @@ def main() -> None:
                     process.kill()
 
 
-def _rank(name: str, rank: int, folder: str) -> None:
+def _rank(name: str, rank: int, folder: str, redirect_cuda: bool) -> None:
     function, world_size, accelerator = _REPRODUCTIONS[name]
     torch.set_num_threads(1)
     os.chdir(folder)
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
+    accelerator = accelerator or redirect_cuda
     if accelerator:
         from fsdp_conformance import sim
 
-        sim.install()
+        sim.redirect_cuda() if redirect_cuda else sim.install()
         torch.accelerator.set_device_index(rank)
     backend = "cpu:gloo,sim:simccl" if accelerator else "gloo"
     dist.init_process_group(

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from launcher import data, device, distance, layers, main, reproduction
+from launcher import main, reproduction
+from pieces import Routed, data, device, distance, layers, step
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import (
@@ -43,19 +44,6 @@ def beside_plain(loop: Callable[[Any, Any], object], model: Any = None, **option
     for each in (plain, wrapped):
         loop(each, torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.5))
     return distance(wrapped.state_dict(), plain.state_dict())
-
-
-def step(model: Any, optimizer: Any, *args: Any) -> None:
-    model(data(), *args).sum().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-class Routed(nn.Sequential):
-    def forward(self, x: torch.Tensor, route: tuple[int, ...] = (0, 1, 2)) -> torch.Tensor:
-        for index in route:
-            x = self[index](x)
-        return x
 
 
 @reproduction()

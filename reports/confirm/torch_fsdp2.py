@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from launcher import data, device, distance, layers, main, reproduction
+from launcher import main, reproduction
+from pieces import data, device, distance, layers, step
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -31,12 +32,6 @@ def whole(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def sgd(model: nn.Module) -> torch.optim.SGD:
     return torch.optim.SGD(model.parameters(), lr=0.1)
-
-
-def step(model: Any, optimizer: Any) -> None:
-    model(data()).sum().backward()
-    optimizer.step()
-    optimizer.zero_grad()
 
 
 def beside_plain(loop: Callable[[Any], object], model: Any = None, **options: Any) -> str:

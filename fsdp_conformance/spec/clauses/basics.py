@@ -51,8 +51,8 @@ CLAUSES = (
     ),
     Clause(
         "sharding.parameters",
-        "Between steps a rank holds about 1/N of the parameters, also after evaluation and after the full "
-        "state was read.",
+        "Between steps a rank holds about 1/N of the parameters, also after the full state was read. "
+        "An evaluation may leave two units whole besides.",
         "This is what sets FSDP apart from DDP, which passes every parity check.",
     ),
     Clause(

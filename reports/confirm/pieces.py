@@ -1,0 +1,39 @@
+"""The small models and loops that reproductions share."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+def device() -> torch.device:
+    return torch.device("sim", dist.get_rank()) if hasattr(torch, "sim") else torch.device("cpu")
+
+
+def layers(count: int = 3, width: int = 4) -> nn.Sequential:
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(width, width) for _ in range(count))).to(device())
+
+
+def data(*shape: int) -> Tensor:
+    """The same on every rank, so that an unsharded copy of the model is the oracle."""
+    return torch.randn(shape or (2, 4), generator=torch.Generator().manual_seed(1)).to(device())
+
+
+def distance(got: dict[str, Tensor], wanted: dict[str, Tensor]) -> str:
+    worst = max(float((got[name].cpu() - tensor.cpu()).abs().max()) for name, tensor in wanted.items())
+    return f"largest difference from plain PyTorch: {worst:.2g}"
+
+
+def step(model: Any, optimizer: Any, *args: Any) -> None:
+    model(data(), *args).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+class Routed(nn.Sequential):
+    def forward(self, x: torch.Tensor, route: tuple[int, ...] = (0, 1, 2)) -> torch.Tensor:
+        for index in route:
+            x = self[index](x)
+        return x
