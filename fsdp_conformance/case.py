@@ -84,10 +84,19 @@ class FSDPTest(RankTestCase):
         return MemoryMeter(self.context)
 
     def check_timing_independence(
-        self, model: ModelFactory, scenario: Callable[[Drive], object], **setup: Any
+        self,
+        model: ModelFactory,
+        scenario: Callable[[Drive], object],
+        *,
+        wrap: Callable[[nn.Module], nn.Module] | None = None,
+        **setup: Any,
     ) -> None:
-        """Fail if the results of `scenario` could depend on how fast the device's streams run."""
-        check_timing_independence(self.context, model, Setup(**setup), scenario)
+        """Fail if the results of `scenario` could depend on how fast the device's streams run.
+
+        `wrap` shards the model in the adapter's place, as in `start_wrapped`.
+        """
+        adapter = None if wrap is None else Direct(wrap)
+        check_timing_independence(self.context, model, Setup(**setup), scenario, adapter)
 
     def destroy_groups(self, drive: Drive) -> None:
         """Drop the model, and destroy the process group that `groups=` made for it."""

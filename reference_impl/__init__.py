@@ -4,6 +4,7 @@ from .checkpoint import load_checkpoint, save_checkpoint
 from .clipping import clip_grad_norm_
 from .composable import FSDPModule, fully_shard
 from .config import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from .hints import BackwardPrefetch
 from .initialization import reset_parameters
 from .log import LOG_SWITCH
 from .module import register_fsdp_forward_method
@@ -31,6 +32,7 @@ from .wrapping import (
 
 __all__ = [
     "LOG_SWITCH",
+    "BackwardPrefetch",
     "CPUOffload",
     "CPUOffloadPolicy",
     "FSDPModule",

@@ -1,6 +1,6 @@
 """The composable face: `fully_shard` changes a module in place."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, NoReturn
 
@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .config import MixedPrecisionPolicy, OffloadPolicy, UnitConfig
 from .forward import run_forward
+from .hints import TuningHints
 from .initialization import InitFn
 from .module import ShardedModule
 from .topology import Topology, default_mesh
@@ -18,7 +19,7 @@ from .unit import Unit
 _USER = "unshard()"
 
 
-class FSDPModule(ShardedModule):
+class FSDPModule(ShardedModule, TuningHints):
     """The class that `fully_shard` mixes into a module's own."""
 
     _unsharded_class: type[nn.Module]
@@ -50,9 +51,12 @@ class FSDPModule(ShardedModule):
             unit.syncs_gradients = requires_gradient_sync
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
-        _check_reshard(reshard_after_forward)
         for unit in self._units(recurse):
-            unit.config.reshard_after_forward = reshard_after_forward
+            unit.config.reshard_after_forward = _reshards(reshard_after_forward, unit.config.topology)
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divide this unit's summed gradients by `factor`, in place of the number of ranks."""
+        self._fsdp_unit.config.gradient_divisor = factor
 
     def _units(self, recurse: bool) -> list[Unit]:
         return units_in(self) if recurse else [self._fsdp_unit]
@@ -63,16 +67,34 @@ def _sharded_class(cls: type) -> type[FSDPModule]:
     return type(f"FSDP{cls.__name__}", (FSDPModule, cls), {"_unsharded_class": cls})
 
 
-def _check_reshard(value: object) -> None:
-    if value is not None and not isinstance(value, bool):
-        raise ValueError(f"reshard_after_forward should be a bool or None, not {value!r}")
+def _reshards(value: object, topology: Topology) -> bool | None:
+    """A number asks to reshard over that many ranks only. The engine reshards over all of them."""
+    if value is None or isinstance(value, bool):
+        return value
+    if not isinstance(value, int) or value < 1 or topology.shard_size % value:
+        raise ValueError(
+            f"reshard_after_forward must be a bool, None or a factor of {topology.shard_size}, not {value!r}"
+        )
+    return value > 1
+
+
+def _check_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise ValueError(
+            f"fully_shard expects an nn.Module or a list of them, but got {type(module).__name__}"
+        )
+    if unit_of(module) is not None:
+        raise AssertionError(f"fully_shard can only be applied to a module once, but got {module} again")
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict)) and type(module).forward is nn.Module.forward:
+        raise ValueError(f"fully_shard does not support containers that do not implement forward: {module}")
 
 
 def fully_shard(
-    module: nn.Module,
+    module: nn.Module | list[nn.Module],
     *,
     mesh: DeviceMesh | None = None,
-    reshard_after_forward: bool | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: Callable[[nn.Parameter], object] | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
     offload_policy: OffloadPolicy | None = None,
     ignored_params: Iterable[nn.Parameter] | None = None,
@@ -82,29 +104,27 @@ def fully_shard(
     """Make `module` a unit, and return it. Call it on inner modules first and on the root last.
 
     Args:
+        module: Each module of a list becomes a unit of its own.
         mesh: 1-D to shard; 2-D to replicate along the first dimension and shard along the second.
             By default all ranks, in a process group that is started from the environment if need be.
         reshard_after_forward: See `UnitConfig`.
+        shard_placement_fn: Has no effect: shards are always rows.
         ignored_params: Parameters to leave whole, where they are, with gradients that are not averaged.
         param_init_fn: Fills each module that has tensors on the meta device, once they have been
             allocated. Without it they stay there until `to_empty`.
         sync_module_states: Take parameters and buffers from the first rank of the mesh.
     """
-    if not isinstance(module, nn.Module):
-        raise ValueError(f"fully_shard expects one nn.Module, but got {type(module).__name__}")
-    if unit_of(module) is not None:
-        raise AssertionError(f"fully_shard can only be applied to a module once, but got {module} again")
-    if isinstance(module, (nn.ModuleList, nn.ModuleDict)) and type(module).forward is nn.Module.forward:
-        raise ValueError(f"fully_shard does not support containers that do not implement forward: {module}")
-    _check_reshard(reshard_after_forward)
-    config = UnitConfig(
-        Topology.of_mesh(default_mesh() if mesh is None else mesh),
-        mp_policy or MixedPrecisionPolicy(),
-        offload_policy or OffloadPolicy(),
-        reshard_after_forward,
-    )
-    make_unit(module, config, ignored=set(ignored_params or ()), init=param_init_fn, sync=sync_module_states)
-    module.__class__ = _sharded_class(type(module))  # type: ignore[arg-type]
+    modules = module if isinstance(module, list) else [module]
+    for each in modules:
+        _check_module(each)
+    topology = Topology.of_mesh(default_mesh() if mesh is None else mesh)
+    reshard, ignored = _reshards(reshard_after_forward, topology), set(ignored_params or ())
+    for each in modules:
+        config = UnitConfig(
+            topology, mp_policy or MixedPrecisionPolicy(), offload_policy or OffloadPolicy(), reshard
+        )
+        make_unit(each, config, ignored=ignored, init=param_init_fn, sync=sync_module_states)
+        each.__class__ = _sharded_class(type(each))  # type: ignore[arg-type]
     return module
 
 

@@ -48,6 +48,7 @@ class UnitConfig:
             `None` frees them except in the outermost unit, whose backward starts at once.
         cast_root_inputs: Cast the inputs of an outermost call even if the policy casts no others.
         check_order: Whether the ranks confirm before each collective that they mean the same one.
+        gradient_divisor: What the summed gradients are divided by; by default the number of ranks.
     """
 
     topology: Topology
@@ -56,6 +57,7 @@ class UnitConfig:
     reshard_after_forward: bool | None = None
     cast_root_inputs: bool = False
     check_order: bool = True
+    gradient_divisor: float | None = None
 
     @property
     def device(self) -> torch.device:

@@ -62,6 +62,8 @@ class Reduction:
         stream.wait_for_compute()
         with stream.current():
             _average(self._mean, self._grid, self._config.topology)
+            if self._config.gradient_divisor is not None:
+                self._mean.mul_(self._config.topology.size / self._config.gradient_divisor)
             if self._offloaded:
                 self._result = torch.empty(self._mean.shape, dtype=dtype, pin_memory=self._config.pins_memory)
                 self._result.copy_(self._mean, non_blocking=self._config.pins_memory)

@@ -10,10 +10,11 @@ from .shard import find_shard
 
 
 class ShardedGradScaler:
-    """Used like `torch.amp.GradScaler`. `unscale_` and `step` are collective."""
+    """Used like `torch.amp.GradScaler`. `unscale_` and `step` are collective, and `device` is not needed."""
 
     def __init__(
         self,
+        device: str | None = None,
         *,
         init_scale: float = 2.0**16,
         growth_factor: float = 2.0,

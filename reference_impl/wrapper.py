@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .forward import run_forward
+from .hints import BackwardPrefetch
 from .initialization import InitFn, reset_parameters
 from .module import ShardedModule
 from .summon import summon
@@ -30,7 +31,7 @@ class FullyShardedDataParallel(ShardedModule):
     """Makes `module` a unit, and with `auto_wrap_policy` some of its submodules, with the same settings.
 
     The wrapper adds nothing to the names of parameters, buffers and state. Parameters always keep
-    their own identity, so `use_orig_params` changes nothing.
+    their own identity, so `use_orig_params` changes nothing. Nor do the three options on prefetching.
     """
 
     module: nn.Module
@@ -43,6 +44,9 @@ class FullyShardedDataParallel(ShardedModule):
         cpu_offload: CPUOffload | None = None,
         auto_wrap_policy: Policy | None = None,
         *,
+        backward_prefetch: BackwardPrefetch | None = BackwardPrefetch.BACKWARD_PRE,
+        forward_prefetch: bool = False,
+        limit_all_gathers: bool = True,
         mixed_precision: MixedPrecision | None = None,
         ignored_modules: Iterable[nn.Module] | None = None,
         param_init_fn: InitFn | None = None,

@@ -6,13 +6,32 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdp_conformance import Clip, FSDPTest, conforms, grid
+from fsdp_conformance import Clip, Drive, FSDPTest, conforms, grid, needs_devices
 from fsdp_conformance.models import MLP, Block
 
 
 def nested_sequential() -> nn.Sequential:
     """Each layer has 30 parameters, and the inner Sequential 60."""
     return nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5), nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)))
+
+
+#: name -> (the backward prefetch, the other keywords)
+TUNINGS: dict[str, tuple[str, dict[str, bool]]] = {
+    "no_prefetch": ("", {}),
+    "prefetch_late": ("BACKWARD_POST", {"use_orig_params": True}),
+    "prefetch_forward": ("BACKWARD_PRE", {"forward_prefetch": True}),
+    "unlimited": (
+        "BACKWARD_PRE",
+        {"forward_prefetch": True, "limit_all_gathers": False, "use_orig_params": True},
+    ),
+}
+
+
+def train_and_evaluate(drive: Drive) -> None:
+    drive.preload(7)
+    drive.train(2, syncs=(True, True))
+    drive.evaluate()
+    drive.train(2)
 
 
 class TestAutoWrap(FSDPTest):
@@ -160,3 +179,34 @@ class TestAutoWrap(FSDPTest):
             return unit(model, root)
 
         self.start_wrapped(MLP, wrap, clip=Clip(0.25)).train(2, syncs=(True, True))
+
+    def tuned(self, tuning: str, model: nn.Module) -> Any:
+        backward, options = TUNINGS[tuning]
+        prefetch = self.api.BackwardPrefetch[backward] if backward else None
+        return self.fsdp(model, self.api.ModuleWrapPolicy({Block}), backward_prefetch=prefetch, **options)
+
+    @grid(tuning=TUNINGS)
+    @conforms("auto_wrap.tuning")
+    def test_tuned_results(self, tuning: str) -> None:
+        train_and_evaluate(self.start_wrapped(MLP, partial(self.tuned, tuning)))
+
+    @grid(tuning=TUNINGS)
+    @conforms("auto_wrap.tuning")
+    @needs_devices(1)
+    def test_tuned_timing(self, tuning: str) -> None:
+        self.check_timing_independence(MLP, train_and_evaluate, wrap=partial(self.tuned, tuning))
+
+    @conforms("auto_wrap.scaler")
+    def test_scale_grows_and_falls(self) -> None:
+        model = self.fsdp(nested_sequential(), self.by_size(40))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        scaler = self.api.ShardedGradScaler(device=self.device.type, init_scale=8.0, growth_interval=2)
+        scales = []
+        for overflows in (False, False, False, True, False, False):
+            weight = torch.inf if overflows and self.rank == 1 else 1.0
+            scaler.scale(model(torch.ones(1, 5, device=self.device)).sum() * weight).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            scales.append(scaler.get_scale())
+        self.assertEqual(scales, [8, 16, 16, 8, 8, 16])

@@ -7,6 +7,7 @@ import torch
 from fsdp_conformance import (
     ADAMW,
     Checkpoint,
+    Feature,
     Format,
     FSDPTest,
     ModelFactory,
@@ -14,8 +15,9 @@ from fsdp_conformance import (
     Units,
     conforms,
     grid,
+    needs_features,
 )
-from fsdp_conformance.models import MLP, Buffered, ConvNet, Stack, Transformer
+from fsdp_conformance.models import MLP, Block, Buffered, ConvNet, Stack, Transformer
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "plain": {},
@@ -31,6 +33,24 @@ WORLDS: dict[str, dict[str, Any]] = {
     "2and2": {"groups": ((0, 1), (2, 3))},
     "2x2": {"replicas": 2},
 }
+
+
+class Remembering(Block):
+    """Has state that is no tensor, as the layers of some libraries do."""
+
+    note = "new"
+
+    def get_extra_state(self) -> dict[str, str]:
+        return {"note": self.note}
+
+    def set_extra_state(self, state: dict[str, str]) -> None:
+        self.note = state["note"]
+
+
+def remembering_mlp() -> MLP:
+    model = MLP(depth=1)
+    model.blocks.append(Remembering())
+    return model
 
 
 class TestFullState(FSDPTest):
@@ -92,6 +112,20 @@ class TestLoading(FSDPTest):
         trial = self.start(lambda: Stack((5, 2, 3, 1)))
         trial.load(Stack((5, 2, 3, 1)).state_dict())
         trial.train(1)
+
+    @needs_features(Feature.LOAD_STATE)
+    @conforms("checkpoint.load")
+    def test_extra_state(self) -> None:
+        source, target = self.drive(remembering_mlp), self.drive(remembering_mlp)
+        saved, loaded = (
+            next(m for m in d.model.modules() if isinstance(m, Remembering)) for d in (source, target)
+        )
+        source.train(1)
+        saved.note = "trained"
+        found = source.sharded.full_state()
+        state = source.state() | self.exchange({k: v for k, v in found.items() if not torch.is_tensor(v)})[0]
+        target.sharded.load_full_state(state)
+        self.assertEqual(loaded.note, "trained")
 
     def roll_back(self, format: Format, *, forward_first: bool, **setup: Any) -> None:
         trial = self.start(Buffered, **setup)

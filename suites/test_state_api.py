@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard
 
-from fsdp_conformance import FSDPTestMultiThread, conforms, grid
-from fsdp_conformance.models import MLP, Block
+from fsdp_conformance import Drive, FSDPTest, FSDPTestMultiThread, conforms, grid, needs_devices
+from fsdp_conformance.models import MLP, Block, Stack
 
 #: misuse -> (the exception's type, its key words)
 ERRORS = {
@@ -114,6 +116,11 @@ class TestStateApi(FSDPTestMultiThread):
         trial.check_weights()
 
     @conforms("state_api.methods")
+    def test_bad_group_size_is_refused(self) -> None:
+        with self.assertRaises(ValueError):
+            self.api.fully_shard(Block(), mesh=self.mesh, reshard_after_forward=self.world_size + 1)
+
+    @conforms("state_api.methods")
     def test_ignored_params(self) -> None:
         block = Block().to(self.device)
         bias = block.down.bias
@@ -122,3 +129,73 @@ class TestStateApi(FSDPTestMultiThread):
         self.assertIs(block.down.bias, bias)
         found = {} if bias.grad is None else {"bias": bias.grad}
         self.compare.identical("own gradient", found, {"bias": torch.full((11,), self.rank + 1.0)})
+
+
+def even_stack() -> Stack:
+    """Only the first dimension need be shardable unevenly."""
+    return Stack((8, 12, 4, 16, 8, 12))
+
+
+def by_columns(parameter: nn.Parameter) -> Shard:
+    return Shard(parameter.dim() - 1)
+
+
+#: name -> keywords of `fully_shard`
+KEYWORDS: dict[str, dict[str, Any]] = {
+    "reshard_to_two": {"reshard_after_forward": 2},
+    "by_columns": {"shard_placement_fn": by_columns},
+}
+#: name -> the setters that are given False before each microbatch but the last, which gets True
+DEFERRALS = {
+    "whole_between_microbatches": ("set_reshard_after_backward",),
+    "all_in_the_last": ("set_reshard_after_backward", "set_requires_gradient_sync", "set_is_last_backward"),
+    "replicas_sum_last": ("set_requires_all_reduce",),
+}
+TUNINGS = (*KEYWORDS, *DEFERRALS, "grouped", "explicit_prefetch", "divide_factor")
+
+
+class TestTuning(FSDPTest):
+    world_size = 4
+
+    def shard(self, tuning: str, model: Any) -> nn.Module:
+        shape = (2, 2) if tuning == "replicas_sum_last" else (4,)
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+        layers = list(model.layers[1:])
+        for unit in (layers[:2], layers[2:], model) if tuning == "grouped" else (*layers, model):
+            self.api.fully_shard(unit, mesh=mesh, **KEYWORDS.get(tuning, {}))
+        if tuning == "explicit_prefetch":
+            for index, layer in enumerate(layers):
+                layer.set_modules_to_forward_prefetch(layers[index + 1 : index + 3])
+                layer.set_modules_to_backward_prefetch(layers[:index][::-1][:2])
+        if tuning == "divide_factor":
+            for unit in (*layers, model):
+                unit.set_force_sum_reduction_for_comms(True)
+                unit.set_gradient_divide_factor(3.0 * self.world_size)
+            model.register_full_backward_pre_hook(lambda _, gradients: (3 * gradients[0],))
+        return model
+
+    def train(self, tuning: str, drive: Drive) -> None:
+        drive.preload(10)
+        for step in range(3):
+            for last in (False, False, True):
+                for setter in DEFERRALS.get(tuning, ()):
+                    getattr(drive.model, setter)(last)
+                drive.accumulate(last=last)
+            drive.step()
+            if step == 1:
+                drive.evaluate()
+
+    @grid(tuning=TUNINGS)
+    @conforms("state_api.tuning")
+    def test_results(self, tuning: str) -> None:
+        trial = self.start_wrapped(even_stack, partial(self.shard, tuning))
+        self.train(tuning, trial)
+        trial.check_weights()
+
+    @grid(tuning=TUNINGS)
+    @conforms("state_api.tuning")
+    @needs_devices(1)
+    def test_timing(self, tuning: str) -> None:
+        self.check_timing_independence(
+            even_stack, partial(self.train, tuning), wrap=partial(self.shard, tuning)
+        )

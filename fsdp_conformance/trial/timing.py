@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor, nn
 
+from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.errors import Mismatch, NotRun
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.workload import ModelFactory
@@ -16,13 +18,16 @@ Scenario = Callable[[Drive], object]
 _RACES_SHOWN = 3
 
 
-def check_timing_independence(rank: Rank, model: ModelFactory, setup: Setup, scenario: Scenario) -> None:
+def check_timing_independence(
+    rank: Rank, model: ModelFactory, setup: Setup, scenario: Scenario, adapter: Adapter | None = None
+) -> None:
+    play = partial(_play, rank, model, scenario, adapter)
     recording = rank.hooks.record_races()
     if recording is None:
-        _check_with_delays(rank, model, setup, scenario)
+        _check_with_delays(rank, setup, play)
         return
     with recording as log:
-        _play(rank, model, setup, scenario)
+        play(setup)
     if not log.accesses:
         raise NotRun("the race checker saw no memory access")
     if log.races:
@@ -30,7 +35,7 @@ def check_timing_independence(rank: Rank, model: ModelFactory, setup: Setup, sce
         raise Mismatch(f"{len(log.races)} race(s) on rank {rank.index}:\n{shown}")
 
 
-def _check_with_delays(rank: Rank, model: ModelFactory, setup: Setup, scenario: Scenario) -> None:
+def _check_with_delays(rank: Rank, setup: Setup, play: Callable[[Setup], dict[str, Tensor]]) -> None:
     """Slow compute lets communication run ahead of it, and slow communication the reverse."""
 
     def slow_compute(module: nn.Module) -> None:
@@ -45,17 +50,19 @@ def _check_with_delays(rank: Rank, model: ModelFactory, setup: Setup, scenario: 
             output.register_hook(lambda _: rank.hooks.delay())
 
     compare = Comparison(rank.index, rank.notes)
-    undisturbed = _play(rank, model, setup, scenario)
-    delayed = _play(rank, model, replace(setup, prepare=slow_compute), scenario)
+    undisturbed = play(setup)
+    delayed = play(replace(setup, prepare=slow_compute))
     compare.identical("with delayed compute, weight", delayed, undisturbed)
     rank.trace.around = rank.hooks.delay
-    delayed = _play(rank, model, setup, scenario)
+    delayed = play(setup)
     rank.trace.around = None
     compare.identical("with delayed collectives, weight", delayed, undisturbed)
 
 
-def _play(rank: Rank, model: ModelFactory, setup: Setup, scenario: Scenario) -> dict[str, Tensor]:
-    drive = Drive(rank, model, setup)
+def _play(
+    rank: Rank, model: ModelFactory, scenario: Scenario, adapter: Adapter | None, setup: Setup
+) -> dict[str, Tensor]:
+    drive = Drive(rank, model, setup, adapter)
     try:
         scenario(drive)
         return drive.state()

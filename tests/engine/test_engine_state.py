@@ -120,7 +120,7 @@ class TestEngineState(FSDPTest):
         wrapper, hybrid = fsdp.FullyShardedDataParallel, fsdp.ShardingStrategy.HYBRID_SHARD
         calls = {
             "expects one nn.Module": lambda: self.shard([known_model()]),
-            "bool or None": lambda: self.shard(known_model(), reshard_after_forward=2),
+            "None or a factor of": lambda: self.shard(known_model(), reshard_after_forward=5),
             "must be positive": lambda: self.shard(known_model()).clip_grad_norm_(1.0, norm_type=0),
             "assign=True": lambda: self.shard(known_model()).load_state_dict({}, assign=True),
             "not have a method": lambda: fsdp.register_fsdp_forward_method(self.shard(known_model()), "run"),

@@ -1,6 +1,7 @@
 import ast
 import itertools
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,12 @@ def test_bundled_expectations_name_only_what_exists(file):
     cases = [Runner.blank_result(case) for case in suite_cases()]
     # Which features a case needs is known only once it has run.
     assert [entry for entry in load_expectations(file).unmatched(cases) if "feature" not in entry] == []
+
+
+def test_the_findings_page_is_current():
+    page = runpy.run_path(str(ROOT / "reports" / "findings.py"))["page"]()
+    remedy = "Run: python reports/findings.py > docs/findings.md"
+    assert (ROOT / "docs" / "findings.md").read_text() == page + "\n", remedy
 
 
 def test_spec_command_lists_level_reason_and_cases(capsys):

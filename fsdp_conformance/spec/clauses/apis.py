@@ -43,6 +43,19 @@ CLAUSES = (
         feature=Feature.FSDP1_API,
     ),
     Clause(
+        "auto_wrap.tuning",
+        "The options on prefetching and on limiting gathers change no result, and cause no race.",
+        "Each takes another path through the streams, and only the defaults are widely used.",
+        feature=Feature.FSDP1_API,
+    ),
+    Clause(
+        "auto_wrap.scaler",
+        "`ShardedGradScaler` raises its scale after `growth_interval` good steps, and counts anew after an "
+        "overflow on any rank.",
+        "A scale that only falls lets small gradients underflow for the rest of the run.",
+        feature=Feature.FSDP1_API,
+    ),
+    Clause(
         "summon.parameters",
         "`summon_full_params` shows whole parameters under their original names, on rank 0 alone if asked, "
         "and without nested units if asked.",
@@ -109,6 +122,14 @@ CLAUSES = (
         "A model trains correctly with the default arguments, after `unshard` and `reshard`, and when "
         "`set_reshard_after_forward` changes between steps. `ignored_params` stay whole and unreduced.",
         "The defaults treat the root specially, and these methods change state behind the hooks' back.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
+        "state_api.tuning",
+        "Grouping modules, sharding along another dimension, resharding over fewer ranks, explicit "
+        "prefetching and deferring work to the last microbatch change no result, and cause no race. A "
+        "gradient divide factor takes the place of the number of ranks.",
+        "Each takes another path through the engine, and only the defaults are widely used.",
         feature=Feature.FSDP2_API,
     ),
     Clause(

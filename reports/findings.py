@@ -1,0 +1,105 @@
+"""Prints docs/findings.md from the confirmed failures in reports/expected."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fsdp_conformance.catalog import suite_cases
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.expectation_entry import Entry
+from fsdp_conformance.report.expectations import load_expectations
+
+_REPORTS = Path(__file__).parent
+_CONFIRM = re.compile(r"\s*Confirm: (\w+)\.$")
+
+INTRODUCTION = """\
+# Findings
+
+Faults in other projects' implementations, with torch 2.13.0 on [`sim`](sim.md). Each fails a case of the
+suites, and each was confirmed by a few lines of ordinary code without the harness. None has been repeated on
+a GPU, and the races rest on `sim`'s model of streams. Some are limits that the library's manual states, but
+that it does not refuse.
+
+To repeat one, [install the library](field.md) and put a row's `CASE` or `NAME` into its section's commands.
+This page is generated from [reports/expected](../reports/expected), which also explains refusals, warnings
+and unclaimed features: `python reports/findings.py > docs/findings.md`."""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    adapter: str
+    script: str
+    #: The adapter whose faults this one shares, and which are not listed again.
+    builds_on: str = ""
+    variables: str = ""
+    remark: str = ""
+
+
+SECTIONS = (
+    Section("PyTorch 2.13.0: `fully_shard`", "torch-fsdp2", "torch_fsdp2"),
+    Section("PyTorch 2.13.0: `FullyShardedDataParallel`", "torch-fsdp1", "torch_fsdp1"),
+    Section(
+        "The same with `use_orig_params=False`", "torch-fsdp1-flat", "torch_fsdp1", "torch-fsdp1", "FLAT=1 "
+    ),
+    Section("DeepSpeed 0.20.3: ZeRO stage 3", "deepspeed-zero3", "deepspeed_zero3"),
+    Section("FairScale 0.4.13", "fairscale", "fairscale_fsdp"),
+    Section(
+        "Megatron-FSDP 0.6.1",
+        "megatron-fsdp",
+        "megatron_sharding",
+        remark="Besides these, `fully_shard_optimizer` silently lets weight decay move the weights before "
+        "training (`parity.initial-state`). See it with the adapter `megatron-fsdp-optimizer` and the case "
+        "`test_initial_state`, or with the name `optimizer_wrapper_takes_a_step`.",
+    ),
+    Section("torchtitan 0.2.2: SimpleFSDP", "simple-fsdp", "simple_fsdp"),
+    Section("Lightning 2.6.6: `FSDPStrategy`", "lightning-fsdp", "lightning_fsdp", "torch-fsdp1"),
+    Section("Lightning 2.6.6: `ModelParallelStrategy`", "lightning-fsdp2", "lightning_fsdp"),
+)
+
+
+def confirmed(adapter: str) -> dict[str, list[Entry]]:
+    """The entries about failures, by the name of their reproduction."""
+    found: dict[str, list[Entry]] = {}
+    for entry in load_expectations(_REPORTS / "expected" / f"{adapter}.toml").entries:
+        if (match := _CONFIRM.search(entry.reason)) and any(v.is_failure for v in entry.verdicts):
+            found.setdefault(match[1], []).append(entry)
+    return found
+
+
+def rows(section: Section) -> Iterator[str]:
+    inherited = confirmed(section.builds_on) if section.builds_on else {}
+    script = (_REPORTS / "confirm" / f"{section.script}.py").read_text(encoding="utf-8")
+    cases = [Runner.blank_result(case) for case in suite_cases()]
+    for name, entries in confirmed(section.adapter).items():
+        if name in inherited:
+            continue
+        named = [case for case in cases if any(entry.distance(case) is not None for entry in entries)]
+        if not named or f"def {name}(" not in script:
+            raise SystemExit(f"{section.adapter}: {name} names no case, or is not in {section.script}.py")
+        first = min(named, key=lambda case: case.clauses == ["parity.pairwise"])
+        what = _CONFIRM.sub("", entries[0].reason).replace("_", r"\_")
+        yield f"| `{first.clauses[0]}` | {what} | `{first.id.rpartition('::')[2]}` | `{name}` |"
+
+
+def page() -> str:
+    parts = [INTRODUCTION]
+    for section in SECTIONS:
+        parts.append(f"## {section.title}")
+        if section.builds_on:
+            parts.append(f"Only what `{section.builds_on}` does not have already.")
+        parts.append(
+            f"```sh\nfsdp-conformance run --fsdp-impl {section.adapter} -k CASE\n"
+            f"{section.variables}python reports/confirm/{section.script}.py NAME\n```"
+        )
+        parts.append(
+            "\n".join(["| clause | fault | CASE | NAME |", "|---|---|---|---|", *sorted(rows(section))])
+        )
+        if section.remark:
+            parts.append(section.remark)
+    return "\n\n".join(parts)
+
+
+if __name__ == "__main__":
+    print(page())
