@@ -1,11 +1,13 @@
 """Starts a run of its own in a folder, and reads what it left behind."""
 
+import ctypes
 import json
 import os
 import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import psutil
 PYTEST = ("-m", "pytest", "-p", "no:cacheprovider")
 PATIENCE_SECONDS = 300
 _MARK = "INNER_RUN_FOLDER"
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass
@@ -41,6 +44,8 @@ class InnerRun:
 
     def __init__(self, folder, *arguments, files=(), prefix=(), **environment):
         self.folder = folder
+        # The run's orphans stay our descendants, so `processes` need not look at anyone else's.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         (folder / "tmp").mkdir(parents=True, exist_ok=True)
         for file in files:
             shutil.copy(file, folder)
@@ -74,15 +79,16 @@ class InnerRun:
 
     def processes(self):
         """Everything that the run started and that still lives, orphans too."""
-        return [
-            process
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get(_MARK) == str(self.folder)
-        ]
+        found = []
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if process.environ().get(_MARK) == str(self.folder):
+                    found.append(process)
+        return found
 
     def kill(self):
         for process in self.processes():
-            if process.is_running():
+            with suppress(psutil.NoSuchProcess):
                 process.kill()
 
     def await_file(self, name):
