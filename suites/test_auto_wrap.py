@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fsdp_conformance import Clip, Drive, FSDPTest, conforms, grid, needs_devices
-from fsdp_conformance.models import MLP, Block
+from fsdp_conformance.models import MLP, Block, Buffered
 
 
 def nested_sequential() -> nn.Sequential:
@@ -120,6 +120,13 @@ class TestAutoWrap(FSDPTest):
 
         self.assertEqual(set(self.units_of(self.fsdp(MLP(), outside_blocks))), {"", "stem", "head"})
 
+    @conforms("auto_wrap.policies")
+    def test_policy_over_wrappers_is_refused(self) -> None:
+        model = nested_sequential()
+        model[0] = self.fsdp(model[0])
+        with self.assertRaises(ValueError):
+            self.fsdp(model, self.by_size(30))
+
     @conforms("auto_wrap.manual")
     def test_wrap_inside_enable_wrap(self) -> None:
         api, strategies = self.api, self.api.ShardingStrategy
@@ -179,6 +186,24 @@ class TestAutoWrap(FSDPTest):
             return unit(model, root)
 
         self.start_wrapped(MLP, wrap, clip=Clip(0.25)).train(2, syncs=(True, True))
+
+    @grid(ignoring=(False, True))
+    @conforms("auto_wrap.state-dict")
+    def test_state_dict_in_mixed_precision(self, ignoring: bool) -> None:
+        def layout(module: nn.Module) -> dict[str, Any]:
+            return {name: (tensor.shape, tensor.dtype) for name, tensor in module.state_dict().items()}
+
+        model = Buffered().to(self.device)
+        model.spare = nn.Linear(3, 3, device=self.device)
+        expected = layout(model)
+        wrapped = self.fsdp(
+            model,
+            self.api.ModuleWrapPolicy({Block}),
+            mixed_precision=self.api.MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16),
+            ignored_modules=[model.spare] if ignoring else None,
+        )
+        wrapped(torch.ones(1, model.stem.in_features, device=self.device)).sum().backward()
+        self.assertEqual(layout(wrapped), expected)
 
     def tuned(self, tuning: str, model: nn.Module) -> Any:
         backward, options = TUNINGS[tuning]

@@ -27,6 +27,12 @@ def block_listed_twice() -> MLP:
     return model
 
 
+def layer_in_two_blocks() -> MLP:
+    model = MLP()
+    model.blocks[1].up = model.blocks[0].up
+    return model
+
+
 class TestTied(FSDPTest):
     world_size = 3
 
@@ -68,6 +74,10 @@ class TestTied(FSDPTest):
     @conforms("tied.across-units")
     def test_unit_under_two_names(self, trigger: bool) -> None:
         self.start(block_listed_twice if trigger else MLP).train(2)
+
+    @conforms("tied.across-units")
+    def test_module_in_two_units(self, trigger: bool) -> None:
+        self.start(layer_in_two_blocks if trigger else MLP).train(2)
 
     @conforms("tied.checkpoint")
     def test_full_state_has_every_name(self) -> None:

@@ -119,7 +119,7 @@ class TestEngineState(FSDPTest):
     def test_bad_arguments_name_the_cause(self):
         wrapper, hybrid = fsdp.FullyShardedDataParallel, fsdp.ShardingStrategy.HYBRID_SHARD
         calls = {
-            "expects one nn.Module": lambda: self.shard([known_model()]),
+            "or a list of them": lambda: self.shard((known_model(),)),
             "None or a factor of": lambda: self.shard(known_model(), reshard_after_forward=5),
             "must be positive": lambda: self.shard(known_model()).clip_grad_norm_(1.0, norm_type=0),
             "assign=True": lambda: self.shard(known_model()).load_state_dict({}, assign=True),

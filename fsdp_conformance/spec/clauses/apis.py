@@ -19,7 +19,8 @@ CLAUSES = (
     ),
     Clause(
         "auto_wrap.policies",
-        "Policies by class and by callable wrap exactly the modules that they select.",
+        "Policies by class and by callable wrap exactly the modules that they select. A policy for a model "
+        "that has wrappers already raises `ValueError`.",
         "Transformers are wrapped by block class.",
         feature=Feature.FSDP1_API,
     ),
@@ -40,6 +41,13 @@ CLAUSES = (
         "auto_wrap.strategies",
         "Units with different sharding strategies, `NO_SHARD` among them, train and clip correctly together.",
         "An unsharded unit's gradient is all-reduced, and must count once in the norm.",
+        feature=Feature.FSDP1_API,
+    ),
+    Clause(
+        "auto_wrap.state-dict",
+        "The wrapper's `state_dict()` has the unwrapped model's names, shapes and dtypes, whatever its "
+        "`MixedPrecision`, and with ignored modules.",
+        "A checkpoint must not depend on how the model was trained.",
         feature=Feature.FSDP1_API,
     ),
     Clause(
