@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import Routed, data, device, distance, layers, step
+from pieces import Routed, data, device, distance, evaluate_inside_a_step, layers, step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -148,15 +148,7 @@ def ranks_use_different_units() -> str:
 
 @reproduction()
 def forward_before_the_step() -> str:
-    def loop(model: Any, optimizer: Any) -> None:
-        model(data()).sum().backward()
-        with torch.no_grad():
-            model(data())
-        optimizer.step()
-        optimizer.zero_grad()
-        step(model, optimizer)
-
-    return beside_plain(loop, nested=False)
+    return beside_plain(evaluate_inside_a_step, nested=False)
 
 
 @reproduction()

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import Routed, data, device, distance, layers
+from pieces import RecomputedTwice, Routed, data, device, distance, layers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.checkpoint import checkpoint
 
 
 class Unit(nn.Sequential):
@@ -135,14 +134,7 @@ def in_place_on_an_output() -> str:
 
 @reproduction()
 def reentrant_checkpoint_of_a_unit_called_twice() -> str:
-    class Twice(nn.Sequential):
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            x = self[0](x)
-            for index in (1, 2, 1):
-                x = checkpoint(self[index], x, use_reentrant=True)
-            return x
-
-    return beside_plain(step, Twice(*layers()))
+    return beside_plain(step, RecomputedTwice(*layers()))
 
 
 @reproduction()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 def device() -> torch.device:
@@ -30,6 +31,23 @@ def step(model: Any, optimizer: Any, *args: Any) -> None:
     model(data(), *args).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
+
+
+def evaluate_inside_a_step(model: Any, optimizer: Any) -> None:
+    model(data()).sum().backward()
+    with torch.no_grad():
+        model(data())
+    optimizer.step()
+    optimizer.zero_grad()
+    step(model, optimizer)
+
+
+class RecomputedTwice(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self[0](x)
+        for index in (1, 2, 1):
+            x = checkpoint(self[index], x, use_reentrant=True)
+        return x
 
 
 class Routed(nn.Sequential):

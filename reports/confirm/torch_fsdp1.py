@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from launcher import main, reproduction
-from pieces import Routed, data, device, distance, layers, step
+from pieces import Routed, data, device, distance, evaluate_inside_a_step, layers, step
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import (
@@ -104,15 +104,7 @@ def ranks_use_different_units() -> str:
 
 @reproduction()
 def forward_before_the_step() -> str:
-    def loop(model: Any, optimizer: Any) -> None:
-        model(data()).sum().backward()
-        with torch.no_grad():
-            model(data())
-        optimizer.step()
-        optimizer.zero_grad()
-        step(model, optimizer)
-
-    return beside_plain(loop, nested=False)
+    return beside_plain(evaluate_inside_a_step, nested=False)
 
 
 def forward_then_step(model: Any, optimizer: Any) -> None:

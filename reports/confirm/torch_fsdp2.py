@@ -8,13 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import data, device, distance, layers, step
+from pieces import RecomputedTwice, data, device, distance, layers, step
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 FULL = dcp.StateDictOptions(full_state_dict=True)
 
@@ -135,14 +134,7 @@ def gradients_survive_reset_iter_state() -> str:
 
 @reproduction()
 def reentrant_checkpoint_of_a_unit_called_twice() -> str:
-    class Twice(nn.Sequential):
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            x = self[0](x)
-            for index in (1, 2, 1):
-                x = checkpoint(self[index], x, use_reentrant=True)
-            return x
-
-    return beside_plain(lambda model: step(model, sgd(model)), Twice(*layers()))
+    return beside_plain(lambda model: step(model, sgd(model)), RecomputedTwice(*layers()))
 
 
 class Branches(nn.Sequential):
