@@ -1,6 +1,8 @@
 """A conformance suite and harness for fully sharded data parallel (FSDP) implementations.
 
 Names load on first use, because pytest imports this package in every run and torch is slow to import.
+
+PYTEST_DONT_REWRITE: `fsdp-conformance run` imports this file before pytest starts, which would warn of that.
 """
 
 import importlib

@@ -142,6 +142,7 @@ def by_columns(parameter: nn.Parameter) -> Shard:
 
 #: name -> keywords of `fully_shard`
 KEYWORDS: dict[str, dict[str, Any]] = {
+    "reshard_to_one": {"reshard_after_forward": 1},
     "reshard_to_two": {"reshard_after_forward": 2},
     "by_columns": {"shard_placement_fn": by_columns},
 }
