@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import Routed, data, device, distance, evaluate_inside_a_step, layers, step
+from pieces import Routed, data, device, distance, evaluate_inside_a_step, layer_in_two_blocks, layers, step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -221,6 +221,11 @@ def deleted_model_stays() -> str:
     wrap(layers(width=128))(data(1, 128)).sum().backward()
     gc.collect()
     return f"bytes left: {torch.accelerator.memory_allocated()}"
+
+
+@reproduction()
+def module_in_two_units() -> str:
+    return beside_plain(step, layer_in_two_blocks())
 
 
 if __name__ == "__main__":

@@ -17,6 +17,11 @@ def layers(count: int = 3, width: int = 4) -> nn.Sequential:
     return nn.Sequential(*(nn.Linear(width, width) for _ in range(count))).to(device())
 
 
+def layer_in_two_blocks() -> nn.Sequential:
+    first, shared, last = layers()
+    return nn.Sequential(nn.Sequential(first, shared), nn.Sequential(shared, last))
+
+
 def data(*shape: int) -> Tensor:
     """The same on every rank, so that an unsharded copy of the model is the oracle."""
     return torch.randn(shape or (2, 4), generator=torch.Generator().manual_seed(1)).to(device())

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from launcher import main, reproduction
-from pieces import Routed, data, device, distance, evaluate_inside_a_step, layers, step
+from pieces import Routed, data, device, distance, evaluate_inside_a_step, layer_in_two_blocks, layers, step
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import (
@@ -349,6 +349,11 @@ def loading_an_empty_shard_needs_cuda() -> None:
     state = get_model_state_dict(wrap(nn.Linear(4, 1, device=device())))
     dcp.save(state, checkpoint_id="saved")
     dcp.load(state, checkpoint_id="saved")
+
+
+@reproduction()
+def module_in_two_units() -> str:
+    return beside_plain(step, layer_in_two_blocks())
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import RecomputedTwice, data, device, distance, layers, step
+from pieces import RecomputedTwice, data, device, distance, layer_in_two_blocks, layers, step
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -220,6 +220,11 @@ def offload_step_races_with_an_evaluation() -> str:
             model(x)
         optimizer.step()
     return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
+
+
+@reproduction()
+def module_in_two_units() -> str:
+    return beside_plain(step, layer_in_two_blocks())
 
 
 if __name__ == "__main__":
