@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import RecomputedTwice, Routed, data, device, distance, layers
+from pieces import RecomputedTwice, Routed, data, device, distance, layer_in_two_blocks, layers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -105,6 +105,11 @@ def weight_tied_three_ways() -> str:
     model = layers()
     model[1].weight = model[2].weight = model[0].weight
     return beside_plain(step, model, nn.Sequential)
+
+
+@reproduction()
+def module_in_two_units() -> str:
+    return beside_plain(step, nn.Sequential(*(Unit(*block) for block in layer_in_two_blocks())), Unit)
 
 
 @reproduction()
