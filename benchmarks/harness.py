@@ -105,6 +105,9 @@ def overhead() -> None:
     few, many = run_cases("ours", "empty", 1, 10), run_cases("ours", "empty", 10, 201)
     cpu = (many.cpu - few.cpu) / 2000
     print(f"an empty case: {1000 * many.median_test:.1f} ms wall (median), {1000 * cpu:.1f} ms CPU")
+    plain = run_cases("unittest", "empty", 10, 201).median_test
+    print(f"an empty unittest test, with no ranks: {1000 * plain:.1f} ms wall (median)")
+    print(f"the harness's share: {1000 * (many.median_test - plain):.1f} ms wall")
     print(f"a run of 10 empty cases: {few.wall:.1f} s wall, {few.cpu:.1f} s CPU")
 
 

@@ -4,6 +4,7 @@ import copy
 import importlib
 import os
 import signal
+import unittest
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ def deadlock(self: Any) -> None:
 
 
 def _base() -> type:
+    if BASE == "unittest":
+        return unittest.TestCase
     if BASE == "ours":
         return importlib.import_module("fsdp_conformance").FSDPTest
     base = getattr(importlib.import_module("torch.testing._internal.common_fsdp"), BASE)
