@@ -188,8 +188,8 @@ def sharded_optimizer_state_over_tensor_parallelism() -> str:
 
 
 @reproduction()
-def local_state_after_a_forward() -> str:
-    model = wrap(layers(), nested=False)
+def local_state_after_a_forward(**options: Any) -> str:
+    model = wrap(layers(), nested=False, **options)
     before = model(data())
     before.sum().backward()
     with FSDP.state_dict_type(model, fsdp.StateDictType.LOCAL_STATE_DICT):
@@ -198,6 +198,11 @@ def local_state_after_a_forward() -> str:
         model(data())
         model.load_state_dict(saved, strict=False)
     return distance({"output": model(data())}, {"output": before})
+
+
+@reproduction()
+def local_state_after_a_forward_without_resharding() -> object:
+    return local_state_after_a_forward(sharding_strategy=fsdp.ShardingStrategy.SHARD_GRAD_OP)
 
 
 @reproduction()
