@@ -34,8 +34,7 @@ def run_case(rank: Rank, job: Job, reporter: Reporter) -> None:
 def _run_method(case_class: Any, rank: Rank, result: "_StreamingResult") -> None:
     job = rank.job
     if rank.seat.mode is not Mode.THREAD or rank.index == 0:
-        random.seed(job.seed)
-        torch.manual_seed(job.seed)
+        _seed(job.seed, rank.device)
     if rank.seat.mode is Mode.THREAD:
         rank.exchange(None)  # threads share the generators: nobody draws before they are seeded
     try:
@@ -52,6 +51,14 @@ def _run_method(case_class: Any, rank: Rank, result: "_StreamingResult") -> None
             rank.hooks.synchronize()  # a kernel's error or a stuck collective belongs to this case
     except BaseException as error:
         result.report(error)
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` formats a stack trace for each kind of device that is not in use, which is slow."""
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        getattr(torch.get_device_module(device), "manual_seed_all", torch.manual_seed)(seed)
 
 
 class _StreamingResult(unittest.TestResult):
