@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -46,6 +47,9 @@ class InnerRun:
         self.folder = folder
         # The run's orphans stay our descendants, so `processes` need not look at anyone else's.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        # A shell starts a background job with Ctrl-C ignored, and the run would inherit that.
+        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         (folder / "tmp").mkdir(parents=True, exist_ok=True)
         for file in files:
             shutil.copy(file, folder)
