@@ -1,4 +1,28 @@
+from importlib.util import find_spec
+
 import pytest
+
+MISSING = " and ".join(name for name in ("hypothesis", "psutil") if find_spec(name) is None)
+REMEDY = f"the project's own tests need {MISSING}: pip install -e '.[test,models]'"
+
+
+def chooses_cases(config):
+    return config.option.keyword or any(
+        str(word).startswith("--fsdp-") for word in config.invocation_params.args
+    )
+
+
+def pytest_ignore_collect(config):
+    """`pytest -k suite` imports these files too, and must work without the `test` extra."""
+    if not MISSING:
+        return None
+    if not chooses_cases(config):
+        raise pytest.Collector.CollectError(f"{REMEDY}. `pytest -k suite` runs the suites alone.")
+    return True
+
+
+def pytest_report_collectionfinish(config):
+    return [f"left out: {REMEDY}"] if MISSING and chooses_cases(config) else []
 
 
 @pytest.fixture(scope="session")
