@@ -2,14 +2,14 @@ from importlib.util import find_spec
 
 import pytest
 
+from fsdp_conformance.options import promises_cases
+
 MISSING = " and ".join(name for name in ("hypothesis", "psutil") if find_spec(name) is None)
 REMEDY = f"the project's own tests need {MISSING}: pip install -e '.[test,models]'"
 
 
 def chooses_cases(config):
-    return config.option.keyword or any(
-        str(word).startswith("--fsdp-") for word in config.invocation_params.args
-    )
+    return config.option.keyword or promises_cases(config)
 
 
 def pytest_ignore_collect(config):
