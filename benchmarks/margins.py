@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from fsdp_conformance.catalog import suite_cases
+from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.settings import Settings
 from fsdp_conformance.spec.verdicts import Verdict

@@ -9,15 +9,18 @@ from importlib import metadata
 
 from fsdp_conformance.commands.run import run_suites
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.report import commands as report_commands
 
-#: Command -> (the module with its `add_arguments` and `run`, help). Loaded on use: most import torch.
+#: Each has a module in `commands/`, which is loaded on use: most import torch.
 _COMMANDS = {
-    "doctor": ("commands.doctor", "say what this machine can judge, and how to get the rest"),
-    "spec": ("commands.spec", "list the clauses with their levels, reasons and cases"),
-    "new-adapter": ("commands.new_adapter", "write an adapter file to start from"),
-    "mutants": ("mutants.command", "prove that the suites catch broken engines and accept correct ones"),
-    "fuzz": ("fuzz.command", "compare random models and training loops with the oracle"),
+    "doctor": "say what this machine can judge, and how to get the rest",
+    "spec": "list the clauses with their levels, reasons and cases",
+    "new-adapter": "write an adapter file to start from",
+    "mutants": "prove that the suites catch broken engines and accept correct ones",
+    "fuzz": "compare random models and training loops with the oracle",
+    "report": "show, merge or render stored reports",
+    "compare": "compare implementations, or runs of one",
+    "gate": "exit 0 only if a report proves the required profiles",
+    "expect": "update an expectations file from a report",
 }
 _BROKEN_SETUP = 2
 
@@ -48,11 +51,10 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
     commands.add_parser(
         "run", help="run the installed suites; takes the --fsdp-* options and any of pytest's"
     )
-    for name, (module_name, text) in _COMMANDS.items():
+    for name, text in _COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text)
         if name == chosen:
-            module = importlib.import_module(f"fsdp_conformance.{module_name}")
+            module = importlib.import_module(f"fsdp_conformance.commands.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(handler=module.run)
-    report_commands.register(commands)
     return parser

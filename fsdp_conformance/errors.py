@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from fsdp_conformance.report.model import Difference
+from fsdp_conformance.results import Difference
 
 
 class SetupError(Exception):

@@ -6,8 +6,9 @@ from typing import Any
 
 import pytest
 
-from fsdp_conformance import options
-from fsdp_conformance.locations import SUITES, add_installed_suites
+from fsdp_conformance.locations import SUITES
+from fsdp_conformance.session import options
+from fsdp_conformance.session.discovery import add_installed_suites
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -17,10 +18,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if options.asks_for_suites(config):
         add_installed_suites(config)
-    config.pluginmanager.register(_Tripwire(config), "fsdp-conformance-tripwire")
+    config.pluginmanager.register(_Activator(config), "fsdp-conformance-activator")
 
 
-class _Tripwire:
+class _Activator:
     """Loads the rest of the plugin at the first sign of a case."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -31,17 +32,17 @@ class _Tripwire:
     @pytest.hookimpl(tryfirst=True)  # before pytest-xdist starts its workers
     def pytest_sessionstart(self) -> None:
         if options.promises_cases(self._config):
-            self._trip()
+            self._activate()
 
     def pytest_collect_file(self, file_path: Path) -> None:
         if file_path.parent == SUITES:
-            self._trip_in_collection()
+            self._activate_in_collection()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, obj: object) -> None:
-        bases = sys.modules.get("fsdp_conformance.ranks.testcase")
+        bases = sys.modules.get("fsdp_conformance.authoring.testcase")
         if bases is not None and isinstance(obj, type) and issubclass(obj, bases.RankTestCase):
-            self._trip_in_collection()
+            self._activate_in_collection()
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         if self._bad_setup is not None:
@@ -53,15 +54,15 @@ class _Tripwire:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # pytest-xdist's controller collects nothing, so a worker's report is the first sign.
         if hasattr(report, "fsdp_meta") and self._recording is None:
-            self._trip().pytest_runtest_logreport(report)
+            self._activate().pytest_runtest_logreport(report)
 
-    def _trip_in_collection(self) -> None:
+    def _activate_in_collection(self) -> None:
         try:
-            self._trip()
+            self._activate()
         except pytest.UsageError as error:  # raised now, it would be blamed on the file being collected
             self._bad_setup = error
 
-    def _trip(self) -> Any:
+    def _activate(self) -> Any:
         """Returns the plugin that records results."""
         if self._recording is None:
             from fsdp_conformance.session.activation import activate

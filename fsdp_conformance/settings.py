@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fsdp_conformance.spec.versions import NEWEST
+
 DEFAULT_ADAPTER = "reference"
 DEFAULT_TIMEOUT = 60.0
 
@@ -21,3 +23,5 @@ class Settings:
     scratch: str | None = None
     #: This run's part of the machine's devices, as (index, number of parts).
     device_share: tuple[int, int] = (0, 1)
+    #: The version of the spec whose cases and features count.
+    spec: int = NEWEST

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsdp_conformance.catalog import suite_cases
+from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.report.expectation_entry import Entry
 from fsdp_conformance.report.expectations import load_expectations
+from fsdp_conformance.report.expectations.entry import Entry
 
 _REPORTS = Path(__file__).parent
 _CONFIRM = re.compile(r"\s*Confirm: (\w+)\.$")

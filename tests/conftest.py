@@ -2,7 +2,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from fsdp_conformance.options import promises_cases
+from fsdp_conformance.session.options import promises_cases
 
 MISSING = " and ".join(name for name in ("hypothesis", "psutil") if find_spec(name) is None)
 REMEDY = f"the project's own tests need {MISSING}: pip install -e '.[test,models]'"
@@ -39,7 +39,7 @@ def run_case(cpu_runner):
     """Runs one method on ranks that all tests share. Keywords change the run's settings for it."""
     from dataclasses import replace
 
-    from fsdp_conformance.ranks.description import describe
+    from fsdp_conformance.authoring.description import describe
 
     def run(case_class, method, adapter="reference", **changes):
         if cpu_runner.settings.adapter != adapter:

@@ -10,8 +10,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance.adapters.plan import Clip, OptimizerFactory, Plan
+from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
 from fsdp_conformance.devices.hooks import DeviceHooks
+from fsdp_conformance.oracle.policies import Clip
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
 
 

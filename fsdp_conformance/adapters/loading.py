@@ -9,18 +9,19 @@ from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.registry import BUNDLED, known_adapters
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.importing import describe_failure, find_attribute, import_source, is_path, split_target
+from fsdp_conformance.spec.versions import NEWEST
 
 
 @cache
-def load_adapter(given: str) -> Adapter:
-    """Load by bundled name, entry point, `module:attr` or file path."""
+def load_adapter(given: str, spec: int = NEWEST) -> Adapter:
+    """Load by bundled name, entry point, `module:attr` or file path. It claims nothing newer than `spec`."""
     name, target = _resolve(given.strip())
     source, attribute = split_target(target)
     module = import_source(source)
     found = find_attribute(module, attribute) if attribute else _only_adapter(module, source)
     adapter = _instantiate(found, given)
     adapter.name = adapter.name or name
-    check_adapter(adapter)
+    check_adapter(adapter, spec)
     return adapter
 
 

@@ -9,26 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-
-@dataclass(frozen=True)
-class Precision:
-    """Compute in `param` while the master weights keep the model's dtype. `None` changes nothing."""
-
-    param: torch.dtype | None = None
-    #: The dtype in which gradients are reduced and summed; `None` means `param`.
-    reduce: torch.dtype | None = None
-    buffer: torch.dtype | None = None
-    #: The dtype of the model's floating-point outputs.
-    output: torch.dtype | None = None
-
-
-@dataclass(frozen=True)
-class Clip:
-    """Clip by the norm of all gradients together before each step, like `clip_grad_norm_`."""
-
-    max_norm: float
-    norm_type: float = 2.0
-    error_if_nonfinite: bool = False
+from fsdp_conformance.oracle.policies import Clip, Precision
 
 
 class Placement(Enum):

@@ -8,7 +8,7 @@ ENTRY_POINT_GROUP = "fsdp_conformance.adapters"
 
 @dataclass(frozen=True)
 class Bundled:
-    #: `module:class`, within this package.
+    #: `module:class`, within `bundled/`.
     home: str
     #: The distribution that it needs beyond torch, and the extra that pins it.
     library: str | None = None
@@ -16,7 +16,7 @@ class Bundled:
 
     @property
     def target(self) -> str:
-        return f"{__package__}.{self.home}"
+        return f"{__package__}.bundled.{self.home}"
 
     @property
     def install(self) -> str:

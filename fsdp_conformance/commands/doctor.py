@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from fsdp_conformance.adapters.registry import BUNDLED, known_adapters
-from fsdp_conformance.catalog import suite_cases
-from fsdp_conformance.ranks.description import describe
-from fsdp_conformance.ranks.messages import Mode
+from fsdp_conformance.authoring.catalog import suite_cases
+from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.report.terminal import explain, header_lines
+from fsdp_conformance.report.render.terminal import explain, header_lines
 from fsdp_conformance.session.preflight import AdapterCheck
 from fsdp_conformance.session.run_info import describe_run
 from fsdp_conformance.settings import DEFAULT_ADAPTER, Settings
 from fsdp_conformance.spec.verdicts import Verdict
+from fsdp_conformance.trial.job import Mode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from fsdp_conformance.catalog import suite_cases
+from fsdp_conformance.authoring.catalog import suite_cases
+from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.ranks.description import Case
 from fsdp_conformance.spec.clause import Clause
 from fsdp_conformance.spec.clauses import CLAUSES, SPEC_VERSION
 from fsdp_conformance.spec.features import CORE, PROFILES, Feature

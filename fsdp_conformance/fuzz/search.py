@@ -9,13 +9,13 @@ from pathlib import Path
 
 import hypothesis
 
+from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.fuzz.program import Program
 from fsdp_conformance.fuzz.source import CLASS_NAME, METHOD_NAME, write_source
 from fsdp_conformance.fuzz.strategies import programs
 from fsdp_conformance.importing import import_source
-from fsdp_conformance.ranks.description import describe
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.report.model import CaseResult
+from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
 _EXAMPLES_PER_ROUND = 300

@@ -4,9 +4,9 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from fsdp_conformance.ranks.description import Case
+from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.report.model import CaseResult
+from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
 

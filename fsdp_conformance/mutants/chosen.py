@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.mutants.bench import Bench, breadth_first
 from fsdp_conformance.mutants.catalog import Entry
-from fsdp_conformance.ranks.description import Case
-from fsdp_conformance.report.model import CaseResult
+from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
 #: `error` is no catch: it blames the harness or the adapter.

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import tomlkit
 
+from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.mutants.bench import Bench, breadth_first
 from fsdp_conformance.mutants.operators import Change, changes_in
 from fsdp_conformance.mutants.patch import engine_file
-from fsdp_conformance.ranks.description import Case
 from fsdp_conformance.report.files import read_text, write_text
 from fsdp_conformance.spec.verdicts import Verdict
 

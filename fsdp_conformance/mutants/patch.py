@@ -22,7 +22,7 @@ from fsdp_conformance.errors import SetupError
 def engine_file(name: str) -> Path:
     """A file of `reference_impl`, or its adapter, which goes by the name `adapter.py`."""
     if name == "adapter.py":
-        return Path(__file__).parent.parent / "adapters" / "reference.py"
+        return Path(__file__).parent.parent / "adapters" / "bundled" / "reference.py"
     spec = importlib.util.find_spec("reference_impl")
     assert spec is not None and spec.origin is not None
     return Path(spec.origin).with_name(name)

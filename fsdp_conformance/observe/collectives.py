@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from fsdp_conformance.ranks.messages import Collective
+from fsdp_conformance.observe.records import Collective
 
 #: c10d operator -> (kind, the argument that holds the whole, unsharded data).
 _OPERATORS = {

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.errors import Mismatch, NotRun
-from fsdp_conformance.ranks.context import Rank
-from fsdp_conformance.report.model import MemoryChart
+from fsdp_conformance.observe.records import Notes
+from fsdp_conformance.results import MemoryChart
 
 
 def local_piece(tensor: Tensor) -> Tensor:
@@ -67,20 +68,20 @@ class Phase:
 class MemoryMeter:
     """Measures from the moment that it is made."""
 
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+    def __init__(self, rank: int, hooks: DeviceHooks, notes: Notes) -> None:
+        self._rank, self._hooks, self._notes = rank, hooks, notes
         self._timeline: list[tuple[str, int]] = []
         self._device_baseline = self._host_baseline = 0
         self._device_baseline, self._host_baseline = self.on_device(), self.on_host()
 
     def on_device(self, *, collect: bool = True) -> int:
         """Bytes on the accelerator; 0 if there is none. `collect`: unreachable cycles do not count."""
-        if self._rank.device.type == "cpu":
+        if self._hooks.type == "cpu":
             return 0
         if collect:
             _settle()
-        self._rank.hooks.synchronize()
-        return self._rank.hooks.memory_allocated() - self._device_baseline
+        self._hooks.synchronize()
+        return self._hooks.memory_allocated() - self._device_baseline
 
     def on_host(self) -> int:
         _settle()
@@ -100,24 +101,24 @@ class MemoryMeter:
     @contextmanager
     def phase(self, name: str) -> Iterator[Phase]:
         phase = Phase(name, self.on_device(collect=False))
-        self._rank.hooks.reset_peak_memory()
+        self._hooks.reset_peak_memory()
         yield phase
         phase.after = self.on_device(collect=False)
-        phase.peak = self._rank.hooks.peak_memory() - self._device_baseline
+        phase.peak = self._hooks.peak_memory() - self._device_baseline
         if phase.peak + self._device_baseline <= 0 < phase.after:
-            raise NotRun(f"device {self._rank.device.type!r} reports no peak; supply it with DeviceHooks")
+            raise NotRun(f"device {self._hooks.type!r} reports no peak; supply it with DeviceHooks")
         self._timeline += [(f"{name}: peak", phase.peak), (f"after {name}", phase.after)]
 
     def rounding(self, tensors: int) -> int:
         """The most that the allocator adds to this many tensors."""
-        return tensors * self._rank.hooks.allocation_granularity
+        return tensors * self._hooks.allocation_granularity
 
     def check(self, what: str, measured: int, bound: float, *, above: int = 0) -> None:
         """Fail if `measured` exceeds `bound`. Both are counted from `above` bytes."""
         if measured <= bound:
             return
         labels, values = zip(*self._timeline, (what, measured + above), strict=True)
-        self._rank.notes.chart = MemoryChart(what, list(labels), list(values), int(bound) + above)
+        self._notes.chart = MemoryChart(what, list(labels), list(values), int(bound) + above)
         raise Mismatch(
-            f"{what}: {measured:,} bytes on rank {self._rank.index}, where at most {int(bound):,} are due"
+            f"{what}: {measured:,} bytes on rank {self._rank}, where at most {int(bound):,} are due"
         )

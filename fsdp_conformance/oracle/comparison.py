@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fsdp_conformance.errors import HarnessError, Mismatch
+from fsdp_conformance.observe.records import Notes
 from fsdp_conformance.oracle.tolerance import deviations
-from fsdp_conformance.ranks.messages import Notes
-from fsdp_conformance.report.model import Difference
+from fsdp_conformance.results import Difference
 
 Tensors = Mapping[str, Tensor]
 

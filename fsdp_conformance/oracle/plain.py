@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance.adapters.plan import Clip, Precision
 from fsdp_conformance.oracle.batch import Batch, cast_floats, map_tensors
 from fsdp_conformance.oracle.optimizers import OptimizerRecipe
+from fsdp_conformance.oracle.policies import Clip, Precision
 from fsdp_conformance.oracle.workload import Loss
 
 _HOST = torch.device("cpu")

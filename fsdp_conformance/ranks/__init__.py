@@ -1,0 +1,1 @@
+"""Starting, watching and replacing the processes that are ranks."""

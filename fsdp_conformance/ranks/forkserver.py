@@ -17,10 +17,11 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 from fsdp_conformance.errors import SetupError
+from fsdp_conformance.judging.attempt import Status
 from fsdp_conformance.ranks import messages
 from fsdp_conformance.ranks.processes import WorkerProcess, die_with_parent, imports_frozen
 
-_WORKER_MODULE = "fsdp_conformance.ranks.worker"
+_WORKER_MODULE = "fsdp_conformance.ranks.worker.main"
 
 
 def serve(runner: Connection) -> None:
@@ -93,7 +94,7 @@ class ForkServer:
         sys.path += [entry for entry in order.import_path if entry not in sys.path]
         try:
             with imports_frozen():
-                from fsdp_conformance.ranks.preparation import Preparation
+                from fsdp_conformance.ranks.worker.preparation import Preparation
 
                 self.prepared = Preparation(order.settings, self.runner.send)
             self._make_scratch(order.settings.scratch)
@@ -113,18 +114,18 @@ class ForkServer:
         os.environ["TMPDIR"] = tempfile.tempdir = self.scratch
 
     def _start(self, order: messages.Start) -> None:
-        if not order.seat.environment and self.prepared.can_fork:
-            from fsdp_conformance.ranks.worker import serve as serve_worker
+        if not order.config.environment and self.prepared.can_fork:
+            from fsdp_conformance.ranks.worker.main import serve as serve_worker
 
             inherited = [self.runner.fileno()]
             for other in self.workers.values():
                 inherited += [other.connection.fileno(), other.output.reader]
             worker = WorkerProcess.fork(serve_worker, inherited)
         else:
-            worker = WorkerProcess.spawn(_WORKER_MODULE, dict(os.environ) | order.seat.environment)
+            worker = WorkerProcess.spawn(_WORKER_MODULE, dict(os.environ) | order.config.environment)
         self.workers[order.worker] = worker
         with suppress(ConnectionError):
-            worker.connection.send(order.seat)
+            worker.connection.send(order.config)
 
     def _attend(self, number: int, worker: WorkerProcess, ready: list[Any]) -> None:
         if worker.output in ready:
@@ -135,7 +136,7 @@ class ForkServer:
             except (EOFError, OSError):
                 worker.hung_up = True
             else:
-                finished = isinstance(message, messages.Status) and message.finished
+                finished = isinstance(message, Status) and message.finished
                 self.runner.send(
                     messages.FromWorker(number, message, worker.output.take() if finished else "")
                 )

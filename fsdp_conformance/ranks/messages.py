@@ -1,39 +1,10 @@
 """What passes between the runner, a node's fork server and its workers. No torch: all is plain data."""
 
-from dataclasses import dataclass, field
-from enum import Enum
+from dataclasses import dataclass
 
-from fsdp_conformance.report.model import Difference, MemoryChart
+from fsdp_conformance.judging.attempt import Raised, Status
 from fsdp_conformance.settings import Settings
-from fsdp_conformance.spec.verdicts import Verdict
-
-
-class Mode(Enum):
-    """What a rank is."""
-
-    PROCESS = "process"
-    THREAD = "thread"
-    #: One process that plays the last rank of a fake process group.
-    FAKE = "fake"
-    #: A new process with the rendezvous variables set and no process group.
-    BARE = "bare"
-
-
-@dataclass(frozen=True)
-class Collective:
-    kind: str
-    group: str
-    ranks: tuple[int, ...]
-    #: How many collectives this rank had issued on the group before, in this case.
-    index: int
-    dtype: str
-    #: The size of the whole data: a gather's output, a reduce-scatter's input.
-    nbytes: int
-
-    def __str__(self) -> str:
-        members = ",".join(map(str, self.ranks)) if len(self.ranks) <= 8 else f"{len(self.ranks)} ranks"
-        data = f" {self.nbytes} B {self.dtype}" if self.dtype else ""
-        return f"#{self.index} {self.kind}{data} on [{members}]"
+from fsdp_conformance.trial.job import CaseAddress, Job, WorkerConfig
 
 
 @dataclass(frozen=True)
@@ -59,45 +30,6 @@ class Machine:
     scratch: str = ""
 
 
-@dataclass(frozen=True)
-class Seat:
-    """A worker's place in its team."""
-
-    settings: Settings
-    mode: Mode
-    rank: int
-    world_size: int
-    #: On an accelerator it is the device's index, which is what libraries take it for.
-    local_rank: int
-    device: str
-    device_index: int
-    backend: str
-    #: Where rank 0 listens.
-    host: str
-    #: Variables that must be set before torch is imported, which takes a new interpreter.
-    environment: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class CaseAddress:
-    """How a worker finds a test method."""
-
-    module: str
-    file: str
-    class_name: str
-    method: str
-
-
-@dataclass(frozen=True)
-class Job:
-    address: CaseAddress
-    seed: int
-    folder: str
-    import_path: tuple[str, ...]
-    #: For a correct-or-refused case: whether to include the thing that may be refused.
-    trigger: bool | None = None
-
-
 # Runner to fork server.
 
 
@@ -121,7 +53,7 @@ class Preload:
 @dataclass(frozen=True)
 class Start:
     worker: int
-    seat: Seat
+    config: WorkerConfig
 
 
 @dataclass(frozen=True)
@@ -199,56 +131,3 @@ class Rendezvous:
 @dataclass(frozen=True)
 class Joined:
     """The worker has started, so the case's time begins."""
-
-
-@dataclass(frozen=True)
-class Raised:
-    """An exception on a rank, as text: the object itself may not survive pickling."""
-
-    rank: int
-    verdict: Verdict
-    summary: str
-    traceback: str = ""
-    #: The implementation raised it, so it can be a refusal.
-    by_implementation: bool = False
-    #: It only says that another rank is gone or late.
-    by_transport: bool = False
-    missing_features: tuple[str, ...] = ()
-    difference: Difference | None = None
-
-
-@dataclass(frozen=True)
-class RankWarning:
-    category: str
-    message: str
-    filename: str
-    lineno: int
-
-    def __str__(self) -> str:
-        return f"{self.filename}:{self.lineno}: {self.category}: {self.message}"
-
-
-@dataclass
-class Notes:
-    """What a case records on a rank besides its outcome."""
-
-    features: set[str] = field(default_factory=set)
-    warnings: list[RankWarning] = field(default_factory=list)
-    margin: float | None = None
-    chart: MemoryChart | None = None
-
-
-@dataclass(frozen=True)
-class Status:
-    """Where a rank is: sent while a case takes long, and when the rank has finished it."""
-
-    rank: int
-    finished: bool
-    counts: dict[str, int]
-    recent: tuple[Collective, ...]
-    notes: Notes
-    stack: str = ""
-    #: A wait that `counts` cannot show: "send", "recv", or a threaded rank's "collective".
-    blocked_in: str = ""
-    #: The case left the process unfit for another.
-    spent: bool = False

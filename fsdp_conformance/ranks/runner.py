@@ -10,18 +10,21 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
+from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.errors import NotRun, Unsupported
+from fsdp_conformance.judging.attempt import Attempt
+from fsdp_conformance.judging.diagnosis import name_ranks
+from fsdp_conformance.judging.verdict import judge, ranks_that_refused
+from fsdp_conformance.observe.records import RankWarning
 from fsdp_conformance.ranks.cluster.agreement import check_alike
-from fsdp_conformance.ranks.description import Case
-from fsdp_conformance.ranks.diagnosis import name_ranks
-from fsdp_conformance.ranks.judgement import judge, ranks_that_refused
-from fsdp_conformance.ranks.messages import Job, Machine, Mode, Preload, RankWarning, Seat
+from fsdp_conformance.ranks.messages import Machine, Preload
 from fsdp_conformance.ranks.node import LocalNode, Node, NodeLost
-from fsdp_conformance.ranks.team import Episode, Inbox, Team
-from fsdp_conformance.report.model import CaseResult
+from fsdp_conformance.ranks.team import Inbox, Team
+from fsdp_conformance.results import CaseResult
 from fsdp_conformance.settings import Settings
 from fsdp_conformance.spec.clause import Level
 from fsdp_conformance.spec.verdicts import Verdict
+from fsdp_conformance.trial.job import Job, Mode, WorkerConfig
 
 #: Idle workers hold memory, and on a GPU a context each.
 _MOST_WARM_WORKERS = 12
@@ -118,14 +121,14 @@ class Runner:
         self._preload_extra(case.extra_module)
         result.devices_shared = self._must_share(case)
         started = time.perf_counter()
-        episode = self._play(case, trigger=True if case.level is Level.CORRECT_OR_REFUSED else None)
-        judge(episode, result)
+        attempt = self._play(case, trigger=True if case.level is Level.CORRECT_OR_REFUSED else None)
+        judge(attempt, result)
         if case.level is Level.CORRECT_OR_REFUSED:
-            result = self._weigh_refusal(case, episode, result)
+            result = self._weigh_refusal(case, attempt, result)
         elif case.level is Level.SHOULD and result.verdict is Verdict.FAIL:
             result.verdict = Verdict.WARN
         result.seconds = round(time.perf_counter() - started, 4)
-        self.warnings = list({w: None for s in episode.statuses.values() for w in s.notes.warnings})
+        self.warnings = list({w: None for s in attempt.statuses.values() for w in s.notes.warnings})
         return result
 
     def close(self) -> None:
@@ -170,14 +173,14 @@ class Runner:
         per_node = -(-case.world_size // len(self.nodes))
         return any(len(machine.devices) < per_node for machine in self.machines)
 
-    def _weigh_refusal(self, case: Case, episode: Episode, result: CaseResult) -> CaseResult:
-        refusers = ranks_that_refused(episode)
+    def _weigh_refusal(self, case: Case, attempt: Attempt, result: CaseResult) -> CaseResult:
+        refusers = ranks_that_refused(attempt)
         if not refusers:
             return result
-        if refusers != episode.ranks:
+        if refusers != attempt.ranks:
             return replace(result, message=f"only {name_ranks(refusers)} raised: {result.message}")
-        if episode.hang:
-            message = f"{episode.hang}, after every rank had raised: {result.message}"
+        if attempt.hang:
+            message = f"{attempt.hang}, after every rank had raised: {result.message}"
             return replace(result, verdict=Verdict.TIMEOUT, message=message)
         control = replace(result, difference=None)
         judge(self._play(case, trigger=False), control)
@@ -187,7 +190,7 @@ class Runner:
             control, message=f"no refusal, as it also fails without the trigger: {control.message}"
         )
 
-    def _play(self, case: Case, trigger: bool | None) -> Episode:
+    def _play(self, case: Case, trigger: bool | None) -> Attempt:
         folder = os.path.join(self.machine.scratch, str(next(self._jobs)))
         # From the id, so that a case draws the same numbers alone and in any company.
         seed = zlib.crc32(f"{self.settings.seed} {case.id}".encode())
@@ -205,7 +208,7 @@ class Runner:
     def _team(self, key: tuple[Mode, int], case: Case) -> Team:
         self._inbox.collect(None, 0)
         self._retire([other for other, team in self._teams.items() if not team.usable])
-        self._teams[key] = self._teams.pop(key) if key in self._teams else Team(self._seats(case))
+        self._teams[key] = self._teams.pop(key) if key in self._teams else Team(self._configs(case))
         while len(self._teams) > 1 and sum(len(t.members) for t in self._teams.values()) > _MOST_WARM_WORKERS:
             self._retire([min(list(self._teams)[:-1], key=lambda other: other[0] is Mode.PROCESS)])
         return self._teams[key]
@@ -214,19 +217,19 @@ class Runner:
         for key in keys:
             self._teams.pop(key).disband()
 
-    def _seats(self, case: Case) -> list[tuple[Node, Seat]]:
+    def _configs(self, case: Case) -> list[tuple[Node, WorkerConfig]]:
         shared = self._must_share(case)
         self.devices_shared |= shared
         backend = (self.machine.shared_backend if shared else None) or self.machine.backend
         environment = self.machine.log_switch if case.log_switch else {}
         ranks = {Mode.THREAD: [0], Mode.FAKE: [case.world_size - 1]}.get(case.mode, range(case.world_size))
-        seats = []
+        configs = []
         # Dealt out in turn, so that even a world of two spans the nodes.
         for position, rank in enumerate(ranks):
             turn, place = divmod(position, len(self.nodes))
             devices = self.machines[place].devices
             device_index = devices[turn % len(devices)] if devices else 0
-            seat = Seat(
+            config = WorkerConfig(
                 settings=self.settings,
                 mode=case.mode,
                 rank=rank,
@@ -238,5 +241,5 @@ class Runner:
                 host=self.nodes[0].host,
                 environment=environment,
             )
-            seats.append((self.nodes[place], seat))
-        return seats
+            configs.append((self.nodes[place], config))
+        return configs

@@ -2,16 +2,16 @@
 
 import itertools
 import time
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
 
-from fsdp_conformance.ranks import diagnosis, messages
+from fsdp_conformance.judging import diagnosis
+from fsdp_conformance.judging.attempt import Attempt, Death, Raised, Status
+from fsdp_conformance.ranks import messages
 from fsdp_conformance.ranks.cluster.link import SILENCE_SECONDS
-from fsdp_conformance.ranks.messages import Mode, Raised, Seat, Status
 from fsdp_conformance.ranks.node import Node
+from fsdp_conformance.trial.job import Job, Mode, WorkerConfig
 
 #: After a rank has failed or died, how long the others get to tell their side.
 _GRACE_SECONDS = 0.7
@@ -24,106 +24,80 @@ _END_SECONDS = SILENCE_SECONDS + 5.0
 _worker_numbers = itertools.count()
 
 
-@dataclass(frozen=True)
-class Death:
-    rank: int
-    code: int
-
-
-@dataclass
-class Episode:
-    """Everything heard from the ranks during one job."""
-
-    ranks: list[int]
-    #: In order of arrival.
-    events: list[Raised | Death] = field(default_factory=list)
-    statuses: dict[int, Status] = field(default_factory=dict)
-    outputs: dict[int, str] = field(default_factory=lambda: defaultdict(str))
-    #: Why the runner stopped waiting for ranks that were still running.
-    hang: str = ""
-    deadlocked: bool = False
-
-    @property
-    def unfinished(self) -> list[int]:
-        over = {event.rank for event in self.events if isinstance(event, Death)}
-        over |= {rank for rank, status in self.statuses.items() if status.finished}
-        return [rank for rank in self.ranks if rank not in over]
-
-
 class Team:
-    def __init__(self, seats: list[tuple[Node, Seat]]) -> None:
-        self.members = {next(_worker_numbers): member for member in seats}
-        first = seats[0][1]
+    def __init__(self, configs: list[tuple[Node, WorkerConfig]]) -> None:
+        self.members = {next(_worker_numbers): member for member in configs}
+        first = configs[0][1]
         self.ranks = (
-            list(range(first.world_size)) if first.mode is Mode.THREAD else [s.rank for _, s in seats]
+            list(range(first.world_size)) if first.mode is Mode.THREAD else [s.rank for _, s in configs]
         )
         self.usable = True
         self._new = True
         self._needs_rendezvous = first.mode in (Mode.PROCESS, Mode.BARE)
         self._single_use = first.mode is Mode.BARE
         self._alive = set(self.members)
-        for number, (node, seat) in self.members.items():
-            node.send(messages.Start(number, seat))
+        for number, (node, config) in self.members.items():
+            node.send(messages.Start(number, config))
 
-    def run(self, job: messages.Job, timeout: float, inbox: "Inbox") -> Episode:
+    def run(self, job: Job, timeout: float, inbox: "Inbox") -> Attempt:
         self.usable = False
-        episode = Episode(self.ranks)
+        attempt = Attempt(self.ranks)
         if not self._needs_rendezvous:
             self._broadcast(job)
-        watch = _Watch(episode, timeout, len(self.members) if self._new else 0, patient=bool(job.trigger))
-        while episode.unfinished and not watch.should_stop():
+        watch = _Watch(attempt, timeout, len(self.members) if self._new else 0, patient=bool(job.trigger))
+        while attempt.unfinished and not watch.should_stop():
             for received in inbox.collect(self, 0.1):
-                self._take(received, episode, job)
+                self._take(received, attempt, job)
                 watch.heard(received.message)
         self._new = False
-        if episode.unfinished:
-            self._stop_and_collect(episode, watch, inbox)
+        if attempt.unfinished:
+            self._stop_and_collect(attempt, watch, inbox)
         else:
-            self.usable = self._is_fit(episode)
-        return episode
+            self.usable = self._is_fit(attempt)
+        return attempt
 
     def disband(self) -> None:
         for number in self._alive:
             self.members[number][0].send(messages.Kill(number))
         self._alive.clear()
 
-    def _broadcast(self, message: messages.Job | messages.Rendezvous) -> None:
+    def _broadcast(self, message: Job | messages.Rendezvous) -> None:
         for number, (node, _) in self.members.items():
             node.send(messages.Forward(number, message))
 
-    def _take(self, received: messages.FromWorker, episode: Episode, job: messages.Job) -> None:
-        message, seat = received.message, self.members[received.worker][1]
-        episode.outputs[seat.rank] += received.output
+    def _take(self, received: messages.FromWorker, attempt: Attempt, job: Job) -> None:
+        message, config = received.message, self.members[received.worker][1]
+        attempt.outputs[config.rank] += received.output
         if isinstance(message, messages.Rendezvous):
             self._needs_rendezvous = False
             self._broadcast(message)
             self._broadcast(job)
         elif isinstance(message, Status):
-            episode.statuses[message.rank] = message
+            attempt.statuses[message.rank] = message
         elif isinstance(message, Raised):
-            episode.events.append(message)
+            attempt.events.append(message)
         elif isinstance(message, messages.Exited):
             self._alive.discard(received.worker)
             # Threads die together.
-            dead = episode.unfinished if seat.mode is Mode.THREAD else [seat.rank]
-            episode.events += [Death(rank, message.code) for rank in dead]
+            dead = attempt.unfinished if config.mode is Mode.THREAD else [config.rank]
+            attempt.events += [Death(rank, message.code) for rank in dead]
 
-    def _is_fit(self, episode: Episode) -> bool:
-        only_declined = all(isinstance(e, Raised) and not e.verdict.is_failure for e in episode.events)
-        unspoilt = not any(status.spent for status in episode.statuses.values())
-        return only_declined and unspoilt and not self._single_use and diagnosis.are_in_step(episode.statuses)
+    def _is_fit(self, attempt: Attempt) -> bool:
+        only_declined = all(isinstance(e, Raised) and not e.verdict.is_failure for e in attempt.events)
+        unspoilt = not any(status.spent for status in attempt.statuses.values())
+        return only_declined and unspoilt and not self._single_use and diagnosis.are_in_step(attempt.statuses)
 
-    def _stop_and_collect(self, episode: Episode, watch: "_Watch", inbox: "Inbox") -> None:
+    def _stop_and_collect(self, attempt: Attempt, watch: "_Watch", inbox: "Inbox") -> None:
         """Kill the workers, and wait for what they had printed."""
         # A silent rank may hold the interpreter's lock; only a signal gets a stack out of that.
-        silent = set(watch.silent_ranks()) if episode.hang else set()
+        silent = set(watch.silent_ranks()) if attempt.hang else set()
         for number in self._alive:
-            node, seat = self.members[number]
-            node.send(messages.Kill(number, dump_stacks=seat.rank in silent))
+            node, config = self.members[number]
+            node.send(messages.Kill(number, dump_stacks=config.rank in silent))
         deadline = time.monotonic() + _END_SECONDS
         while self._alive and time.monotonic() < deadline:
             for received in inbox.collect(self, 0.1):
-                episode.outputs[self.members[received.worker][1].rank] += received.output
+                attempt.outputs[self.members[received.worker][1].rank] += received.output
                 if isinstance(received.message, messages.Exited):
                     self._alive.discard(received.worker)
 
@@ -156,8 +130,8 @@ class Inbox:
 class _Watch:
     """Decides when to stop waiting for a job."""
 
-    def __init__(self, episode: Episode, timeout: float, starting: int, *, patient: bool) -> None:
-        self.episode = episode
+    def __init__(self, attempt: Attempt, timeout: float, starting: int, *, patient: bool) -> None:
+        self.attempt = attempt
         self.timeout = timeout
         #: A refusal counts only if every rank raises, so a slow rank must not be cut off.
         self.patient = patient
@@ -180,34 +154,34 @@ class _Watch:
             position = (message.counts, message.stack, message.blocked_in, message.finished)
             if self.positions.get(message.rank) != position:
                 self.positions[message.rank], self.last_progress = position, now
-        if any(self._is_decisive(event) for event in self.episode.events):
+        if any(self._is_decisive(event) for event in self.attempt.events):
             self.grace_ends = min(self.grace_ends, now + _GRACE_SECONDS)
 
     def silent_ranks(self) -> list[int]:
         now = time.monotonic()
-        return [rank for rank in self.episode.unfinished if now - self.last_heard.get(rank, self.started) > 1]
+        return [rank for rank in self.attempt.unfinished if now - self.last_heard.get(rank, self.started) > 1]
 
     def should_stop(self) -> bool:
-        now, episode = time.monotonic(), self.episode
+        now, attempt = time.monotonic(), self.attempt
         if now > self.grace_ends:
             return True
-        all_heard = len(episode.statuses) == len(episode.ranks) and not self.silent_ranks()
+        all_heard = len(attempt.statuses) == len(attempt.ranks) and not self.silent_ranks()
         if (
             all_heard
             and now - self.last_progress > _DEADLOCK_SECONDS
-            and diagnosis.is_deadlocked(episode.statuses)
+            and diagnosis.is_deadlocked(attempt.statuses)
         ):
-            episode.hang, episode.deadlocked = "the ranks are deadlocked", True
+            attempt.hang, attempt.deadlocked = "the ranks are deadlocked", True
         elif now > self.deadline and self.starting:
-            episode.hang = f"the ranks had not started after {self.timeout + _START_SECONDS:g} s"
+            attempt.hang = f"the ranks had not started after {self.timeout + _START_SECONDS:g} s"
         elif now > self.deadline:
-            episode.hang = f"not finished after {self.timeout:g} s"
+            attempt.hang = f"not finished after {self.timeout:g} s"
             if silent := self.silent_ranks():
-                episode.hang += f"; {diagnosis.name_ranks(silent)} did not respond"
-        return bool(episode.hang)
+                attempt.hang += f"; {diagnosis.name_ranks(silent)} did not respond"
+        return bool(attempt.hang)
 
     def _is_decisive(self, event: Raised | Death) -> bool:
         if isinstance(event, Death):
             return True
         may_be_refusal = self.patient and event.by_implementation
-        return event.verdict.is_failure and not may_be_refusal and event.rank not in self.episode.unfinished
+        return event.verdict.is_failure and not may_be_refusal and event.rank not in self.attempt.unfinished

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from fsdp_conformance.report.model import ClauseInfo, Report, RunInfo
+from fsdp_conformance.report.render.terminal import table
 from fsdp_conformance.report.standing import (
     BROKEN,
     ClauseStanding,
@@ -14,14 +14,14 @@ from fsdp_conformance.report.standing import (
     describe_tally,
     profile_standings,
 )
-from fsdp_conformance.report.terminal import table
 from fsdp_conformance.report.text import abridge, one_line
 from fsdp_conformance.report.wording import caveats
+from fsdp_conformance.results import ClauseInfo, Report, RunInfo
 from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
 
 ABSENT = "-"
-HEADLINE = ("implementation", "version", "device", "core", "features met", "broken clauses", "cases")
+HEADLINE = ("implementation", "version", "spec", "device", "core", "features met", "broken clauses", "cases")
 _MAX_CHANGES = 50
 _SEVERITY = {Verdict.PASS: 0, Verdict.REFUSED: 1, Verdict.WARN: 2} | dict.fromkeys(BROKEN, 3)
 
@@ -60,6 +60,7 @@ class Column:
         return [
             self.label,
             run.implementation_version or ABSENT,
+            run.spec_version,
             run.device,
             self.profile_cell(CORE),
             f"{met} of {len(claimed)} claimed",
@@ -135,6 +136,7 @@ def _labels(runs: list[RunInfo]) -> list[str]:
     facts: list[Callable[[RunInfo], str]] = [
         lambda run: run.implementation_version,
         lambda run: run.device,
+        lambda run: f"spec {run.spec_version}",
         lambda run: f"torch {run.versions.get('torch')}",
     ]
     labels = []
@@ -151,6 +153,8 @@ def _history(earlier: Column, later: Column) -> History:
     after = {case.id: case.verdict for case in later.report.cases}
     found = defaultdict(list)
     for case in {case.id: case for case in (*earlier.report.cases, *later.report.cases)}.values():
+        if case.id in later.report.newer_cases:
+            continue
         old, new = before.get(case.id), after.get(case.id)
         if change := _classify(old, new):
             verdicts = f"{old or 'absent'} -> {new or 'absent'}"

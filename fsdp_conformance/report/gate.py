@@ -7,16 +7,17 @@ from enum import Enum
 
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.report.expectations import Expectations, objection
-from fsdp_conformance.report.model import CaseResult, Report
 from fsdp_conformance.report.standing import (
     ClauseStanding,
     absent_cases,
     clause_standings,
     declines,
     describe_tally,
+    known_cases,
 )
 from fsdp_conformance.report.text import abridge, count, one_line
 from fsdp_conformance.report.wording import caveats, gist, implementation_name
+from fsdp_conformance.results import CaseResult, Report
 from fsdp_conformance.spec.features import CORE, PROFILES
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -33,6 +34,8 @@ class Demands:
     expectations: Expectations | None = None
     allow_shared_devices: bool = False
     allow_redirected_cuda: bool = False
+    #: The version of the spec that the run must have used.
+    spec: int | None = None
 
 
 class Kind(Enum):
@@ -86,7 +89,8 @@ def decide(report: Report, demands: Demands) -> Decision:
         *_verdict_findings(report, cases, profiles, expectations),
     ]
     subject = f"{implementation_name(report.run)} on {report.run.device} with {report.run.backend}"
-    scope = f"{', '.join(dict.fromkeys(demands.profiles))}: {describe_tally(cases)}"
+    demanded = ", ".join(dict.fromkeys(demands.profiles))
+    scope = f"spec {report.run.spec_version}, {demanded}: {describe_tally(cases)}"
     if findings:
         return Decision(findings, [], f"gate failed: {subject} ({scope})")
     outcome = "no regression" if expectations else "conformant"
@@ -116,6 +120,8 @@ def _machine_problems(report: Report, required: list[CaseResult], demands: Deman
         yield f"The run used {run.device}{why}, not {demands.device}."
     elif run.device_requested not in ("auto", run.device):
         yield f"The run asked for {run.device_requested} and fell back to {run.device}{why}."
+    if demands.spec and str(demands.spec) != run.spec_version:
+        yield f"The run speaks for version {run.spec_version} of the spec, not {demands.spec}."
     if demands.backend and demands.backend != run.backend:
         yield f"The run used the {run.backend} backend, not {demands.backend}."
     if demands.min_devices and run.device_count < demands.min_devices:
@@ -180,5 +186,5 @@ def _verdict_findings(
         groups.setdefault(group, []).append(f"{case.id} [{', '.join(case.clauses)}] {why}")
     for (kind, what), items in groups.items():
         yield Finding(kind, f"{count(len(items), 'case')} {what}:", items)
-    if expectations and not absent_cases(report) and (stale := expectations.unmatched(report.cases)):
+    if expectations and not absent_cases(report) and (stale := expectations.unmatched(known_cases(report))):
         yield Finding(Kind.WRONG, "The expectations name cases that do not exist:", stale)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.report.model import CaseResult, Report, RunInfo
 from fsdp_conformance.report.standing import BROKEN, absent_cases
 from fsdp_conformance.report.storage import read_report
 from fsdp_conformance.report.text import one_line
+from fsdp_conformance.results import CaseResult, Report, RunInfo
 from fsdp_conformance.spec.verdicts import Verdict
 
 # Of two results for one case the earlier here stays: a retry must not hide a failure.
@@ -69,6 +69,7 @@ def _merge(reports: list[Report]) -> Report:
         cases=list(cases.values()),
         clauses=list({clause.id: clause for report in reports for clause in report.clauses}.values()),
         catalog=reports[0].catalog,
+        newer_cases=reports[0].newer_cases,
     )
     if not absent_cases(merged):
         merged.run.selection = []

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum
 
-from fsdp_conformance.report.model import CaseResult, ClauseInfo, Report
 from fsdp_conformance.report.text import count
+from fsdp_conformance.results import CaseResult, ClauseInfo, Report
 from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -49,6 +49,14 @@ def absent_cases(report: Report) -> list[str]:
     """The ids of the installed cases that have no result."""
     ran = {case.id for case in report.cases}
     return [case_id for case_id in report.catalog if case_id not in ran]
+
+
+def known_cases(report: Report) -> list[CaseResult]:
+    """All that an expectations file may name: also the cases of a newer spec than the run's."""
+    newer = [
+        CaseResult(name, "", clauses, Verdict.NOT_RUN, 0) for name, clauses in report.newer_cases.items()
+    ]
+    return [*report.cases, *newer]
 
 
 @dataclass

@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.report.encoding import case_from_json, report_from_json, run_from_json, to_json
+from fsdp_conformance.report.encoding import from_json, to_json
 from fsdp_conformance.report.files import MEBIBYTE, read_text, write_text
-from fsdp_conformance.report.html import render_html
-from fsdp_conformance.report.junit import render_junit
-from fsdp_conformance.report.markdown import render_summary
-from fsdp_conformance.report.model import Report
-from fsdp_conformance.report.validation import find_defect
-
-__all__ = ["case_from_json", "prepare_folder", "read_report", "run_from_json", "to_json", "write_reports"]
+from fsdp_conformance.report.render.html import render_html
+from fsdp_conformance.report.render.junit import render_junit
+from fsdp_conformance.report.render.markdown import render_summary
+from fsdp_conformance.report.validation import BadReport, checked_report
+from fsdp_conformance.results import Report
 
 REPORT_NAME = "report.json"
 MAX_REPORT_BYTES = 256 * MEBIBYTE
@@ -34,12 +32,10 @@ def read_report(path: str | Path) -> Report:
         if not path.exists():
             raise SetupError(f"{path}: no such file. Was the run killed, or given another --fsdp-report?")
     data = _parse(read_text(path, "a report", MAX_REPORT_BYTES), path)
-    if defect := find_defect(data):
-        raise SetupError(f"{path}: {defect}")
     try:
-        return report_from_json(data)
-    except (OverflowError, ValueError) as error:
-        raise SetupError(f"{path}: not a valid report: {error}.") from None
+        return checked_report(data)
+    except BadReport as error:
+        raise SetupError(f"{path}: {error}") from None
 
 
 def prepare_folder(folder: str | Path) -> None:
@@ -62,7 +58,7 @@ def write_reports(report: Report, folder: str | Path) -> None:
     """Write `report.json` first, since the rest can be made again from it. Each file appears whole."""
     data = {"schema": report.schema} | to_json(report)
     write_text(Path(folder) / REPORT_NAME, json.dumps(data, indent=1, allow_nan=False) + "\n")
-    stored = report_from_json(data)
+    stored = from_json(Report, data)
     for name, render in RENDERINGS.items():
         write_text(Path(folder) / name, render(stored))
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from fsdp_conformance.report.model import CaseResult, Difference, MemoryChart, RankReport, RunInfo
 from fsdp_conformance.report.text import count, one_line
+from fsdp_conformance.results import CaseResult, Difference, MemoryChart, RankReport, RunInfo
 from fsdp_conformance.spec.verdicts import Verdict
 
 

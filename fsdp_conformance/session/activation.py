@@ -2,10 +2,10 @@
 
 import pytest
 
-from fsdp_conformance.options import Options, as_usage_error, promises_cases
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.session.execution import Execution
+from fsdp_conformance.session.options import Options, as_usage_error, promises_cases
 from fsdp_conformance.session.recording import Recording
 from fsdp_conformance.session.termination import Termination
 

@@ -9,22 +9,21 @@ from typing import Any
 
 import pytest
 
+from fsdp_conformance.authoring.description import Case, describe
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.options import Options
-from fsdp_conformance.ranks.description import Case, describe
 from fsdp_conformance.ranks.node import NodeLost
 from fsdp_conformance.ranks.processes import imports_frozen
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.encoding import to_json
 from fsdp_conformance.report.expectations import Expectations, objection
-from fsdp_conformance.report.model import CaseResult, RunInfo
-from fsdp_conformance.report.storage import to_json
-from fsdp_conformance.report.terminal import explain, header_lines
+from fsdp_conformance.report.render.terminal import explain, header_lines
+from fsdp_conformance.results import CaseResult, RunInfo
 from fsdp_conformance.session.cluster import NODES
+from fsdp_conformance.session.options import Options
 from fsdp_conformance.session.recording import Recording
-from fsdp_conformance.session.run_info import describe_clauses, describe_run, repeat_command
+from fsdp_conformance.session.run_info import describe_clauses, describe_run, repeat_command, spec_clauses
 from fsdp_conformance.session.selection import Selection
 from fsdp_conformance.session.stopping import stopping_on_bad_setup
-from fsdp_conformance.spec.clauses import CLAUSES
 from fsdp_conformance.spec.verdicts import Verdict
 
 _CASE = pytest.StashKey[Case]()
@@ -43,7 +42,7 @@ class Execution:
         self.options = options
         self.expectations = expectations
         self.recording = recording
-        self.clauses = describe_clauses(CLAUSES.values())
+        self.clauses = spec_clauses(options.settings.spec)
         self.deselected: list[Case] = []
         #: Deselected for want of an extra.
         self.left_out: list[Case] = []
@@ -60,7 +59,7 @@ class Execution:
             config.add_cleanup(self.runner.close)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        from fsdp_conformance.ranks.testcase import RankTestCase
+        from fsdp_conformance.authoring.testcase import RankTestCase
 
         if isinstance(item, pytest.Function) and item.cls is not None and issubclass(item.cls, RankTestCase):
             try:
@@ -83,7 +82,7 @@ class Execution:
             self._select(items)
 
     def _select(self, items: list[pytest.Item]) -> None:
-        from fsdp_conformance.catalog import suite_names
+        from fsdp_conformance.authoring.catalog import suite_names
 
         cases = {item: item.stash.get(_CASE, None) for item in items}
         collected_suites = {case.suite for case in cases.values() if case and case.suite}
@@ -131,7 +130,7 @@ class Execution:
         return report
 
     def _begin(self, cases: list[Case], selection: Selection) -> None:
-        from fsdp_conformance.catalog import suite_cases
+        from fsdp_conformance.authoring.catalog import suite_cases
 
         is_conformance_run = any(case.clauses for case in cases)
         if not hasattr(self.config, "workerinput"):
@@ -139,7 +138,9 @@ class Execution:
         self.run = describe_run(self.runner)
         self.runner.preload(cases)
         self.clauses |= describe_clauses(clause for case in cases for clause in case.clauses)
-        catalog = suite_cases() if is_conformance_run else ()
+        installed = suite_cases() if is_conformance_run else ()
+        catalog = [case for case in installed if case.in_spec(selection.spec)]
+        newer = [case for case in installed if not case.in_spec(selection.spec)]
         absent = {case.id: case for case in catalog}
         for case in cases:
             absent.pop(case.id, None)
@@ -149,11 +150,13 @@ class Execution:
         self.run.expectations = str(self.options.expect or "")
         self.expectations = self.expectations and self.expectations.for_run(self.run)
         # Only a full run looks for stale expectations, and an entry for one of these is not stale.
-        left_out = [] if self.run.selection else [*absent.values(), *self.deselected]
+        left_out = [] if self.run.selection else [*absent.values(), *newer, *self.deselected]
+        of_spec = spec_clauses(selection.spec)
         self._unsent_meta = {
             "run": to_json(self.run),
-            "own_clauses": [to_json(info) for name, info in self.clauses.items() if name not in CLAUSES],
-            "catalog": {case.id: [clause.id for clause in case.clauses] for case in catalog},
+            "own_clauses": [to_json(info) for name, info in self.clauses.items() if name not in of_spec],
+            "catalog": _clause_ids(catalog),
+            "newer_cases": _clause_ids(newer),
             "selected": len(cases),
             "left_out": [to_json(self.runner.blank_result(case)) for case in left_out],
         }
@@ -179,7 +182,7 @@ class Execution:
 
     def _dispatch(self, item: pytest.Function) -> None:
         __tracebackhide__ = True
-        from fsdp_conformance.ranks.testcase import repeat_output
+        from fsdp_conformance.ranks.standalone import repeat_output
 
         case = item.stash[_CASE]
         try:
@@ -205,6 +208,10 @@ class Execution:
         if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
             terminal.write_line(line)
             terminal.flush()
+
+
+def _clause_ids(cases: list[Case]) -> dict[str, list[str]]:
+    return {case.id: [clause.id for clause in case.clauses] for case in cases}
 
 
 def _rename(item: Any, node_id: str) -> None:

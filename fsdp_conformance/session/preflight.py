@@ -1,6 +1,6 @@
 """One tiny training step before the run, so that a faulty adapter gives one error and not hundreds."""
 
-from fsdp_conformance.case import FSDPTest
+from fsdp_conformance.authoring.bases import FSDPTest
 from fsdp_conformance.models import Stack
 
 

@@ -7,14 +7,13 @@ from typing import Any
 import pytest
 
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.options import Options, given_on_command_line
+from fsdp_conformance.report.encoding import from_json
 from fsdp_conformance.report.expectations import Expectations
-from fsdp_conformance.report.model import CaseResult, ClauseInfo, Report
-from fsdp_conformance.report.storage import case_from_json, prepare_folder, run_from_json, write_reports
-from fsdp_conformance.report.terminal import header_lines, summary_lines
-from fsdp_conformance.session.run_info import describe_clauses
-from fsdp_conformance.spec.clause import Level
-from fsdp_conformance.spec.clauses import CLAUSES
+from fsdp_conformance.report.render.terminal import header_lines, summary_lines
+from fsdp_conformance.report.storage import prepare_folder, write_reports
+from fsdp_conformance.results import CaseResult, ClauseInfo, Report, RunInfo
+from fsdp_conformance.session.options import Options, given_on_command_line
+from fsdp_conformance.session.run_info import spec_clauses
 from fsdp_conformance.spec.verdicts import Verdict
 
 _DEFAULT_FOLDER = Path("reports", "latest")
@@ -46,10 +45,12 @@ class Recording:
             self.folder = folder
 
     def begin(self, meta: dict[str, Any]) -> None:
-        own = [ClauseInfo(**(clause | {"level": Level(clause["level"])})) for clause in meta["own_clauses"]]
-        clauses = [*describe_clauses(CLAUSES.values()).values(), *own]
+        own = [from_json(ClauseInfo, clause) for clause in meta["own_clauses"]]
+        clauses = [*spec_clauses(self.options.settings.spec).values(), *own]
         self._meta = meta
-        self.report = Report(run_from_json(meta["run"]), [], clauses, meta["catalog"])
+        self.report = Report(
+            from_json(RunInfo, meta["run"]), [], clauses, meta["catalog"], newer_cases=meta["newer_cases"]
+        )
 
     def add(self, result: CaseResult) -> None:
         if self.report is not None:
@@ -60,7 +61,7 @@ class Recording:
             self.begin(meta)
             self.prepare(bool(meta["catalog"]))
         if self.report is not None and (case := getattr(report, "fsdp_case", None)):
-            self.add(case_from_json(case))
+            self.add(from_json(CaseResult, case))
             if backend := getattr(report, "fsdp_shared_backend", None):
                 self.report.run.devices_shared, self.report.run.shared_backend = True, backend
 
@@ -112,7 +113,7 @@ class Recording:
             cause = session.shouldstop or session.shouldfail or self._interruption or "the run ended early"
             run.interrupted = str(cause)
         if self.expectations is not None and not run.selection and not run.interrupted:
-            left_out = [case_from_json(case) for case in self._meta["left_out"]]
+            left_out = [from_json(CaseResult, case) for case in self._meta["left_out"]]
             stale = self.expectations.for_run(run).unmatched([*report.cases, *left_out])
             self.complaints += [f"Stale expectation: {entry}" for entry in stale]
         if self.folder is not None:

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.report.model import ClauseInfo, RunInfo
+from fsdp_conformance.results import ClauseInfo, RunInfo
 from fsdp_conformance.spec.clause import Clause
-from fsdp_conformance.spec.clauses import SPEC_VERSION
+from fsdp_conformance.spec.clauses import CLAUSES
+from fsdp_conformance.spec.versions import NEWEST, in_version
 
 
 def describe_run(runner: Runner) -> RunInfo:
@@ -17,7 +18,7 @@ def describe_run(runner: Runner) -> RunInfo:
         implementation_version=next(iter(machine.libraries.values()), ""),
         features=sorted(machine.features),
         versions=machine.versions,
-        spec_version=SPEC_VERSION,
+        spec_version=str(settings.spec),
         device=machine.device,
         device_requested=settings.device,
         device_reason=machine.device_reason,
@@ -32,6 +33,10 @@ def describe_run(runner: Runner) -> RunInfo:
     )
 
 
+def spec_clauses(version: int) -> dict[str, ClauseInfo]:
+    return describe_clauses(clause for clause in CLAUSES.values() if in_version(version, clause.id))
+
+
 def describe_clauses(clauses: Iterable[Clause]) -> dict[str, ClauseInfo]:
     return {c.id: ClauseInfo(c.id, c.text, c.reason, c.level, c.profile) for c in clauses}
 
@@ -42,4 +47,5 @@ def repeat_command(runner: Runner, target: str, *, installed: bool) -> str:
     words += ["--fsdp-impl", settings.adapter, "--fsdp-device", runner.machine.device]
     for flag, value in (("backend", settings.backend), ("seed", settings.seed), ("model", settings.model)):
         words += [f"--fsdp-{flag}", str(value)] if value else []
+    words += ["--fsdp-spec", str(settings.spec)] if settings.spec < NEWEST else []
     return shlex.join([*words, target])

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 import pytest
 
+from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.options import Options
-from fsdp_conformance.ranks.description import Case
+from fsdp_conformance.session.options import Options
 from fsdp_conformance.spec.features import PROFILES
 
 _USER_MODEL_CLASS = "TestYourModel"
@@ -20,10 +20,13 @@ class Selection:
         self.profiles = _checked(
             "--fsdp-profile", [name.replace("_", "-") for name in options.profiles], PROFILES
         )
+        self.spec = options.settings.spec
         self.only_user_model = options.settings.model is not None and not (self.suites or self.profiles)
 
     def wants(self, case: Case | None) -> bool:
         """`None` stands for a test that is no case at all."""
+        if case is not None and not case.in_spec(self.spec):
+            return False
         if self.only_user_model:
             return case is not None and case.address.class_name == _USER_MODEL_CLASS
         if not (self.suites or self.profiles):

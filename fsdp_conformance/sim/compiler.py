@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
 
 SOURCE_DIR = Path(__file__).parent / "csrc"
 CACHE_VARIABLE = "FSDP_CONFORMANCE_CACHE"
@@ -37,7 +38,7 @@ def print_to_stderr(line: str) -> None:
 def cache_dir() -> Path:
     if chosen := os.environ.get(CACHE_VARIABLE, "").strip():
         return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fsdp-conformance"
+    return user_cache_path("fsdp-conformance")
 
 
 def library_path(source_dir: Path = SOURCE_DIR) -> Path:

@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+from fsdp_conformance.spec.versions import in_version
+
 
 class Feature(str, Enum):
     """A feature's value is its name in reports and options; `summary` says what claiming it means."""
@@ -70,7 +72,12 @@ class Feature(str, Enum):
     LIGHTNING_OPTIONS = "lightning-options", "That strategy takes the keywords of Lightning's `FSDPStrategy`."
 
 
-#: What an adapter claims by default: the features that need no code in it.
+def features_in_spec(version: int) -> frozenset[Feature]:
+    """Every feature of that version of the spec. Unlike `frozenset(Feature)`, a released one never grows."""
+    return frozenset(feature for feature in Feature if in_version(version, feature.value))
+
+
+#: What an adapter claims by default: features that need no code in it. It never grows.
 BEHAVIOURS = frozenset(
     {
         Feature.AUTOGRAD,

@@ -19,9 +19,9 @@ from fsdp_conformance.oracle.batch import Batch, PerRank, cast_floats
 from fsdp_conformance.oracle.comparison import Comparison, raw_bytes
 from fsdp_conformance.oracle.plain import Passes
 from fsdp_conformance.oracle.workload import Loss, ModelFactory, Workload, build
-from fsdp_conformance.ranks.context import Rank
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.layout import layout_for
+from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.setup import Setup, names_under
 from fsdp_conformance.trial.sharding import shard
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from fsdp_conformance.ranks.context import Rank
-from fsdp_conformance.ranks.messages import Mode
+from fsdp_conformance.trial.job import Mode
+from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.setup import Setup
 
 
@@ -24,9 +24,13 @@ class Layout:
 def layout_for(rank: Rank, setup: Setup) -> Layout:
     backend = None
     # With or without offload: DTensor's caches cannot tell apart meshes that differ only in backend.
-    seat = rank.seat
-    if rank.adapter.offload_needs_cpu_backend and seat.mode is Mode.PROCESS and "gloo" not in seat.backend:
-        backend = f"cpu:gloo,{rank.device.type}:{seat.backend.rpartition(':')[2]}"
+    config = rank.config
+    if (
+        rank.adapter.offload_needs_cpu_backend
+        and config.mode is Mode.PROCESS
+        and "gloo" not in config.backend
+    ):
+        backend = f"cpu:gloo,{rank.device.type}:{config.backend.rpartition(':')[2]}"
     key = (setup.replicas, setup.groups, setup.tensor_parallel, backend)
     if key not in rank.meshes:
         rank.meshes[key] = (

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_conformance.adapters.interface import Adapter, Sharded
-from fsdp_conformance.adapters.plan import OptimizerFactory, Plan, Precision
+from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
 from fsdp_conformance.errors import Mismatch
 from fsdp_conformance.oracle.batch import map_tensors
+from fsdp_conformance.oracle.policies import Precision
 from fsdp_conformance.oracle.workload import ModelFactory
-from fsdp_conformance.ranks.context import Rank
+from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.setup import Setup
 from fsdp_conformance.trial.trial import Trial
 
 _STEPS_PER_EPOCH = 2
 _FILE_NAME = "model.ckpt"
-_QUIET = dict.fromkeys(
+_QUIET: dict[str, Any] = dict.fromkeys(
     ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
 )
 
@@ -75,7 +76,7 @@ class _TrainerAdapter(Adapter):
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
         from lightning.pytorch import Trainer
 
-        from fsdp_conformance.adapters.lightning.cluster import hardware
+        from fsdp_conformance.adapters.bundled.lightning.cluster import hardware
         from fsdp_conformance.trial.lightning_module import Host
 
         adapter = self.rank.ready_adapter()

@@ -7,8 +7,9 @@ from enum import Enum
 import torch
 from torch import nn
 
-from fsdp_conformance.adapters.plan import Clip, Placement, Precision, Wrapping
+from fsdp_conformance.adapters.plan import Placement, Wrapping
 from fsdp_conformance.oracle.optimizers import MOMENTUM_SGD, OptimizerRecipe
+from fsdp_conformance.oracle.policies import Clip, Precision
 from fsdp_conformance.oracle.workload import Workload, is_callable
 from fsdp_conformance.spec.features import Feature
 

@@ -10,8 +10,8 @@ from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.errors import Mismatch, NotRun
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.workload import ModelFactory
-from fsdp_conformance.ranks.context import Rank
 from fsdp_conformance.trial.drive import Drive
+from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.setup import Setup
 
 Scenario = Callable[[Drive], object]

@@ -14,9 +14,9 @@ from fsdp_conformance.oracle.comparison import widen
 from fsdp_conformance.oracle.plain import Arithmetic, Oracle
 from fsdp_conformance.oracle.tolerance import rms
 from fsdp_conformance.oracle.workload import Loss, ModelFactory, Workload, named_tensors
-from fsdp_conformance.ranks.context import Rank
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.drive import Drive, Forward, total
+from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.setup import Setup, names_under
 
 

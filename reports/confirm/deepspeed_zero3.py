@@ -20,7 +20,7 @@ def initialize(model: nn.Module, **zero_options: Any) -> Any:
     os.environ["DS_ACCELERATOR"] = "cpu"  # until the next lines replace it
     import deepspeed
 
-    from fsdp_conformance.adapters.deepspeed_sim import SimAccelerator
+    from fsdp_conformance.adapters.bundled.deepspeed_sim import SimAccelerator
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.accelerator.set_accelerator(SimAccelerator())

@@ -106,8 +106,8 @@ def check_same_verdicts(runs, one_node):
     assert len(reporters) == 1, [outcome.output for outcome in outcomes]
     assert reporters[0].verdicts == one_node.verdicts
     assert (reporters[0].report["run"]["nodes"], reporters[0].report["run"]["interrupted"]) == (2, "")
-    seats = reporters[0].cases["TestVerdicts::test_nodes"]["ranks"]
-    assert {rank["output"].splitlines()[-1] for rank in seats} == {"a", "b"}
+    specs = reporters[0].cases["TestVerdicts::test_nodes"]["ranks"]
+    assert {rank["output"].splitlines()[-1] for rank in specs} == {"a", "b"}
     assert [outcome.status for outcome in outcomes] == [1, 1]
     assert all(map(leaves_nothing, runs))
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_conformance import FSDPTest
-from fsdp_conformance.adapters.reference import ReferenceAdapter
+from fsdp_conformance.adapters.bundled.reference import ReferenceAdapter
 from fsdp_conformance.models import Stack
 
 

@@ -8,9 +8,9 @@ import pytest
 import stuck_adapters
 from inner_runs import wait_until
 
+from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks import node
-from fsdp_conformance.ranks.description import describe
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.settings import Settings
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from inner_runs import PYTEST, InnerRun, wait_until
 
-from fsdp_conformance.catalog import suite_cases
+from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.settings import Settings
 

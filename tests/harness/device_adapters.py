@@ -1,7 +1,7 @@
 """Adapters whose hooks make `sim` stand in for a vendor's machine with one device."""
 
 from fsdp_conformance import FSDP2Adapter
-from fsdp_conformance.adapters.reference import ReferenceAdapter
+from fsdp_conformance.adapters.bundled.reference import ReferenceAdapter
 from fsdp_conformance.devices.builtin import SimHooks
 
 

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from fsdp_conformance import Adapter, Sharded
-from fsdp_conformance.adapters.reference import ReferenceAdapter
+from fsdp_conformance.adapters.bundled.reference import ReferenceAdapter
 
 
 class WrongGradient(ReferenceAdapter):

@@ -8,9 +8,9 @@ import torch
 from inner_runs import without_compiler
 
 from fsdp_conformance import DeviceHooks, sim
+from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.devices.choice import choose_device, share_of, works_after_fork
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.ranks.description import describe
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.settings import Settings
 

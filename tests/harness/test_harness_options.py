@@ -2,9 +2,9 @@
 
 import pytest
 
-from fsdp_conformance.catalog import suite_cases, suite_names
+from fsdp_conformance.authoring.catalog import suite_cases, suite_names
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.options import Options
+from fsdp_conformance.session.options import Options
 from fsdp_conformance.session.selection import Selection
 from fsdp_conformance.settings import Settings
 

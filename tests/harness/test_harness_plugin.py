@@ -26,7 +26,8 @@ import gc, signal, sys
 def test_untouched():
     ours = {name for name in sys.modules if name.startswith("fsdp_conformance.")}
     assert "fsdp_conformance.plugin" in ours
-    assert not any(name.startswith(("fsdp_conformance.ranks", "fsdp_conformance.session")) for name in ours)
+    heavy = ("fsdp_conformance.ranks", "fsdp_conformance.session.activation")
+    assert not any(name.startswith(heavy) for name in ours)
     assert "torch" not in sys.modules
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and not gc.get_freeze_count()
 """

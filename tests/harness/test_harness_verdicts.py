@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import verdict_cases
 
-from fsdp_conformance.catalog import suite_cases
+from fsdp_conformance.authoring.catalog import suite_cases
 
 ADAPTERS = Path(__file__).with_name("flawed_adapters.py")
 

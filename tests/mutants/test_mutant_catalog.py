@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 from fsdp_conformance import Level, Verdict, cli
-from fsdp_conformance.catalog import suite_cases
+from fsdp_conformance.authoring.catalog import suite_cases
+from fsdp_conformance.commands import mutants as command
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.mutants import chosen, command, mechanical
+from fsdp_conformance.mutants import chosen, mechanical
 from fsdp_conformance.mutants.catalog import entries
 from fsdp_conformance.mutants.operators import changes_in
 from fsdp_conformance.mutants.patch import Patch, engine_file
-from fsdp_conformance.report.model import CaseResult
+from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.clauses import CLAUSES
 
 REPORTED_KINDS = {

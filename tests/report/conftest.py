@@ -1,18 +1,16 @@
 import argparse
+import importlib
 import itertools
 
 import pytest
 
-from fsdp_conformance.report import commands
-from fsdp_conformance.report.model import Report
 from fsdp_conformance.report.storage import write_reports
+from fsdp_conformance.results import Report
 
 
 @pytest.fixture
 def command(tmp_path, capsys):
     """Runs a subcommand and returns its exit code and output. A `Report` stands for its stored folder."""
-    parser = argparse.ArgumentParser()
-    commands.register(parser.add_subparsers())
     folders = (tmp_path / f"run{number}" for number in itertools.count())
 
     def as_argument(word):
@@ -22,9 +20,13 @@ def command(tmp_path, capsys):
         write_reports(word, folder)
         return str(folder)
 
-    def run(*words):
-        args = parser.parse_args([as_argument(word) for word in words])
-        return args.handler(args), capsys.readouterr().out
+    def run(name, *words):
+        module, parser = (
+            importlib.import_module(f"fsdp_conformance.commands.{name}"),
+            argparse.ArgumentParser(),
+        )
+        module.add_arguments(parser)
+        return module.run(parser.parse_args([as_argument(word) for word in words])), capsys.readouterr().out
 
     return run
 

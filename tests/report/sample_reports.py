@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fsdp_conformance.report.model import (
+from fsdp_conformance.results import (
     CaseResult,
     ClauseInfo,
     Difference,

@@ -10,9 +10,10 @@ import pytest
 from jsonschema import Draft202012Validator
 from sample_reports import HEAD, MLP, case_of, failing_report, hostile_report, passing_report
 
+from fsdp_conformance import results as model
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.report import model, storage
-from fsdp_conformance.report.validation import schema_text
+from fsdp_conformance.report import storage
+from fsdp_conformance.report.encoding import from_json, schema_text, to_json
 from fsdp_conformance.spec.clause import Level
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -31,9 +32,9 @@ def test_a_report_survives_storage(tmp_path):
 def test_results_cross_a_process_boundary_as_plain_data():
     report = failing_report()
     case = case_of(report, HEAD)
-    assert storage.case_from_json(json.loads(json.dumps(storage.to_json(case)))) == case
-    assert storage.run_from_json(storage.to_json(report.run)) == report.run
-    assert type(storage.to_json(case)["verdict"]) is str
+    assert from_json(model.CaseResult, json.loads(json.dumps(to_json(case)))) == case
+    assert from_json(model.RunInfo, to_json(report.run)) == report.run
+    assert type(to_json(case)["verdict"]) is str
 
 
 @pytest.mark.parametrize("build", [failing_report, hostile_report])
@@ -54,8 +55,8 @@ def test_schema_describes_the_model_field_for_field(command):
         assert set(part["properties"]) == {field.name for field in own}
         required = {f.name for f in own if f.default is MISSING and f.default_factory is MISSING}
         assert set(part["required"]) - {"schema"} == required
-    assert schema["$defs"]["Verdict"]["enum"] == list(Verdict)
-    assert objects["ClauseInfo"]["properties"]["level"]["enum"] == list(Level)
+    assert schema["$defs"]["Verdict"]["enum"] == sorted(Verdict)
+    assert schema["$defs"]["Level"]["enum"] == sorted(Level)
 
 
 def test_format_1_files_keep_opening(command):
@@ -99,7 +100,7 @@ def test_a_damaged_report_is_named_with_its_cause(tmp_path, kind):
 
 
 def test_keys_of_a_later_release_are_ignored(tmp_path):
-    data = storage.to_json(passing_report())
+    data = to_json(passing_report())
     data["run"]["rack"] = data["cases"][0]["energy"] = 3
     (tmp_path / "report.json").write_text(json.dumps(data))
     assert storage.read_report(tmp_path) == passing_report()
@@ -142,5 +143,6 @@ def test_ctrl_c_while_writing_leaves_whole_files(tmp_path, monkeypatch):
 
 
 def test_reports_need_no_torch():
-    code = "import sys, fsdp_conformance.report.commands; assert 'torch' not in sys.modules"
+    code = "import sys; from fsdp_conformance.commands import compare, expect, gate, report; "
+    code += "assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

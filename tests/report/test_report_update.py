@@ -16,9 +16,9 @@ from sample_reports import (
 )
 
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.report.expectation_format import parse_entries
-from fsdp_conformance.report.expectation_update import update_expectations
 from fsdp_conformance.report.expectations import Expectations, load_expectations, objection
+from fsdp_conformance.report.expectations.parsing import parse_entries
+from fsdp_conformance.report.expectations.update import update_expectations
 
 OFFLOAD_ENTRY = 'feature = "cpu-offload"\nverdict = "unsupported"'
 

@@ -122,7 +122,7 @@ def test_removed_synchronization_is_reported(version, mode, removed, kind):
 
 @pytest.mark.parametrize("version", [1, 2])
 @on_sim(ranks=2)
-def test_distributed_checkpoint_round_trip(version):
+def test_distributed_checkpoint_round_activate(version):
     model, batch = shard(version, "plain", make_model()), torch.ones(4, 8, device="sim")
     train(model, "plain", batch)
     dcp.save(get_model_state_dict(model), checkpoint_id="saved")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import fsdp_conformance
-from fsdp_conformance.catalog import suite_cases, suite_names
+from fsdp_conformance.authoring.catalog import suite_cases, suite_names
 from fsdp_conformance.cli import main
 from fsdp_conformance.commands.spec import cases_by_clause, markdown
 from fsdp_conformance.locations import SUITES

@@ -1,0 +1,146 @@
+"""PyTorch's `fully_shard`. For a drop-in fork, subclass `FSDP2Adapter` and set `api_modules`."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict as torch_state
+from torch.distributed.tensor import DTensor
+
+from fsdp_conformance.adapters.interface import Adapter, Sharded
+from fsdp_conformance.adapters.namespace import Namespace
+from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan
+from fsdp_conformance.oracle.policies import Clip
+from fsdp_conformance.spec.features import Feature, features_in_spec
+
+_FULL = torch_state.StateDictOptions(full_state_dict=True)
+
+
+class FSDP2Adapter(Adapter):
+    libraries: tuple[str, ...] = ("torch",)
+    api_modules: tuple[str, ...] = ("torch.distributed.fsdp",)
+    log_switch: Mapping[str, str] = {"TORCH_LOGS": "+fsdp"}
+    offload_needs_cpu_backend = True  # for the norms and checks of offloaded DTensors
+    # Vendors' subclasses inherit this, so it never grows.
+    features = features_in_spec(1) - {
+        Feature.BUFFER_DTYPE,
+        Feature.BROADCAST_INIT,
+        Feature.FSDP1_API,
+        Feature.LIGHTNING,
+        Feature.LIGHTNING_OPTIONS,
+    }
+
+    def preload(self) -> None:
+        self.api: Any = Namespace(self.api_modules)
+
+    def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
+        api = self.api
+        for unit in (*plan.units, model):
+            precision = plan.precision_of(unit)
+            output = precision.output if unit is model else None
+            # A unit in full precision must ask for it, or its inputs stay in its neighbour's dtype.
+            param = precision.param or (torch.float32 if plan.unit_precision else None)
+            api.fully_shard(
+                unit,
+                mesh=plan.mesh,
+                reshard_after_forward=plan.reshard_after_forward,
+                mp_policy=api.MixedPrecisionPolicy(param, precision.reduce, output),
+                offload_policy=api.CPUOffloadPolicy(plan.device.type != "cpu")
+                if plan.offload
+                else api.OffloadPolicy(),
+            )
+        for method in plan.forward_methods:
+            api.register_fsdp_forward_method(model, method)
+        if plan.placement is Placement.META:
+            materialize(model, plan)
+        return FSDP2Sharded(model, make_optimizer(model), plan)
+
+
+def materialize(model: nn.Module, plan: Plan) -> None:
+    """The documented way from the meta device for models of DTensors: allocate, then reset in place."""
+    model.to_empty(device="cpu" if plan.offload else plan.device)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(plan.device))  # only parameters are offloaded
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()  # type: ignore[operator]
+
+
+class TorchCheckpoints(Sharded):
+    """Checkpoints through `torch.distributed.checkpoint`, for any model that it knows."""
+
+    def save(self, folder: Path) -> None:
+        dcp.save(self._sharded_state(), checkpoint_id=folder, process_group=self._group())
+
+    def load(self, folder: Path) -> None:
+        state = self._sharded_state()
+        dcp.load(state, checkpoint_id=folder, process_group=self._group())
+        torch_state.set_state_dict(
+            self.module, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+
+    def _sharded_state(self) -> dict[str, Any]:
+        model, optimizer = torch_state.get_state_dict(self.module, self.optimizer)
+        return {"model": model, "optimizer": optimizer}
+
+    def _whole(self, tensor: Any) -> Tensor:
+        # An offloaded shard goes to the device first, as the mesh's backend may take nothing else.
+        on_device: Any = tensor.to(self.plan.device) if isinstance(tensor, DTensor) else None
+        return tensor if on_device is None else on_device.full_tensor()
+
+    def _group(self) -> Any:
+        """A checkpoint is coordinated by all the ranks that train the model."""
+        mesh = self.plan.mesh
+        return mesh.get_group() if mesh.ndim == 1 and mesh._get_root_mesh() == mesh else None
+
+
+class FSDP2Sharded(TorchCheckpoints):
+    module: Any
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self.module.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            self.module.set_requires_gradient_sync(True)
+
+    def clip_grad_norm(self, clip: Clip) -> Tensor:
+        parameters = self.module.parameters()
+        return self._whole(
+            nn.utils.clip_grad_norm_(parameters, clip.max_norm, clip.norm_type, clip.error_if_nonfinite)
+        )
+
+    def make_scaler(self, initial_scale: float) -> Any:
+        return torch.amp.GradScaler(self.plan.device.type, init_scale=initial_scale)
+
+    def recover(self) -> None:
+        if hasattr(self.module, "reset_iter_state"):  # torch 2.11 has none
+            self.module.reset_iter_state()
+
+    def full_state(self) -> Mapping[str, Tensor]:
+        return {name: self._whole(tensor) for name, tensor in self.module.state_dict().items()}
+
+    def full_grads(self) -> Mapping[str, Tensor | None]:
+        named = self.module.named_parameters()
+        return {name: None if p.grad is None else self._whole(p.grad) for name, p in named}
+
+    def load_full_state(self, state: Mapping[str, Tensor]) -> None:
+        torch_state.set_model_state_dict(self.module, dict(state), options=_FULL)
+
+    def local_state(self) -> object:
+        return copy.deepcopy(self.module.state_dict())
+
+    def load_local_state(self, state: Any) -> None:
+        self.module.load_state_dict(state)
+
+    def full_optimizer_state(self) -> Mapping[str, Any]:
+        return torch_state.get_optimizer_state_dict(self.module, self.optimizer, options=_FULL)
+
+    def load_full_optimizer_state(self, state: Mapping[str, Any]) -> None:
+        torch_state.set_optimizer_state_dict(self.module, self.optimizer, dict(state), options=_FULL)

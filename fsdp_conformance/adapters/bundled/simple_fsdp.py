@@ -1,0 +1,56 @@
+"""torchtitan's SimpleFSDP, in eager mode. Each parameter is gathered whenever its attribute is read."""
+
+from importlib import metadata
+
+from torch import nn
+
+from fsdp_conformance.adapters.bundled.fsdp2 import FSDP2Sharded, materialize
+from fsdp_conformance.adapters.interface import Adapter, Sharded
+from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan
+from fsdp_conformance.importing import import_source
+from fsdp_conformance.spec.features import BEHAVIOURS, Feature
+
+_SOURCE = "torchtitan/experiments/simple_fsdp/simple_fsdp.py"
+
+
+class SimpleFSDPAdapter(Adapter):
+    libraries = ("torchtitan",)
+    reduction = "sum"
+    # It leaves freeing the gathered weights after forward to the compiler, so memory is not bounded here.
+    features = (BEHAVIOURS - {Feature.BOUNDED_MEMORY}) | {
+        Feature.FULL_GRADS,
+        Feature.MIXED_PRECISION,
+        Feature.REDUCE_DTYPE,
+        Feature.CLIPPING,
+        Feature.META_INIT,
+        Feature.PARAM_GROUPS,
+        Feature.LOCAL_STATE,
+        Feature.HYBRID,
+        Feature.SUBGROUPS,
+        Feature.TENSOR_PARALLEL,
+        Feature.FORWARD_METHODS,
+        Feature.COMPILE,
+        Feature.LOAD_STATE,
+        Feature.OPTIMIZER_STATE,
+        Feature.SHARDED_CHECKPOINT,
+        Feature.RESHARDING,
+    }
+
+    def preload(self) -> None:
+        # The file needs only torch, but importing the package around it needs Triton.
+        file = metadata.distribution("torchtitan").locate_file(_SOURCE)
+        self.library = import_source(str(file))
+
+    def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
+        library = self.library
+        library.data_parallel(
+            model,
+            plan.mesh,
+            mode="fully_shard" if plan.mesh.ndim == 1 else "hybrid_shard",
+            mp_policy=library.MixedPrecisionPolicy(plan.precision.param, plan.precision.reduce),
+        )
+        if plan.placement is Placement.META:
+            with library.disable_active_parametrization():
+                materialize(model, plan)
+        # Its parameters are DTensors like FSDP2's, and PyTorch's tools for those apply.
+        return FSDP2Sharded(model, make_optimizer(model), plan)

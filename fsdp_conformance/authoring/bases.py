@@ -1,0 +1,137 @@
+"""The bases of conformance cases: ranks, plus the implementation under test and the means to watch it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fsdp_conformance.adapters.interface import Adapter
+from fsdp_conformance.adapters.namespace import Namespace
+from fsdp_conformance.authoring.testcase import RankTestCase
+from fsdp_conformance.errors import Mismatch, NotRun
+from fsdp_conformance.judging.blame import blame
+from fsdp_conformance.judging.diagnosis import name_ranks
+from fsdp_conformance.models import Stack
+from fsdp_conformance.observe.memory import MemoryMeter
+from fsdp_conformance.observe.records import Collective
+from fsdp_conformance.oracle.comparison import Comparison
+from fsdp_conformance.oracle.workload import ModelFactory, load_model_factory
+from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.trial.drive import Drive
+from fsdp_conformance.trial.job import Mode
+from fsdp_conformance.trial.layout import destroy_layout
+from fsdp_conformance.trial.setup import Setup
+from fsdp_conformance.trial.sharding import Direct
+from fsdp_conformance.trial.timing import check_timing_independence
+from fsdp_conformance.trial.trial import Trial
+
+D = TypeVar("D", bound=Drive)
+
+
+class FSDPTest(RankTestCase):
+    """Each test method runs in `world_size` processes, with the default process group ready."""
+
+    @property
+    def adapter(self) -> Adapter:
+        return self.context.ready_adapter()
+
+    @property
+    def api(self) -> Any:
+        """The implementation's own names, such as `self.api.fully_shard`."""
+        return Namespace(self.adapter.api_modules)
+
+    @property
+    def compare(self) -> Comparison:
+        return Comparison(self.rank, self.context.notes)
+
+    @property
+    def user_model(self) -> ModelFactory | None:
+        """The factory that `--fsdp-model` names."""
+        target = self.context.config.settings.model
+        return None if target is None else load_model_factory(target)
+
+    def require(self, *features: Feature) -> None:
+        """End the case as `unsupported` unless the adapter claims these features."""
+        self.context.require(*features)
+
+    def start(self, model: ModelFactory, **setup: Any) -> Trial:
+        """Shard a new model, beside the oracle. The keywords are the fields of `Setup`."""
+        return self._closing(Trial(self.context, model, Setup(**setup)))
+
+    def start_wrapped(
+        self, model: ModelFactory, wrap: Callable[[nn.Module], nn.Module], **setup: Any
+    ) -> Trial:
+        """Like `start`, but `wrap` shards the model, with the implementation's own API."""
+        return self._closing(Trial(self.context, model, Setup(**setup), Direct(wrap)))
+
+    def drive(self, model: ModelFactory, **setup: Any) -> Drive:
+        """Like `start` without the oracle, whose memory and copies would disturb a measurement."""
+        return self._closing(Drive(self.context, model, Setup(**setup)))
+
+    def drive_unsharded(self, model: ModelFactory, **setup: Any) -> Drive:
+        """Like `drive` in plain PyTorch, for a baseline."""
+        return self._closing(Drive(self.context, model, Setup(**setup), Direct(lambda module: module)))
+
+    def memory_meter(self) -> MemoryMeter:
+        """A meter whose baseline includes what the device's libraries allocate on first use."""
+        # Autograd's device thread lets go of a finished graph a moment late, which would look like a leak.
+        self.addCleanup(torch.autograd.set_multithreading_enabled, torch._C._is_multithreading_enabled())
+        torch.autograd.set_multithreading_enabled(False)
+        warm_up = self.drive_unsharded(Stack)
+        warm_up.train(1)
+        warm_up.close()
+        return MemoryMeter(self.rank, self.context.hooks, self.context.notes)
+
+    def check_timing_independence(
+        self,
+        model: ModelFactory,
+        scenario: Callable[[Drive], object],
+        *,
+        wrap: Callable[[nn.Module], nn.Module] | None = None,
+        **setup: Any,
+    ) -> None:
+        """Fail if the results of `scenario` could depend on how fast the device's streams run.
+
+        `wrap` shards the model in the adapter's place, as in `start_wrapped`.
+        """
+        adapter = None if wrap is None else Direct(wrap)
+        check_timing_independence(self.context, model, Setup(**setup), scenario, adapter)
+
+    def destroy_groups(self, drive: Drive) -> None:
+        """Drop the model, and destroy the process group that `groups=` made for it."""
+        drive.close()
+        destroy_layout(self.context, drive.layout)
+        self.context.spent = True
+
+    @contextmanager
+    def must_raise(self, what: str) -> Iterator[None]:
+        """The implementation has to raise in here, on every rank. Any type and wording will do."""
+        raised = False
+        try:
+            yield
+        except Exception as error:
+            if not blame(self.rank, error, self.adapter).by_implementation:
+                raise
+            raised = self.context.spent = True
+        if silent := [rank for rank, did in enumerate(self.exchange(raised)) if not did]:
+            raise Mismatch(f"{what} raised no error on {name_ranks(silent)}")
+
+    @contextmanager
+    def collectives(self, *, may_be_empty: bool = False) -> Iterator[list[Collective]]:
+        """Yields a list that, once the context ends, holds the collectives issued inside it."""
+        with self.context.trace.window() as seen:
+            yield seen
+        if not may_be_empty and not any(self.exchange(bool(seen))):
+            raise NotRun("no collective passed through torch.distributed, so there is no trace to judge")
+
+    def _closing(self, drive: D) -> D:
+        self.addCleanup(drive.close)
+        return drive
+
+
+class FSDPTestMultiThread(FSDPTest):
+    """Each test method runs in `world_size` threads of one process, on a threaded process group."""
+
+    _mode = Mode.THREAD

@@ -1,0 +1,92 @@
+"""What the runner needs to know about a test method, read from its class and its marks."""
+
+import inspect
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from fsdp_conformance.authoring.marks import marks_of
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.locations import SUITES
+from fsdp_conformance.spec.clause import Clause, Level
+from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.spec.versions import in_version
+from fsdp_conformance.trial.job import CaseAddress, Mode
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    suite: str
+    address: CaseAddress
+    world_size: int
+    mode: Mode
+    clauses: tuple[Clause, ...]
+    features: frozenset[Feature]
+    min_devices: int
+    #: How many times the run's timeout it gets.
+    slowness: float
+    log_switch: bool
+    #: The extra of this package that it needs and that is not installed.
+    missing_extra: str | None
+    #: The module for which it needs an extra.
+    extra_module: str | None = None
+
+    def in_spec(self, version: int) -> bool:
+        """Someone's own cases belong to every version."""
+        is_ours = Path(self.address.file).resolve().parent == SUITES
+        return not is_ours or in_version(version, self.id)
+
+    @property
+    def level(self) -> Level:
+        return self.clauses[0].level if self.clauses else Level.MUST
+
+
+def describe(case_class: Any, method_name: str, node_id: str | None = None) -> Case:
+    """`node_id` is pytest's id; cases in a folder named `suites` get one that is the same anywhere."""
+    method = getattr(case_class, method_name)
+    file = Path(sys.modules[case_class.__module__].__file__ or "")
+    marks = marks_of(case_class) | marks_of(method)
+    clauses: tuple[Clause, ...] = marks.get("clauses", ())
+    suite, case_id = "", node_id or f"{file.name}::{case_class.__qualname__}::{method_name}"
+    if file.parent.name == "suites":
+        suite = file.stem.removeprefix("test_")
+        case_id = f"suites/{file.name}::{case_class.__qualname__}::{method_name}"
+    extra, extra_module = marks.get("extra", (None, None))
+    mode = marks.get("mode", case_class._mode)
+    features = {clause.feature for clause in clauses if clause.feature} | set(marks.get("features", ()))
+    return Case(
+        id=case_id,
+        suite=suite,
+        address=CaseAddress(case_class.__module__, str(file), case_class.__qualname__, method_name),
+        world_size=_world_size(case_class, method_name, case_id),
+        mode=mode,
+        clauses=clauses,
+        features=frozenset(features),
+        min_devices=marks.get("min_devices", 0),
+        slowness=marks.get("slowness", 1.0),
+        log_switch=marks.get("log_switch", False),
+        missing_extra=extra if extra and not find_spec(extra_module.partition(".")[0]) else None,
+        extra_module=extra_module,
+    )
+
+
+def _world_size(case_class: Any, method_name: str, case_id: str) -> int:
+    size = _parameters(getattr(case_class, method_name)).get("world_size", case_class.world_size)
+    if isinstance(size, property):
+        size = case_class(method_name).world_size
+    if not isinstance(size, int) or size < 1:
+        raise SetupError(f"{case_id}: world_size is {size!r}. Make it a whole number of at least 1.")
+    return size
+
+
+def _parameters(method: Any) -> dict[str, Any]:
+    """The arguments that `parameterized.expand` bound to this method, by name."""
+    method = inspect.unwrap(method)
+    if not hasattr(method, "place_as"):
+        return {}
+    bound = inspect.getclosurevars(method).nonlocals["p"]
+    names = list(inspect.signature(method.place_as).parameters)[1:]
+    return dict(zip(names, bound.args, strict=False)) | dict(bound.kwargs)

@@ -1,0 +1,106 @@
+"""`fsdp-conformance fuzz`."""
+
+import argparse
+import itertools
+import shlex
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fsdp_conformance.commands.arguments import positive_number
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.fuzz.source import write_source
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.settings import DEFAULT_ADAPTER, Settings
+
+if TYPE_CHECKING:
+    from fsdp_conformance.fuzz.search import Finding
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fsdp-impl", default=DEFAULT_ADAPTER, metavar="NAME", help="as for `run`")
+    parser.add_argument("--fsdp-device", default="auto", metavar="TYPE", help="as for `run`")
+    parser.add_argument("--fsdp-backend", metavar="NAME", help="as for `run`")
+    parser.add_argument(
+        "--fsdp-seed", type=int, default=0, metavar="N", help="decides what is drawn (default: 0)"
+    )
+    parser.add_argument(
+        "--fsdp-timeout", type=positive_number, default=30, metavar="SECONDS", help="for one program"
+    )
+    parser.add_argument(
+        "--minutes", type=positive_number, default=10, metavar="N", help="how long to search (default: 10)"
+    )
+    parser.add_argument(
+        "--examples", type=int, metavar="N", help="stop after this many programs, if that is sooner"
+    )
+    parser.add_argument("--findings", type=int, metavar="N", help="stop after this many findings")
+    parser.add_argument(
+        "--shrink-seconds",
+        type=positive_number,
+        default=60,
+        metavar="N",
+        help="for each finding (default: 60)",
+    )
+    parser.add_argument(
+        "--output", type=Path, default=Path("fuzz-findings"), metavar="DIR", help="where test files go"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if find_spec("hypothesis") is None:
+        raise SetupError("fuzz needs Hypothesis. Install it: pip install hypothesis")
+    from fsdp_conformance.fuzz.search import Search
+
+    _check_folder(arguments.output)
+    settings = Settings(
+        arguments.fsdp_impl,
+        arguments.fsdp_device.lower(),
+        arguments.fsdp_backend,
+        arguments.fsdp_timeout,
+        arguments.fsdp_seed,
+    )
+    with Runner(settings) as runner:
+        print(
+            f"Fuzzing {runner.machine.adapter_name} on {runner.machine.device}, seed {settings.seed}.",
+            flush=True,
+        )
+        search = Search(
+            runner,
+            seconds=60 * arguments.minutes,
+            shrink_seconds=arguments.shrink_seconds,
+            examples=arguments.examples,
+        )
+        while len(search.findings) != arguments.findings and (finding := search.next_finding()):
+            file = _write(finding, runner, arguments.output)
+            print(f"{file}: {finding.result.verdict}: {finding.result.message.splitlines()[0]}", flush=True)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in search.verdicts.most_common())
+    print(f"{search.verdicts.total()} programs ({tally}); {len(search.findings)} finding(s).")
+    if not any(verdict.is_judged for verdict in search.verdicts):
+        raise SetupError("No program was judged. Run `fsdp-conformance run --fsdp-profile core` to see why.")
+    return 1 if search.findings else 0
+
+
+def _write(finding: "Finding", runner: Runner, folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    file = next(path for n in itertools.count(1) if not (path := folder / f"test_finding_{n}.py").exists())
+    command = shlex.join(
+        ["pytest", str(file), "--fsdp-impl", runner.settings.adapter, "--fsdp-device", runner.machine.device]
+    )
+    message = "".join(filter(str.isprintable, finding.result.message.splitlines()[0][:300]))
+    file.write_text(
+        write_source(finding.program, f"Repeat with: {command}\n\n{finding.result.verdict}: {message}"),
+        "utf-8",
+    )
+    return file
+
+
+def _check_folder(folder: Path) -> None:
+    existed = folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write findings to {folder}: {error.strerror}. Choose another --output."
+        ) from None
+    if not existed:
+        folder.rmdir()

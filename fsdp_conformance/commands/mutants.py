@@ -1,0 +1,150 @@
+"""`fsdp-conformance mutants`."""
+
+import argparse
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.text import Text
+
+from fsdp_conformance.authoring.catalog import suite_cases, suite_names
+from fsdp_conformance.authoring.description import Case
+from fsdp_conformance.commands.arguments import positive_number
+from fsdp_conformance.errors import SetupError, nearest
+from fsdp_conformance.mutants import mechanical
+from fsdp_conformance.mutants.bench import Bench
+from fsdp_conformance.mutants.catalog import Entry, entries
+from fsdp_conformance.mutants.chosen import hunt, vet
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.settings import DEFAULT_TIMEOUT, Settings
+
+_GOOD = ("caught", "accepted", "equivalent", "unspecified")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="mutants, variants, clauses or suites; 'faults'; 'variants'")
+    add("--list", action="store_true", help="describe the selection instead of running it")
+    add("--quick", action="store_true", help="a few mutants, and a few variants on one suite each")
+    add("--fsdp-device", default="auto", metavar="DEVICE", help="as for `run`; device faults need sim")
+    add("--fsdp-suite", default="", metavar="NAMES", help="use only these suites, separated by commas")
+    add("--fsdp-seed", type=int, default=0, metavar="N", help="seeds the cases and the mechanical sample")
+    add(
+        "--fsdp-timeout",
+        type=positive_number,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="for one case",
+    )
+    add = parser.add_argument_group("mechanical mutation").add_argument
+    add("--mechanical", action="store_true", help="change the engine mechanically instead")
+    add("--sample", type=positive_number, default=100, metavar="N", help="how many changes (default 100)")
+    add("--seconds-each", type=positive_number, default=math.inf, metavar="S", help="then leave it undecided")
+    add("--state", type=Path, default=Path("reports/latest/mechanical.json"), help="a later run resumes here")
+
+
+def run(args: argparse.Namespace) -> int:
+    outcomes = _run_mechanical(args) if args.mechanical else _run_chosen(args)
+    if outcomes:
+        print(", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items())))
+    # As in a run of the suites, what needs an absent extra is left out; but that alone proves nothing.
+    judged = set(outcomes) - {"left-out"}
+    return int(bool(outcomes) and not (judged and judged <= set(_GOOD)))
+
+
+def select(names: Sequence[str], quick: bool) -> list[Entry]:
+    def keys(entry: Entry) -> set[str]:
+        kinds = {"faults", entry.clause, entry.clause.partition(".")[0]} if entry.clause else {"variants"}
+        return {entry.name, *kinds}
+
+    known = set().union(*map(keys, entries().values()))
+    wanted = {name.strip().lower() for name in names} or known
+    for unknown in sorted(wanted - known):
+        raise SetupError(f"There is no mutant, variant or clause {unknown!r}. {nearest(unknown, known)}")
+    chosen = [entry for entry in entries().values() if keys(entry) & wanted and (entry.quick or not quick)]
+    if not chosen:
+        raise SetupError("None of these is in the quick selection. Leave out --quick.")
+    return chosen
+
+
+def _run_chosen(args: argparse.Namespace) -> Counter[str]:
+    chosen, outcomes = select(args.names, args.quick), Counter[str]()
+    if args.list:
+        for entry in chosen:
+            print(f"{entry.name} [{entry.clause or 'correct variant'}]: {entry.about}")
+        return outcomes
+    with _bench(args) as (bench, cases), _progress() as progress:
+        task = progress.add_task("", total=len(chosen))
+        for entry in chosen:
+            progress.update(task, description=entry.name)
+            if entry.clause:
+                finding = hunt(bench, entry, cases)
+            else:
+                own = [case for case in _runnable(cases) if case.suite == entry.hint or not args.quick]
+                inner = progress.add_task("  cases", total=len(own))
+                finding = vet(bench, entry, own, partial(progress.advance, inner))
+                progress.remove_task(inner)
+            outcomes[finding.outcome] += 1
+            _show(progress, finding.outcome, f"{entry.name}: {finding.detail}")
+            progress.advance(task)
+    return outcomes
+
+
+def _run_mechanical(args: argparse.Namespace) -> Counter[str]:
+    changes, outcomes = mechanical.all_changes(), Counter[str]()
+    names = args.names or mechanical.sample(math.ceil(min(args.sample, len(changes))), args.fsdp_seed)
+    for unknown in sorted(set(names) - set(changes)):
+        raise SetupError(f"There is no mechanical change {unknown!r}. `--mechanical --list` names them.")
+    if args.list:
+        print("\n".join(f"{name} {changes[name]}" for name in names))
+        return outcomes
+    attempts = mechanical.load_attempts(args.state)
+    with _bench(args) as (bench, cases), _progress() as progress:
+        cases, every_case = _runnable(cases), _runnable(suite_cases())
+        for name in progress.track(names, description="changes"):
+            attempt = attempts.setdefault(name, mechanical.Attempt())
+            if attempt.outcome(name, every_case) == "undecided":
+                try:
+                    mechanical.pursue(bench, name, attempt, cases, args.seconds_each)
+                finally:
+                    mechanical.save_attempts(args.state, attempts)
+            outcome = attempt.outcome(name, every_case)
+            outcomes[outcome] += 1
+            detail = attempt.caught_by or mechanical.explanations().get(name, ("", ""))[1]
+            _show(
+                progress,
+                outcome,
+                f"{name} {changes[name]}: {detail or f'passed {len(attempt.passed)} cases'}",
+            )
+    return outcomes
+
+
+def _runnable(cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if not case.missing_extra]
+
+
+@contextmanager
+def _bench(args: argparse.Namespace) -> Iterator[tuple[Bench, Sequence[Case]]]:
+    suites = set(args.fsdp_suite.lower().replace(",", " ").split() or suite_names())
+    for unknown in sorted(suites - set(suite_names())):
+        raise SetupError(f"--fsdp-suite: there is no suite {unknown!r}. {nearest(unknown, suite_names())}")
+    settings = Settings(device=args.fsdp_device, seed=args.fsdp_seed, timeout=args.fsdp_timeout)
+    with Runner(settings) as runner, Runner(settings) as unmutated_runner:
+        cases = [case for case in suite_cases() if case.suite in suites]  # while the fork server starts
+        print(f"{len(cases)} cases, on {runner.machine.device} ({runner.machine.device_reason})", flush=True)
+        yield Bench(runner, unmutated_runner), cases
+
+
+def _progress() -> Progress:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    console = Console(highlight=False, soft_wrap=True)
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+def _show(progress: Progress, outcome: str, text: str) -> None:
+    progress.console.print(Text.assemble((f"{outcome:<11} ", "green" if outcome in _GOOD else "red"), text))

@@ -1,0 +1,1 @@
+"""From what the ranks did to a verdict."""

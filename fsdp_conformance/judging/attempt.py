@@ -1,0 +1,66 @@
+"""One run of a case on its ranks, as the runner heard it. No torch: all is plain data."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from fsdp_conformance.observe.records import Collective, Notes
+from fsdp_conformance.results import Difference
+from fsdp_conformance.spec.verdicts import Verdict
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception on a rank, as text: the object itself may not survive pickling."""
+
+    rank: int
+    verdict: Verdict
+    summary: str
+    traceback: str = ""
+    #: The implementation raised it, so it can be a refusal.
+    by_implementation: bool = False
+    #: It only says that another rank is gone or late.
+    by_transport: bool = False
+    missing_features: tuple[str, ...] = ()
+    difference: Difference | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    """Where a rank is: sent while a case takes long, and when the rank has finished it."""
+
+    rank: int
+    finished: bool
+    counts: dict[str, int]
+    recent: tuple[Collective, ...]
+    notes: Notes
+    stack: str = ""
+    #: A wait that `counts` cannot show: "send", "recv", or a threaded rank's "collective".
+    blocked_in: str = ""
+    #: The case left the process unfit for another.
+    spent: bool = False
+
+
+@dataclass(frozen=True)
+class Death:
+    rank: int
+    code: int
+
+
+@dataclass
+class Attempt:
+    """Everything heard from the ranks during one job."""
+
+    ranks: list[int]
+    #: In order of arrival.
+    events: list[Raised | Death] = field(default_factory=list)
+    statuses: dict[int, Status] = field(default_factory=dict)
+    outputs: dict[int, str] = field(default_factory=lambda: defaultdict(str))
+    #: Why the runner stopped waiting for ranks that were still running.
+    hang: str = ""
+    deadlocked: bool = False
+
+    @property
+    def unfinished(self) -> list[int]:
+        over = {event.rank for event in self.events if isinstance(event, Death)}
+        over |= {rank for rank, status in self.statuses.items() if status.finished}
+        return [rank for rank in self.ranks if rank not in over]

@@ -1,0 +1,69 @@
+"""Reads the ranks' collective counts to tell a deadlock from slow work, and to name who diverged."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from fsdp_conformance.judging.attempt import Status
+from fsdp_conformance.observe.records import Collective
+
+
+def unanswered(rank: int, statuses: Mapping[int, Status]) -> Collective | None:
+    """The oldest of this rank's recent collectives that some member has not issued alike."""
+    for own in statuses[rank].recent:
+        if own.kind in ("send", "recv"):
+            continue
+        for peer in statuses.keys() & own.ranks:
+            theirs = _at_same_place(own, statuses[peer])
+            missing = statuses[peer].counts.get(own.group, 0) <= own.index
+            if missing or (theirs is not None and _signature(theirs) != _signature(own)):
+                return own
+    return None
+
+
+def is_deadlocked(statuses: Mapping[int, Status]) -> bool:
+    """Whether every unfinished rank waits for something that another has not issued."""
+    waiting = [status for status in statuses.values() if not status.finished]
+    may_be_transfer = {"send", "recv"} <= {status.blocked_in for status in waiting}
+    all_wait = all(status.blocked_in or unanswered(status.rank, statuses) for status in waiting)
+    return bool(waiting) and all_wait and not may_be_transfer
+
+
+def are_in_step(statuses: Mapping[int, Status]) -> bool:
+    """Whether finished ranks left no collective for the next case to trip over."""
+    return not any(unanswered(rank, statuses) for rank in statuses)
+
+
+def describe_divergence(statuses: Mapping[int, Status]) -> str:
+    """Who did what at the first collective on which the ranks disagree; empty if there is none."""
+    found = [c for rank in sorted(statuses) if (c := unanswered(rank, statuses))]
+    if not found:
+        return ""
+    # A rank that has moved on to the harness's own exchange is a symptom, not the cause.
+    place = min(found, key=lambda c: (c.kind == "exchange", c.index))
+    camps: dict[str, list[int]] = defaultdict(list)
+    for rank in sorted(statuses.keys() & place.ranks):
+        issued = _at_same_place(place, statuses[rank])
+        absent = "finished without it" if statuses[rank].finished else "never issued it"
+        camps[f"issued {issued}" if issued else absent].append(rank)
+    # The smallest camp diverged; between equals, the one that stayed away.
+    ordered = sorted(
+        camps.items(), key=lambda camp: (len(camp[1]), camp[0].startswith("issued"), -camp[1][0])
+    )
+    accounts = "; ".join(f"{name_ranks(ranks)} {deed}" for deed, ranks in ordered)
+    return f"{name_ranks(ordered[0][1])} diverged: {accounts}"
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+
+
+def _at_same_place(collective: Collective, status: Status) -> Collective | None:
+    place = (collective.group, collective.index)
+    return next(
+        (c for c in status.recent if (c.group, c.index) == place and c.kind not in ("send", "recv")), None
+    )
+
+
+def _signature(collective: Collective) -> tuple[str, int]:
+    sizes_may_differ = collective.kind in ("all_to_all", "gather", "scatter", "barrier")
+    return collective.kind, 0 if sizes_may_differ else collective.nbytes

@@ -1,0 +1,105 @@
+"""Turns what was heard from the ranks into one verdict, with the root cause first."""
+
+import signal
+
+from fsdp_conformance.judging.attempt import Attempt, Death, Raised
+from fsdp_conformance.judging.diagnosis import describe_divergence, name_ranks
+from fsdp_conformance.results import CaseResult, RankReport
+from fsdp_conformance.spec.verdicts import Verdict
+
+#: How faulthandler's dumps begin.
+_DUMP_MARKERS = ("Fatal Python error", "Current thread 0x", "Thread 0x")
+
+
+def judge(attempt: Attempt, result: CaseResult) -> None:
+    """Fill in `result` from one run of its case."""
+    cause = _root_cause(attempt)
+    if isinstance(cause, Death):
+        result.verdict, result.message = Verdict.CRASH, f"rank {cause.rank} {_manner_of_death(cause.code)}"
+    elif cause is not None:
+        result.verdict, result.message, result.difference = cause.verdict, cause.summary, cause.difference
+    elif attempt.hang:
+        result.verdict, result.message = Verdict.TIMEOUT, attempt.hang
+    else:
+        result.verdict = Verdict.PASS
+    if result.verdict in (Verdict.TIMEOUT, Verdict.CRASH):
+        result.message += _whereabouts(attempt, hung=result.verdict is Verdict.TIMEOUT)
+    _add_notes(attempt, result)
+    if isinstance(cause, Raised) and cause.verdict is Verdict.UNSUPPORTED:
+        result.features = list(cause.missing_features)
+    reports = [_rank_report(attempt, rank, result.verdict.is_failure) for rank in attempt.ranks]
+    reports.sort(key=lambda report: cause is None or report.rank != cause.rank)
+    result.ranks = [r for r in reports if result.verdict.is_failure or r.output or r.warnings]
+
+
+def ranks_that_refused(attempt: Attempt) -> list[int]:
+    """The ranks on which the implementation raised, provided that nothing else went wrong."""
+    raised = [event for event in attempt.events if isinstance(event, Raised) and event.by_implementation]
+    return sorted({event.rank for event in raised}) if len(raised) == len(attempt.events) else []
+
+
+def _root_cause(attempt: Attempt) -> Raised | Death | None:
+    def remoteness(event: Raised | Death) -> int:
+        if isinstance(event, Death):
+            return 0
+        return 2 if not event.verdict.is_failure else int(event.by_transport)
+
+    cause = min(attempt.events, key=remoteness, default=None)
+    if isinstance(cause, Raised) and not cause.verdict.is_failure and attempt.hang:
+        # A skip explains why the ranks that did not skip wait in vain, and no other hang.
+        left_behind = set(attempt.unfinished) - {event.rank for event in attempt.events}
+        return cause if attempt.deadlocked and left_behind else None
+    return cause
+
+
+def _manner_of_death(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def _whereabouts(attempt: Attempt, *, hung: bool) -> str:
+    if divergence := hung and describe_divergence(attempt.statuses):
+        return f"; {divergence}"
+    return f"; still running: {name_ranks(attempt.unfinished)}" if hung and attempt.unfinished else ""
+
+
+def _add_notes(attempt: Attempt, result: CaseResult) -> None:
+    notes = [status.notes for _, status in sorted(attempt.statuses.items())]
+    result.features = sorted(set(result.features).union(*(note.features for note in notes)))
+    result.margin = max((note.margin for note in notes if note.margin is not None), default=None)
+    charts = [note.chart for note in notes if note.chart is not None]
+    result.chart = max(charts, key=lambda chart: max(chart.values, default=0) - chart.bound, default=None)
+
+
+def _rank_report(attempt: Attempt, rank: int, failed: bool) -> RankReport:
+    events = [event for event in attempt.events if event.rank == rank]
+    raised = [event for event in events if isinstance(event, Raised)]
+    status = attempt.statuses.get(rank)
+    output, dump = _split_dump(attempt.outputs[rank])
+    several = len(raised) > 1
+    story = "\n".join(f"{e.summary}\n{e.traceback}" if several else e.traceback for e in raised)
+    if any(isinstance(event, Death) for event in events):
+        state, story = "died", story + dump
+    elif rank in attempt.unfinished:
+        state, story = (
+            "hung" if attempt.hang else "stopped",
+            story + (dump or (status.stack if status else "")),
+        )
+    elif raised:
+        state = "raised" if any(event.verdict.is_failure for event in raised) else "skipped"
+    else:
+        state = "passed"
+    warnings = [str(warning) for warning in status.notes.warnings] if status else []
+    collectives = [str(collective) for collective in status.recent] if status and failed else []
+    return RankReport(
+        rank, state, story, output if dump and dump in story else attempt.outputs[rank], warnings, collectives
+    )
+
+
+def _split_dump(output: str) -> tuple[str, str]:
+    starts = [position for marker in _DUMP_MARKERS if (position := output.find(marker)) >= 0]
+    if not starts:
+        return output, ""
+    return output[: min(starts)], output[min(starts) :].partition("\nExtension modules:")[0]

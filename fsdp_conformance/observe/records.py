@@ -1,0 +1,43 @@
+"""What is observed on a rank and sent to the runner. No torch: all is plain data."""
+
+from dataclasses import dataclass, field
+
+from fsdp_conformance.results import MemoryChart
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str
+    group: str
+    ranks: tuple[int, ...]
+    #: How many collectives this rank had issued on the group before, in this case.
+    index: int
+    dtype: str
+    #: The size of the whole data: a gather's output, a reduce-scatter's input.
+    nbytes: int
+
+    def __str__(self) -> str:
+        members = ",".join(map(str, self.ranks)) if len(self.ranks) <= 8 else f"{len(self.ranks)} ranks"
+        data = f" {self.nbytes} B {self.dtype}" if self.dtype else ""
+        return f"#{self.index} {self.kind}{data} on [{members}]"
+
+
+@dataclass(frozen=True)
+class RankWarning:
+    category: str
+    message: str
+    filename: str
+    lineno: int
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}: {self.category}: {self.message}"
+
+
+@dataclass
+class Notes:
+    """What a case records on a rank besides its outcome."""
+
+    features: set[str] = field(default_factory=set)
+    warnings: list[RankWarning] = field(default_factory=list)
+    margin: float | None = None
+    chart: MemoryChart | None = None

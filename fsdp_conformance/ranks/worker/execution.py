@@ -1,0 +1,85 @@
+"""Runs one test method on one rank, with unittest's own rules for set-up, subtests and clean-up."""
+
+import random
+import unittest
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+
+from fsdp_conformance.errors import NotRun
+from fsdp_conformance.judging.blame import blame, setup_failure
+from fsdp_conformance.ranks.worker.case_import import import_case_class
+from fsdp_conformance.ranks.worker.reporter import Reporter
+from fsdp_conformance.trial.global_state import GlobalState
+from fsdp_conformance.trial.job import Job, Mode
+from fsdp_conformance.trial.rank import Rank
+
+
+def run_case(rank: Rank, job: Job, reporter: Reporter) -> None:
+    rank.begin(job)
+    reporter.begin(rank)
+    try:
+        case_class = import_case_class(job.address, job.import_path)
+    except BaseException as error:
+        reporter.send(setup_failure(rank.index, error))
+        reporter.finish(rank, spent=True)
+        return
+    # After the import, whose settings are for all of the file's cases.
+    rank.global_state = GlobalState(rank.device)
+    _run_method(case_class, rank, _StreamingResult(rank, reporter))
+    reporter.finish(rank, spent=not rank.global_state.restore() or rank.spent)
+
+
+def _run_method(case_class: Any, rank: Rank, result: "_StreamingResult") -> None:
+    job = rank.job
+    if rank.config.mode is not Mode.THREAD or rank.index == 0:
+        _seed(job.seed, rank.device)
+    if rank.config.mode is Mode.THREAD:
+        rank.exchange(None)  # threads share the generators: nobody draws before they are seeded
+    try:
+        case = case_class(job.address.method)
+        case._rank = rank
+        if job.trigger is not None:
+            method = getattr(case, job.address.method)
+            setattr(case, job.address.method, update_wrapper(partial(method, trigger=job.trigger), method))
+        case_class.setUpClass()
+        case.run(result)
+        case_class.tearDownClass()
+        case_class.doClassCleanups()
+        if rank.device.type != "cpu":
+            rank.hooks.synchronize()  # a kernel's error or a stuck collective belongs to this case
+    except BaseException as error:
+        result.report(error)
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` formats a stack trace for each kind of device that is not in use, which is slow."""
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        getattr(torch.get_device_module(device), "manual_seed_all", torch.manual_seed)(seed)
+
+
+class _StreamingResult(unittest.TestResult):
+    """Sends each exception at once: the rank may hang or die before the test method ends."""
+
+    def __init__(self, rank: Rank, reporter: Reporter) -> None:
+        super().__init__()
+        self._rank = rank
+        self._reporter = reporter
+
+    def report(self, error: BaseException, subtest: str = "") -> None:
+        self._reporter.send(blame(self._rank.index, error, self._rank.adapter, subtest))
+
+    def addError(self, test: unittest.TestCase, err: Any) -> None:
+        self.report(err[1])
+
+    addFailure = addExpectedFailure = addError
+
+    def addSubTest(self, test: unittest.TestCase, subtest: Any, err: Any) -> None:
+        if err is not None:
+            self.report(err[1], subtest._subDescription())
+
+    def addSkip(self, test: unittest.TestCase, reason: str) -> None:
+        self.report(NotRun(reason))

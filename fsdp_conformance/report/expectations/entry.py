@@ -1,0 +1,117 @@
+"""One `[[expect]]` table: which cases it speaks of, and in which runs."""
+
+import fnmatch
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from fsdp_conformance.results import CaseResult, RunInfo
+from fsdp_conformance.spec.verdicts import Verdict
+
+REASON_PLACEHOLDER = "TODO: say why"
+
+
+class Subject(Enum):
+    CASE = "case"
+    CLAUSE = "clause"
+    FEATURE = "feature"
+
+
+# From the most specific way to name a case to the least: (subject, whether by a pattern).
+_PRECEDENCE = (
+    (Subject.CASE, False),
+    (Subject.CLAUSE, False),
+    (Subject.CASE, True),
+    (Subject.CLAUSE, True),
+    (Subject.FEATURE, False),
+)
+
+
+def names_in(case: CaseResult, subject: Subject) -> list[str]:
+    """The names by which an entry about `subject` can refer to `case`."""
+    if subject is Subject.CASE:
+        return [case.id]
+    return case.clauses if subject is Subject.CLAUSE else case.features
+
+
+@dataclass(frozen=True)
+class Conditions:
+    devices: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()
+    #: A library's name and the versions meant. The empty name stands for the implementation itself.
+    versions: tuple[tuple[str, SpecifierSet], ...] = ()
+
+    def __len__(self) -> int:
+        return bool(self.devices) + bool(self.backends) + len(self.versions)
+
+    def hold(self, run: RunInfo) -> bool:
+        installed: dict[str, str] = {canonicalize_name(name): text for name, text in run.versions.items()}
+        installed[""] = run.implementation_version
+        return (
+            (not self.devices or run.device.lower() in self.devices)
+            and (not self.backends or run.backend.lower() in self.backends)
+            and all(_satisfies(installed.get(name, ""), wanted) for name, wanted in self.versions)
+        )
+
+
+@dataclass(frozen=True)
+class Entry:
+    subject: Subject
+    names: tuple[str, ...]
+    verdicts: tuple[Verdict, ...]
+    reason: str
+    conditions: Conditions
+    line: int
+
+    def distance(self, case: CaseResult) -> int | None:
+        """How loosely this entry names `case`, 0 being its exact id; None if it does not name it."""
+        offered = names_in(case, self.subject)
+        if not self._exact.isdisjoint(map(self._fold, offered)):
+            return _PRECEDENCE.index((self.subject, False))
+        if any(pattern.match(self._fold(name)) for pattern in self._patterns.values() for name in offered):
+            return _PRECEDENCE.index((self.subject, True))
+        return None
+
+    def names_missing_from(self, known: Collection[str]) -> list[str]:
+        """This entry's names and patterns that match nothing in `known`."""
+        folded = known if self.subject is Subject.CASE else set(map(self._fold, known))
+        return [
+            name
+            for name in self.names
+            if self._fold(name) not in folded
+            and not (name in self._patterns and any(map(self._patterns[name].match, folded)))
+        ]
+
+    @property
+    def is_unexplained(self) -> bool:
+        return self.reason.startswith(REASON_PLACEHOLDER)
+
+    def _fold(self, name: str) -> str:
+        # Two case ids may differ only in letter case; clause ids and features never do.
+        return name if self.subject is Subject.CASE else name.lower()
+
+    @cached_property
+    def _exact(self) -> frozenset[str]:
+        return frozenset(map(self._fold, self.names))
+
+    @cached_property
+    def _patterns(self) -> dict[str, re.Pattern[str]]:
+        # Brackets are literal, because pytest writes parameters in them.
+        return {
+            name: re.compile(fnmatch.translate(self._fold(name).replace("[", "[[]")))
+            for name in self.names
+            if "*" in name or "?" in name
+        }
+
+
+def _satisfies(version: str, wanted: SpecifierSet) -> bool:
+    try:
+        return wanted.contains(Version(version), prereleases=True)
+    except InvalidVersion:
+        return False

@@ -1,0 +1,107 @@
+"""Known verdicts of one implementation, and the rule for whether a case fails the run."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.report.expectations.entry import Conditions, Entry, Subject, names_in
+from fsdp_conformance.report.expectations.parsing import parse_entries, read_source
+from fsdp_conformance.report.text import one_line
+from fsdp_conformance.results import CaseResult, ClauseInfo, Report, RunInfo
+from fsdp_conformance.spec.features import CORE
+from fsdp_conformance.spec.verdicts import Verdict
+
+# Finding the nearest id is slow, and a renamed file leaves hundreds of names unmatched.
+_MAX_SUGGESTIONS = 15
+
+
+@dataclass(frozen=True)
+class Expectations:
+    path: Path
+    entries: tuple[Entry, ...]
+
+    def for_run(self, run: RunInfo) -> "Expectations":
+        """Only the entries whose conditions hold in `run`."""
+        return replace(self, entries=tuple(entry for entry in self.entries if entry.conditions.hold(run)))
+
+    def lookup(self, case: CaseResult) -> Entry | None:
+        """The most specific entry for `case`; among equals, the first that allows its verdict."""
+        ranked = [
+            ((distance, -len(entry.conditions), case.verdict not in entry.verdicts), entry)
+            for entry in self.entries
+            if (distance := entry.distance(case)) is not None
+        ]
+        return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
+
+    def unmatched(self, cases: Iterable[CaseResult]) -> list[str]:
+        """A description of each name that matches none of `cases`. It only means something in a full run."""
+        cases = list(cases)
+        known = {subject: {name for case in cases for name in names_in(case, subject)} for subject in Subject}
+        descriptions: list[str] = []
+        for entry in self.entries:
+            for name in entry.names_missing_from(known[entry.subject]):
+                choices = known[entry.subject] if len(descriptions) < _MAX_SUGGESTIONS else set()
+                close = get_close_matches(name, choices, n=1, cutoff=0.8)
+                remedy = f"Did you mean {close[0]!r}?" if close else "Correct it or remove it."
+                descriptions.append(
+                    f"{self.path}:{entry.line}: {entry.subject.value} {name!r} matches no case. {remedy}"
+                )
+        return descriptions
+
+
+def load_expectations(path: str | Path) -> Expectations:
+    path = Path(path)
+    entries = parse_entries(read_source(path), path)
+    for entry in entries:
+        if entry.is_unexplained:
+            raise SetupError(
+                f"{path}:{entry.line}: this entry's reason is still the placeholder. "
+                "Replace it with why the verdict is expected."
+            )
+    return Expectations(path, entries)
+
+
+def objection(
+    case: CaseResult, clauses: Mapping[str, ClauseInfo], expectations: Expectations | None
+) -> str | None:
+    """Why `case` fails the run, or None if it does not. Pass `expectations` through `for_run` first."""
+    if case.verdict is Verdict.NOT_RUN:
+        return None
+    if case.verdict is Verdict.ERROR:
+        return "the verdict is error: the harness or the adapter is at fault"
+    if expectations is None:
+        if _declines_core(case, clauses):
+            return "the verdict is unsupported, but the core profile cannot be declined"
+        return f"the verdict is {case.verdict}" if case.verdict.is_failure else None
+    entry = expectations.lookup(case)
+    if entry is None:
+        if case.verdict is Verdict.PASS:
+            return None
+        return f"the verdict is {case.verdict}, but {expectations.path} has no entry for it, which means pass"
+    if case.verdict in entry.verdicts:
+        return None
+    outcome = "unexpected pass" if case.verdict is Verdict.PASS else f"the verdict is {case.verdict}"
+    allowed = " or ".join(entry.verdicts)
+    return f"{outcome}, but {expectations.path}:{entry.line} expects {allowed} ({one_line(entry.reason)})"
+
+
+def objected_ids(report: Report) -> set[str]:
+    """The cases that failed the run, by the expectations that `report` recorded; the file may be gone."""
+    clauses = {clause.id: clause for clause in report.clauses}
+    return {case.id for case in report.cases if objection(case, clauses, _recorded(case, report.run))}
+
+
+def _recorded(case: CaseResult, run: RunInfo) -> Expectations | None:
+    if not run.expectations and not case.expected:
+        return None
+    entry = Entry(Subject.CASE, (case.id,), tuple(case.expected), case.expected_reason, Conditions(), line=0)
+    return Expectations(Path(run.expectations), (entry,) if case.expected else ())
+
+
+def _declines_core(case: CaseResult, clauses: Mapping[str, ClauseInfo]) -> bool:
+    # A case may try a core clause under an optional setting; lacking that setting is not declining core.
+    if case.verdict is not Verdict.UNSUPPORTED or case.features:
+        return False
+    return any(clauses[name].profile == CORE for name in case.clauses if name in clauses)

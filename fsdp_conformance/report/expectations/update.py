@@ -1,0 +1,162 @@
+"""Bringing an expectations file in line with a report, changing as little of its text as possible."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+
+import tomlkit
+
+from fsdp_conformance.report.expectations.entry import REASON_PLACEHOLDER, Entry, Subject
+from fsdp_conformance.report.expectations.parsing import FORMAT_VERSION, parse_entries, spelling, unix_lines
+from fsdp_conformance.report.expectations.rules import Expectations, objection
+from fsdp_conformance.report.standing import absent_cases, known_cases
+from fsdp_conformance.report.text import count, one_line
+from fsdp_conformance.report.wording import gist
+from fsdp_conformance.results import CaseResult, Report
+from fsdp_conformance.spec.features import PROFILES
+from fsdp_conformance.spec.verdicts import Verdict
+
+EMPTY_FILE = f"format = {FORMAT_VERSION}\n"
+_SAYS_NOTHING = (Verdict.ERROR, Verdict.NOT_RUN)
+
+
+@dataclass
+class Update:
+    text: str
+    changes: list[str]
+    #: The lines of the entries whose reason is still the placeholder.
+    unexplained: list[int]
+
+
+def update_expectations(source: str, path: Path, report: Report, reason: str | None = None) -> Update:
+    """The text of `path` with which `report` has no objection. New entries get `reason`, or a placeholder."""
+    editor = _Editor(unix_lines(source), path, report, reason)
+    while editor.revise_entries():  # removing an entry can uncover another one for the same case
+        pass
+    editor.add_missing_features()
+    editor.add_cases()
+    unexplained = [entry.line for entry in parse_entries(editor.text, path) if entry.is_unexplained]
+    text = editor.text.replace("\n", "\r\n") if "\r\n" in source else editor.text
+    return Update(text, editor.changes, unexplained)
+
+
+@dataclass
+class _Editor:
+    text: str
+    path: Path
+    report: Report
+    reason: str | None
+    changes: list[str] = field(default_factory=list)
+
+    def revise_entries(self) -> bool:
+        """Correct or drop what the report contradicts, and say whether there was any."""
+        entries = parse_entries(self.text, self.path)
+        active = Expectations(self.path, entries).for_run(self.report.run)
+        governed = defaultdict(list)
+        for case in self.report.cases:
+            if entry := active.lookup(case):
+                governed[entry.line].append(case)
+        lines = [line + "\n" for line in self.text.removesuffix("\n").split("\n")]
+        starts = [entry.line - 1 for entry in entries]
+        chunks = {start + 1: "".join(lines[start:end]) for start, end in pairwise([*starts, len(lines)])}
+        before = len(self.changes)
+        for entry in active.entries:
+            chunks[entry.line] = self._revise(entry, governed[entry.line], chunks[entry.line])
+        if len(self.changes) == before:
+            return False
+        self.text = "".join([*lines[: starts[0]], *chunks.values()]).rstrip("\n") + "\n"
+        return True
+
+    def add_missing_features(self) -> None:
+        unclaimed = set(PROFILES) - set(self.report.run.features)
+        expectations = self._expectations()
+        missing = {
+            feature
+            for case in self.report.cases
+            if case.verdict is Verdict.UNSUPPORTED and expectations.lookup(case) is None
+            for feature in unclaimed.intersection(case.features)
+        }
+        for feature in sorted(missing):
+            self._append(Subject.FEATURE, [feature], Verdict.UNSUPPORTED, "the adapter does not claim it")
+
+    def add_cases(self) -> None:
+        """One entry for the cases that share a verdict and their clauses, since they often share a cause."""
+        expectations = self._expectations()
+        groups = defaultdict(list)
+        for case in self.report.cases:
+            if case.verdict not in _SAYS_NOTHING and objection(case, {}, expectations):
+                groups[case.verdict, tuple(case.clauses)].append(case)
+        for (verdict, _), cases in groups.items():
+            hint = gist(cases[0]) or "a broader entry expects another verdict"
+            self._append(Subject.CASE, [case.id for case in cases], verdict, hint)
+
+    def _expectations(self) -> Expectations:
+        return Expectations(self.path, parse_entries(self.text, self.path)).for_run(self.report.run)
+
+    def _revise(self, entry: Entry, cases: list[CaseResult], chunk: str) -> str:
+        seen = {name: self._verdicts_of(entry, name, cases) for name in entry.names}
+        outdated = [name for name in entry.names if self._is_outdated(entry, name, seen[name])]
+        if not outdated:
+            return chunk
+        verdicts = {verdict for found in seen.values() for verdict in found or ()}
+        whole = len(outdated) == len(entry.names)
+        document = tomlkit.parse(chunk)
+        table = next(iter(document.values()))[0]
+        if whole and len(verdicts) == 1 and Verdict.PASS not in verdicts:
+            (verdict,) = verdicts
+            table[spelling(table, "verdict")] = verdict.value
+            self.changes.append(f"changed {_brief(entry)} to {verdict}; check its reason: {entry.reason}")
+            return tomlkit.dumps(document)
+        self.changes += [f"removed {_brief(replace(entry, names=(name,)))}" for name in outdated]
+        if whole:
+            return _trailing_comments(chunk)
+        names = table[spelling(table, entry.subject.value)]
+        for index in reversed(range(len(entry.names))):
+            if entry.names[index] in outdated:
+                del names[index]
+        return tomlkit.dumps(document)
+
+    def _verdicts_of(self, entry: Entry, name: str, cases: list[CaseResult]) -> set[Verdict] | None:
+        """The verdicts of all the cases that `name` stands for; None if the run cannot tell."""
+        single = replace(entry, names=(name,))
+        verdicts = {case.verdict for case in cases if single.distance(case) is not None}
+        is_exact = entry.subject is Subject.CASE and any(case.id == name for case in cases)
+        if verdicts.intersection(_SAYS_NOTHING) or (not is_exact and absent_cases(self.report)):
+            return None
+        return verdicts
+
+    def _is_outdated(self, entry: Entry, name: str, verdicts: set[Verdict] | None) -> bool:
+        if verdicts is None:
+            return False
+        if verdicts:
+            return verdicts.isdisjoint(entry.verdicts)
+        single = replace(entry, names=(name,))
+        return all(single.distance(case) is None for case in known_cases(self.report))
+
+    def _append(self, subject: Subject, names: list[str], verdict: Verdict, hint: str) -> None:
+        listed = tomlkit.array().multiline(True)
+        listed.extend(names)
+        table = {
+            subject.value: names[0] if len(names) == 1 else listed,
+            "verdict": verdict.value,
+            "reason": self.reason or f"{REASON_PLACEHOLDER} ({one_line(hint, 120)})",
+        }
+        self.text = f"{self.text.rstrip()}\n\n[[expect]]\n{tomlkit.dumps(table)}"
+        what = (
+            f"{subject.value} {names[0]}"
+            if len(names) == 1
+            else f"{count(len(names), 'case')} like {names[0]}"
+        )
+        self.changes.append(f"added {what} ({verdict})")
+
+
+def _brief(entry: Entry) -> str:
+    return f"{entry.subject.value} {', '.join(entry.names)} ({' or '.join(entry.verdicts)})"
+
+
+def _trailing_comments(chunk: str) -> str:
+    """The comments after an entry's last key: they speak of what follows."""
+    lines = chunk.split("\n")
+    last_key = max(index for index, line in enumerate(lines) if line.strip()[:1] not in ("", "#"))
+    return "\n".join(lines[last_key + 1 :]).lstrip("\n")

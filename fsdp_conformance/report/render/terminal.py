@@ -1,0 +1,134 @@
+"""Plain text: the header and the closing summary of a run, and the explanation of one case."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from fsdp_conformance.report.standing import (
+    ClauseStanding,
+    Status,
+    by_suite,
+    clause_standings,
+    is_known,
+    profile_standings,
+    tally,
+)
+from fsdp_conformance.report.text import clip, count, one_line, printable
+from fsdp_conformance.report.wording import (
+    caveats,
+    describe_difference,
+    describe_peak,
+    fold_ranks,
+    run_facts,
+    shows_collectives,
+)
+from fsdp_conformance.results import CaseResult, ClauseInfo, Report, RunInfo
+from fsdp_conformance.spec.features import CORE
+from fsdp_conformance.spec.verdicts import Verdict
+
+WIDTH = 110
+_MAX_PARAGRAPH = 12_000
+
+
+def header_lines(run: RunInfo) -> list[str]:
+    return [f"fsdp {name}: {one_line(value, 400)}" for name, value in run_facts(run).items()]
+
+
+def summary_lines(report: Report) -> list[str]:
+    """The closing table by suite, the profile verdicts, and the clauses that are broken."""
+    sections = [
+        _suite_table(report.cases),
+        _profile_lines(report),
+        _broken_lines(clause_standings(report)),
+        [one_line(caveat, 400) for caveat in caveats(report.run)],
+    ]
+    return [line for section in sections if section for line in ("", *section)][1:]
+
+
+def explain(case: CaseResult, clauses: Mapping[str, ClauseInfo]) -> str:
+    """Everything that is known about the verdict of `case`, except the ranks' captured output."""
+    verdict = f"verdict: {case.verdict}" + (f" at world size {case.world_size}" if case.world_size else "")
+    head = [verdict, *(_clause_line(name, clauses) for name in case.clauses)]
+    if case.expected:
+        head.append(f"expected: {' or '.join(case.expected)} ({case.expected_reason})")
+    findings = [case.message]
+    if case.difference:
+        findings.append(f"first difference: {describe_difference(case.difference)}")
+    if case.chart and case.chart.values:
+        findings.append(f"{case.chart.title}: {describe_peak(case.chart)}")
+    paragraphs = ["\n".join(head), "\n".join(filter(None, findings))]
+    paragraphs += [f"--- {group.title} ---\n{group.traceback}" for group in fold_ranks(case.ranks)]
+    if shows_collectives(case):
+        paragraphs.append(_collectives(case))
+    if case.repeat:
+        paragraphs.append(f"repeat with: {case.repeat}")
+    return "\n\n".join(printable(clip(text, _MAX_PARAGRAPH)).rstrip() for text in paragraphs if text)
+
+
+def table(rows: Sequence[Sequence[str]], *, numeric: bool = False) -> list[str]:
+    """`rows` in columns; with `numeric`, all but the first are aligned to the right."""
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    align = str.rjust if numeric else str.ljust
+    return ["  ".join([row[0].ljust(widths[0]), *map(align, row[1:], widths[1:])]).rstrip() for row in cells]
+
+
+def _clause_line(name: str, clauses: Mapping[str, ClauseInfo]) -> str:
+    clause = clauses.get(name)
+    return f"clause {name} ({clause.level}, {clause.profile}): {clause.text}" if clause else f"clause {name}"
+
+
+def _collectives(case: CaseResult) -> str:
+    lines = ["last collectives, oldest first:"]
+    for rank in sorted(case.ranks, key=lambda rank: rank.rank):
+        lines.append(f"  rank {rank.rank} ({rank.state}):")
+        lines += [f"    {name}" for name in rank.collectives or ["none"]]
+    return "\n".join(lines)
+
+
+def _suite_table(cases: list[CaseResult]) -> list[str]:
+    if not cases:
+        return ["No case ran."]
+    verdicts = list(tally(cases))
+    rows = [["suite", *verdicts, "seconds"]]
+    for name, members in [*by_suite(cases).items(), ("total", cases)]:
+        counts = tally(members)
+        seconds = sum(case.seconds for case in members)
+        rows.append([name, *(str(counts.get(verdict, ".")) for verdict in verdicts), f"{seconds:.1f}"])
+    return table(rows, numeric=True)
+
+
+def _profile_lines(report: Report) -> list[str]:
+    lines = []
+    others = defaultdict(list)
+    for profile in profile_standings(report):
+        if profile.name == CORE and profile.cases:
+            lines.append(f"profile core: {profile.status} ({profile.detail})")
+        elif profile.cases:
+            others[profile.status].append(profile.name)
+    for status in Status:
+        if others[status]:
+            lines += _wrap(f"{status}: {', '.join(others[status])}", "")
+    return lines
+
+
+def _broken_lines(standings: list[ClauseStanding]) -> list[str]:
+    lines = []
+    for standing in standings:
+        if broken := standing.broken:
+            known = sum(map(is_known, broken))
+            ran = [case for case in standing.cases if case.verdict is not Verdict.UNSUPPORTED]
+            share = f"{len(broken)} of {count(len(ran), 'case')}" + (f", {known} expected" if known else "")
+            lines += _wrap(f"{standing.clause.id} ({share}): {standing.clause.text}", "  ")
+    return ["broken clauses:", *lines] if lines else []
+
+
+def _wrap(text: str, indent: str) -> list[str]:
+    return textwrap.wrap(
+        one_line(text, 2000),
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent + "    ",
+        break_on_hyphens=False,
+        break_long_words=False,
+    )

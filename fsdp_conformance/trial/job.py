@@ -1,0 +1,56 @@
+"""What a rank is, and what it is asked to run. No torch: all is plain data."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from fsdp_conformance.settings import Settings
+
+
+class Mode(Enum):
+    """What a rank is."""
+
+    PROCESS = "process"
+    THREAD = "thread"
+    #: One process that plays the last rank of a fake process group.
+    FAKE = "fake"
+    #: A new process with the rendezvous variables set and no process group.
+    BARE = "bare"
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """Which rank of which world a worker process is."""
+
+    settings: Settings
+    mode: Mode
+    rank: int
+    world_size: int
+    #: On an accelerator it is the device's index, which is what libraries take it for.
+    local_rank: int
+    device: str
+    device_index: int
+    backend: str
+    #: Where rank 0 listens.
+    host: str
+    #: Variables that must be set before torch is imported, which takes a new interpreter.
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CaseAddress:
+    """How a worker finds a test method."""
+
+    module: str
+    file: str
+    class_name: str
+    method: str
+
+
+@dataclass(frozen=True)
+class Job:
+    address: CaseAddress
+    seed: int
+    folder: str
+    import_path: tuple[str, ...]
+    #: For a correct-or-refused case: whether to include the thing that may be refused.
+    trigger: bool | None = None

@@ -1,0 +1,95 @@
+"""What a case can reach on its rank."""
+
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fsdp_conformance.adapters.interface import Adapter, RankContext
+from fsdp_conformance.devices.hooks import DeviceHooks
+from fsdp_conformance.errors import NotRun, Unsupported
+from fsdp_conformance.observe.collectives import Trace
+from fsdp_conformance.observe.records import Notes
+from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.trial.global_state import GlobalState
+from fsdp_conformance.trial.job import Job, WorkerConfig
+
+T = TypeVar("T")
+
+
+@dataclass
+class Rank:
+    """One rank, for as long as its worker lives. `job`, `global_state` and `notes` are the current case's."""
+
+    config: WorkerConfig
+    index: int
+    device: torch.device
+    hooks: DeviceHooks
+    adapter: Adapter
+    #: `None` for a rank that has no real peers.
+    store: dist.Store | None
+    trace: Trace
+    job: Job = field(init=False)
+    global_state: GlobalState = field(init=False)
+    notes: Notes = field(default_factory=Notes)
+    #: Device meshes by layout: each new one costs process groups that are never freed.
+    meshes: dict[Any, Any] = field(default_factory=dict)
+    #: A case that catches the implementation's exception sets this, to have the workers replaced.
+    spent: bool = False
+    _exchanges: int = 0
+    _adapter_ready: bool = False
+
+    @property
+    def world_size(self) -> int:
+        return self.config.world_size
+
+    def begin(self, job: Job) -> None:
+        self.job, self.notes, self._exchanges = job, Notes(), 0
+        self.trace.clear()
+
+    def ready_adapter(self) -> Adapter:
+        """The adapter, set up on first use: a test that needs none does not pay for it."""
+        if not self._adapter_ready:
+            config = self.config
+            context = RankContext(
+                self.index, config.world_size, config.local_rank, self.device, config.backend
+            )
+            with self.global_state.keeping_changes():
+                self.adapter.setup(context)
+            self._adapter_ready = True
+        return self.adapter
+
+    def require(self, *features: Feature) -> None:
+        self.notes.features.update(map(str, features))
+        missing = sorted(str(feature) for feature in set(features) - self.adapter.features)
+        if missing:
+            raise Unsupported(f"the adapter does not claim {', '.join(missing)}", missing)
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's `value`, by rank. Goes past the process group, which may be out of step."""
+        if self.store is None:
+            return [value]
+        ranks = tuple(range(self.world_size))
+        self.trace.record("exchange", "harness", ranks, [])
+        prefix = f"exchange/{Path(self.job.folder).name}/{self._exchanges}/"
+        self._exchanges += 1
+        self.store.set(f"{prefix}{self.index}", pickle.dumps(value))  # type: ignore[arg-type]
+        values = [pickle.loads(self.store.get(f"{prefix}{rank}")) for rank in ranks]
+        if self.store.add(f"{prefix}read", 1) == self.world_size:
+            for key in (*ranks, "read"):
+                self.store.delete_key(f"{prefix}{key}")
+        return values
+
+    def shared_folder(self, members: tuple[int, ...] | None = None) -> Path:
+        """A new, empty folder for these ranks, by default all. Every rank must call it."""
+        first = members[0] if members else 0
+        folder = Path(self.job.folder, f"{self._exchanges}-{first}")
+        if self.index == first and Path(self.job.folder).parent.is_dir():
+            folder.mkdir(parents=True)
+        self.exchange(None)
+        if not all(self.exchange(folder.is_dir())):
+            raise NotRun("the nodes share no folder; set --fsdp-scratch to one that they all mount")
+        return folder
