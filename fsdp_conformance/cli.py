@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from fsdp_conformance.commands.run import run_suites
 from fsdp_conformance.errors import SetupError
 
 #: Each has a module in `commands/`, which is loaded on use: most import torch.
@@ -29,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if words[:1] == ["run"]:
+            from fsdp_conformance.commands.run import run_suites
+
             return run_suites(words[1:])
         arguments = _parser(words[0] if words else "").parse_args(words)
         return int(arguments.handler(arguments))

@@ -43,6 +43,7 @@ _HOMES = {
     "ranks.stacks": ("ranks.worker.stacks",),
     "ranks.surroundings": ("trial.global_state",),
     "ranks.testcase": ("authoring.testcase",),
+    "session.cluster": ("session.nodes",),
     "report.commands": ("commands.report", "commands.compare", "commands.gate", "commands.expect"),
     "report.expectation_entry": ("report.expectations.entry",),
     "report.expectation_format": ("report.expectations.parsing",),

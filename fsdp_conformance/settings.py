@@ -25,3 +25,5 @@ class Settings:
     device_share: tuple[int, int] = (0, 1)
     #: The version of the spec whose cases and features count.
     spec: int = NEWEST
+    #: How many cases may run at once.
+    jobs: int = 1

@@ -4,7 +4,7 @@ import pytest
 
 from fsdp_conformance.session.options import promises_cases
 
-MISSING = " and ".join(name for name in ("hypothesis", "psutil") if find_spec(name) is None)
+MISSING = " and ".join(name for name in ("hypothesis", "jsonschema") if find_spec(name) is None)
 REMEDY = f"the project's own tests need {MISSING}: pip install -e '.[test,models]'"
 
 

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -34,10 +35,13 @@ class Case:
     #: The module for which it needs an extra.
     extra_module: str | None = None
 
+    @property
+    def is_bundled(self) -> bool:
+        return bool(self.suite) and _real_folder(self.address.file) == SUITES
+
     def in_spec(self, version: int) -> bool:
         """Someone's own cases belong to every version."""
-        is_ours = Path(self.address.file).resolve().parent == SUITES
-        return not is_ours or in_version(version, self.id)
+        return not self.is_bundled or in_version(version, self.id)
 
     @property
     def level(self) -> Level:
@@ -90,3 +94,8 @@ def _parameters(method: Any) -> dict[str, Any]:
     bound = inspect.getclosurevars(method).nonlocals["p"]
     names = list(inspect.signature(method.place_as).parameters)[1:]
     return dict(zip(names, bound.args, strict=False)) | dict(bound.kwargs)
+
+
+@cache
+def _real_folder(file: str) -> Path:
+    return Path(file).resolve().parent

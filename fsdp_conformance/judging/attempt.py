@@ -58,6 +58,7 @@ class Attempt:
     #: Why the runner stopped waiting for ranks that were still running.
     hang: str = ""
     deadlocked: bool = False
+    seconds: float = 0.0
 
     @property
     def unfinished(self) -> list[int]:

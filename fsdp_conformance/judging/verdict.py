@@ -13,6 +13,7 @@ _DUMP_MARKERS = ("Fatal Python error", "Current thread 0x", "Thread 0x")
 
 def judge(attempt: Attempt, result: CaseResult) -> None:
     """Fill in `result` from one run of its case."""
+    result.seconds = round(result.seconds + attempt.seconds, 4)
     cause = _root_cause(attempt)
     if isinstance(cause, Death):
         result.verdict, result.message = Verdict.CRASH, f"rank {cause.rank} {_manner_of_death(cause.code)}"

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
 from fsdp_conformance.observe.records import Collective
 
@@ -65,6 +65,8 @@ class Trace:
 
 #: The dispatcher is process-wide, so the trace is too.
 TRACE = Trace()
+#: Each group's name in the trace, and its ranks.
+_groups: WeakKeyDictionary[dist.ProcessGroup, tuple[str, tuple[int, ...]]] = WeakKeyDictionary()
 
 
 @cache
@@ -82,10 +84,12 @@ def _tracing_kernel(operator: Any, kind: str, position: int) -> Callable[..., An
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         group = dist.ProcessGroup.unbox(args[group_position])
-        ranks = _ranks_of(group)
+        if group not in _groups:
+            ranks = _ranks_of(group)
+            _groups[group] = f"{group.group_name}@{ranks[0] if ranks else ''}", ranks
         data = args[position]
-        tensors = [data] if isinstance(data, torch.Tensor) else tree_leaves(data)
-        TRACE.record(kind, f"{group.group_name}@{ranks[0] if ranks else ''}", ranks, tensors)
+        tensors = [data] if isinstance(data, torch.Tensor) else _flattened(data)
+        TRACE.record(kind, *_groups[group], tensors)
         if TRACE.around is not None:
             TRACE.around()
         result = operator.redispatch(keyset & below, *args, **kwargs)
@@ -101,3 +105,7 @@ def _ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
         return tuple(dist.get_process_group_ranks(group))
     except (KeyError, ValueError):  # made without torch.distributed's registry
         return ()
+
+
+def _flattened(tensors: list[Any]) -> list[torch.Tensor]:
+    return [tensor for item in tensors for tensor in (item if isinstance(item, list) else (item,))]

@@ -93,13 +93,15 @@ class Oracle:
 
     def backward(self, losses: Sequence[Tensor], retain_graph: bool) -> None:
         totals: dict[str, Tensor] = {}
+        reduce_dtypes = {name: self.arithmetic.precision_at(name).reduce for name in self.working}
         for rank, loss in enumerate(losses):
             self._mount(rank)
-            (loss * self.loss_scale).backward(retain_graph=retain_graph)
+            with torch.autograd.set_multithreading_enabled(False):  # the device's thread only costs time
+                (loss * self.loss_scale).backward(retain_graph=retain_graph)
             for name, parameter in self.working.items():
-                if parameter.grad is not None:
-                    share = parameter.grad.to(self.arithmetic.precision_at(name).reduce or parameter.dtype)
-                    share = share / len(losses)
+                if (gradient := parameter.grad) is not None:
+                    dtype = reduce_dtypes[name]
+                    share = (gradient if dtype is None else gradient.to(dtype)) / len(losses)
                     totals[name] = totals[name] + share if name in totals else share
                     parameter.grad = None
         for name, total in totals.items():

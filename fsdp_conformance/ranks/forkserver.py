@@ -28,6 +28,8 @@ def serve(runner: Connection) -> None:
     # An import can hang where no handler runs, and until it is done there is nothing to clean up.
     die_with_parent(signal.SIGKILL)
     faulthandler.register(signal.SIGUSR1)
+    with imports_frozen(), suppress(Exception):  # before the first order; an error comes again with that
+        import torch  # noqa: F401
     server = ForkServer(runner)
     try:
         server.loop()
@@ -91,7 +93,7 @@ class ForkServer:
             self.workers[order.worker].kill()
 
     def _prepare(self, order: messages.Prepare) -> None:
-        sys.path += [entry for entry in order.import_path if entry not in sys.path]
+        sys.path[:] = dict.fromkeys([*order.import_path, *sys.path])
         try:
             with imports_frozen():
                 from fsdp_conformance.ranks.worker.preparation import Preparation

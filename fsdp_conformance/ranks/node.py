@@ -95,8 +95,14 @@ class LocalNode(Node):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the node
         self._scratch = ""
         module = "fsdp_conformance.ranks.forkserver"
+        self._inherited = _inheritance()
         self.process, connection = spawn_module(module, rank_environment(host), self._log.fileno())
         super().__init__(connection, name, host)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether one that started now would inherit the same: a `conftest.py` may have set variables."""
+        return self._inherited == _inheritance()
 
     def receive(self) -> object:
         message = super().receive()
@@ -133,6 +139,15 @@ class LocalNode(Node):
         return text.partition("\nExtension modules:")[0].strip()
 
 
+def _inheritance() -> tuple[dict[str, str], str, list[str]]:
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    return variables, os.getcwd(), [entry for entry in sys.path if _holds_torch(entry)]
+
+
+def _holds_torch(folder: str) -> bool:
+    return os.path.isdir(os.path.join(folder, "torch"))
+
+
 def rank_environment(host: str) -> dict[str, str]:
     """This process's environment, less any launcher's variables, plus what ranks need."""
     inherited = {
@@ -142,6 +157,10 @@ def rank_environment(host: str) -> dict[str, str]:
     }
     defaults = {
         "OMP_NUM_THREADS": "1",
+        # Keeps glibc from handing freed memory back, and paying a page fault for it again.
+        "MALLOC_TOP_PAD_": str(16 * 2**20),
+        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS is deterministic only with a fixed workspace

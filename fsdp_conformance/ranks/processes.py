@@ -52,8 +52,9 @@ def spawn_module(
     """Run `module.serve(connection)` in a new interpreter and a new session."""
     ours, theirs = Pipe()
     program = (
-        f"import sys; sys.path[:] = sys.argv[2:]; from multiprocessing.connection import Connection; "
-        f"from {module} import serve; serve(Connection(int(sys.argv[1])))"
+        "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
+        f"from multiprocessing.connection import Connection; from {module} import serve; "
+        "gc.freeze(); gc.enable(); serve(Connection(int(sys.argv[1])))"
     )
     process = subprocess.Popen(
         [sys.executable, "-c", program, str(theirs.fileno()), *sys.path],

@@ -5,6 +5,7 @@ import pytest
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.session.execution import Execution
+from fsdp_conformance.session.nodes import given_nodes
 from fsdp_conformance.session.options import Options, as_usage_error, promises_cases
 from fsdp_conformance.session.recording import Recording
 from fsdp_conformance.session.termination import Termination
@@ -24,11 +25,11 @@ def activate(config: pytest.Config) -> Recording:
         execution = Execution(config, options, expectations, recording)
         config.pluginmanager.register(execution, "fsdp-conformance-execution")
     elif promises_cases(config):
-        _check_for_workers(options)
+        _check_for_workers(config, options)
     return recording
 
 
-def _check_for_workers(options: Options) -> None:
+def _check_for_workers(config: pytest.Config, options: Options) -> None:
     """Meet a bad set-up once, and build `sim` once, rather than in every worker."""
-    with as_usage_error(), Runner(options.settings) as runner:
+    with as_usage_error(), Runner(options.settings, given_nodes(config)) as runner:
         runner.machines  # noqa: B018

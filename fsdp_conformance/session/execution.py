@@ -5,6 +5,7 @@ from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import pytest
@@ -18,7 +19,7 @@ from fsdp_conformance.report.encoding import to_json
 from fsdp_conformance.report.expectations import Expectations, objection
 from fsdp_conformance.report.render.terminal import explain, header_lines
 from fsdp_conformance.results import CaseResult, RunInfo
-from fsdp_conformance.session.cluster import NODES
+from fsdp_conformance.session.nodes import given_nodes
 from fsdp_conformance.session.options import Options
 from fsdp_conformance.session.recording import Recording
 from fsdp_conformance.session.run_info import describe_clauses, describe_run, repeat_command, spec_clauses
@@ -27,6 +28,8 @@ from fsdp_conformance.session.stopping import stopping_on_bad_setup
 from fsdp_conformance.spec.verdicts import Verdict
 
 _CASE = pytest.StashKey[Case]()
+#: The cases from this one on that may run side by side.
+_STRETCH = pytest.StashKey[tuple[list[Case], int]]()
 _RESULT = pytest.StashKey[CaseResult]()
 
 
@@ -55,7 +58,7 @@ class Execution:
         config.add_cleanup(self._collecting.close)
         if not config.getoption("collectonly"):
             # Started now, so that it imports torch while pytest collects.
-            self.runner = Runner(options.settings, config.stash.get(NODES, None), self._say)
+            self.runner = Runner(options.settings, given_nodes(config), self._say)
             config.add_cleanup(self.runner.close)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -103,6 +106,22 @@ class Execution:
         if cases and self.selection is not None and not self.config.getoption("collectonly"):
             with stopping_on_bad_setup(self.config, session.items):
                 self._begin(cases, self.selection)
+            self._find_stretches(session.items)
+
+    def _find_stretches(self, items: list[pytest.Item]) -> None:
+        if self.options.settings.jobs == 1:
+            return
+        for may_start_early, group in groupby(items, self._may_start_early):
+            members = list(group) if may_start_early else []
+            cases = [item.stash[_CASE] for item in members]
+            for position, item in enumerate(members):
+                item.stash[_STRETCH] = cases, position
+
+    def _may_start_early(self, item: pytest.Item) -> bool:
+        """Someone's own tests may rest on their order, or on what a fixture does just before them."""
+        case = item.stash.get(_CASE, None)
+        may_be_skipped = any(map(item.get_closest_marker, ("skip", "skipif", "xfail")))
+        return case is not None and (case.is_bundled or self.options.jobs_chosen) and not may_be_skipped
 
     def pytest_report_collectionfinish(self) -> list[str]:
         lines = [] if self.run is None else header_lines(self.run)
@@ -186,6 +205,9 @@ class Execution:
 
         case = item.stash[_CASE]
         try:
+            if _STRETCH in item.stash:
+                cases, position = item.stash[_STRETCH]
+                self.runner.plan(cases[position:])
             result = self.runner.run(case)
         except NodeLost as lost:
             result = replace(self.runner.blank_result(case), verdict=Verdict.ERROR, message=str(lost))

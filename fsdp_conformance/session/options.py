@@ -22,6 +22,7 @@ _VALUES = {
     "expect": ("FILE", "a TOML file of expected verdicts"),
     "timeout": ("SECONDS", f"the time limit for one case (default: {DEFAULT_TIMEOUT:g})"),
     "spec": ("N", f"only the cases that version N of the spec had (default: {NEWEST}, the newest)"),
+    "jobs": ("N", "how many cases run at once (default: as cores, devices and memory allow)"),
     "seed": ("N", "the seed for models and data (default: 0)"),
     "model": ("MODULE:FACTORY", "check parity, memory and checkpoints on your own model"),
     "scratch": ("DIR", "where temporary files go; several nodes need a folder that they share"),
@@ -30,6 +31,7 @@ _LISTS = {
     "suite": "run exactly this suite; repeat it, or separate names with commas",
     "profile": "run exactly this profile's cases; repeat it, or separate names with commas",
 }
+_MOST_JOBS = 64
 _ISOLATE_HELP = "fork new ranks for every case"
 
 
@@ -82,6 +84,8 @@ class Options:
     expect: Path | None
     suites: tuple[str, ...]
     profiles: tuple[str, ...]
+    #: Whether `--fsdp-jobs` was given.
+    jobs_chosen: bool
 
     @classmethod
     def read(cls, config: pytest.Config) -> "Options":
@@ -103,6 +107,8 @@ class Options:
             ),
             model=_target(config, "model"),
             spec=_spec(_value(config, "spec")),
+            # pytest-xdist hands a worker one case at a time.
+            jobs=1 if worker else _jobs(_value(config, "jobs")),
             scratch=None if scratch is None else str(scratch),
             device_share=(int(worker["workerid"][2:]) % worker["workercount"], worker["workercount"])
             if worker
@@ -114,6 +120,7 @@ class Options:
             _path(config, "expect"),
             _names(config, "suite"),
             _names(config, "profile"),
+            _value(config, "jobs") is not None,
         )
 
 
@@ -169,3 +176,13 @@ def _spec(text: str | None) -> int:
             "for a later one, upgrade fsdp-conformance."
         )
     return int(text or NEWEST)
+
+
+def _jobs(text: str | None) -> int:
+    if text is None or text.lower() == "auto":
+        from fsdp_conformance.ranks.capacity import default_jobs
+
+        return default_jobs()
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_JOBS:
+        raise SetupError(f"--fsdp-jobs is {text!r}. Give a whole number from 1 to {_MOST_JOBS}, or auto.")
+    return int(text)

@@ -53,13 +53,16 @@ def _kernel(name: str) -> Callable[..., Any]:
 def _launch(name: str, arguments: dict[str, Any]) -> torch.ScriptObject:
     op = f"c10d::{name}"
     group = dist.ProcessGroup.unbox(arguments["process_group"])
-    inputs, outputs = _inputs_and_outputs(name, arguments, group.rank())
-    device = _check_tensors(op, arguments)
+    keys = list(arguments)[:2]
+    operands = [arguments[key] for key in keys]
+    first, second = map(transport.tensors_in, operands)
+    inputs, outputs = (first, []) if _only_reads(name, arguments, group) else (second, first)
+    device = _check_tensors(op, operands, [*first, *second])
     if "reduce_op" in arguments:
         arguments["reduce_op"] = Reduction(arguments["reduce_op"], group.size())
         inputs += arguments["reduce_op"].device_operands
-    on_host = {key: _to_host(value, op) for key, value in arguments.items()}
-    transfer = transport.OPERATORS[name](transport.Call(group._get_backend(device), on_host))
+    on_host = arguments | {key: _to_host(arguments[key], op) for key in keys}
+    transfer = transport.OPERATORS[name](transport.Call(group, device, on_host))
     stream = None
     if arguments.get("async_op", True):
         stream = _group_stream(group.group_name, device.index, arguments.get("dst", arguments.get("src")))
@@ -70,43 +73,38 @@ def _launch(name: str, arguments: dict[str, Any]) -> torch.ScriptObject:
 def _barrier(arguments: dict[str, Any]) -> torch.ScriptObject:
     group = dist.ProcessGroup.unbox(arguments["process_group"])
     device = arguments["tensor"].device
-    transport.OPERATORS["barrier"](transport.Call(group._get_backend(device), arguments))
+    transport.OPERATORS["barrier"](transport.Call(group, device, arguments))
     # NCCL's barrier drains the current stream. Gloo's does not.
     if BACKEND in dist.distributed_c10d._world.pg_backend_config.get(group, BACKEND):
         device_module.current_stream(device).synchronize()
     return torch.ops.sim.launch_collective.default("c10d::barrier", [], [], device.index, None, None)
 
 
-def _inputs_and_outputs(
-    name: str, arguments: dict[str, Any], rank: int
-) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Each schema starts with what it writes and then what it reads, or with one list for both."""
-    first, second = (transport.tensors_in(value) for value in list(arguments.values())[:2])
-    is_root = arguments.get("root_rank") == rank
-    if name == "send" or (name == "broadcast_" and is_root) or (name == "reduce_" and not is_root):
-        return first, []
-    return second, first
+def _only_reads(name: str, arguments: dict[str, Any], group: dist.ProcessGroup) -> bool:
+    """Otherwise a schema starts with what it writes and then what it reads, or with one list for both."""
+    if name in ("broadcast_", "reduce_"):
+        return (arguments["root_rank"] == group.rank()) == (name == "broadcast_")
+    return name == "send"
 
 
-def _check_tensors(op: str, arguments: dict[str, Any]) -> torch.device:
+def _check_tensors(op: str, operands: list[Any], tensors: list[torch.Tensor]) -> torch.device:
     """Return the one device that all the tensors are on."""
-    operands = list(arguments.values())[:2]
-    devices = {tensor.device for tensor in transport.tensors_in(operands)}
+    devices = {tensor.device for tensor in tensors}
     if len(devices) > 1:
         found = " and ".join(sorted(map(str, devices)))
         raise ValueError(f"Tensors must be on one {DEVICE_TYPE} device, but {op} got {found}")
     for operand in operands:
         # NCCL copies lists of lists through a flat buffer, so any layout will do for them.
         for tensor in operand if isinstance(operand, list) else [operand]:
-            if isinstance(tensor, torch.Tensor) and not _is_contiguous(tensor, op):
+            if isinstance(tensor, torch.Tensor) and not (tensor.is_contiguous() or _is_dense(tensor, op)):
                 raise ValueError(f"Tensors must be contiguous, but {op} got strides {tensor.stride()}")
     return devices.pop()
 
 
-def _is_contiguous(tensor: torch.Tensor, op: str) -> bool:
+def _is_dense(tensor: torch.Tensor, op: str) -> bool:
     if op in ("c10d::send", "c10d::recv_"):
-        return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor)
-    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+        return torch.ops.aten.is_non_overlapping_and_dense(tensor)
+    formats = (torch.channels_last, torch.channels_last_3d)
     return any(tensor.is_contiguous(memory_format=memory_format) for memory_format in formats)
 
 

@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import torch
 import torch.distributed as dist
+
+_COMBINE: dict[str, Any] = {
+    "SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+}
 
 
 class Reduction:
@@ -20,10 +30,18 @@ class Reduction:
             self._factor = torch.ops.sim.cpu_alias.default(factor_tensor, "PREMUL_SUM").item()
             self.device_operands = [] if factor_tensor.is_cpu else [factor_tensor]
         is_sum = self._kind in (dist.ReduceOp.AVG, dist.ReduceOp.PREMUL_SUM)
-        self.for_backend = dist.ReduceOp(dist.ReduceOp.SUM if is_sum else self._kind)
+        self._plain_kind = dist.ReduceOp.SUM if is_sum else self._kind
+
+    @property
+    def for_backend(self) -> dist.ReduceOp:
+        return dist.ReduceOp(self._plain_kind)
+
+    def of_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """Every rank's contribution, reduced. Each step is rounded, as in a ring."""
+        return functools.reduce(_COMBINE[self._plain_kind.name], rows.unbind())
 
     def contribution(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A flat copy of this rank's values, ready to be reduced."""
+        """This rank's values, flat, dense and ready to be reduced."""
         if self._kind == dist.ReduceOp.PREMUL_SUM:
             if not tensor.is_floating_point():
                 raise TypeError(
@@ -36,7 +54,7 @@ class Reduction:
             if self._kind == dist.ReduceOp.AVG:
                 raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
             return tensor.flatten().to(torch.uint8)
-        return tensor.flatten().clone()
+        return tensor.flatten().contiguous()
 
     def store(self, reduced: torch.Tensor, output: torch.Tensor) -> None:
         if self._kind == dist.ReduceOp.AVG and not self._divides_first(output):

@@ -14,18 +14,25 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from fsdp_conformance.sim.local_links import MOST_BYTES, links_of
 from fsdp_conformance.sim.reduction import Reduction
 
 
 class Call:
     """One collective. `arguments` follows the operator's schema, with CPU aliases for its tensors."""
 
-    def __init__(self, backend: Any, arguments: dict[str, Any]) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, arguments: dict[str, Any]) -> None:
+        self.group = group
+        backend: Any = group._get_backend(device)
         self.backend = backend
         self.arguments = arguments
         self.operands = list(arguments.values())[:2]
         self.rank: int = backend.rank()
         self.size: int = backend.size()
+
+    def gather_directly(self, kind: bytes, output: torch.Tensor, part: torch.Tensor) -> bool:
+        links = links_of(self.group, self.backend) if self.arguments.get("timeout", -1) < 0 else None
+        return links is not None and links.gather(kind, output, part)
 
     def options(self, kind: Callable[[], Any], **fields: Any) -> Any:
         options = kind()
@@ -99,6 +106,8 @@ def _scatter(call: Call) -> None:
 
 
 def _gather_bytes(call: Call, output: torch.Tensor, part: torch.Tensor) -> None:
+    if call.gather_directly(b"g", output, part):
+        return
     rows = list(_as_bytes(output).view(call.size, part.nbytes))
     call.backend.allgather([rows], [_as_bytes(part)], call.options(c10d.AllgatherOptions)).wait()
 
@@ -131,6 +140,10 @@ def _all_gather_by_rank(call: Call) -> None:
 def _reduced(call: Call, tensor: torch.Tensor) -> torch.Tensor:
     reduction: Reduction = call.arguments["reduce_op"]
     values = reduction.contribution(tensor)
+    rows = values.new_empty(call.size, values.numel() if values.nbytes <= MOST_BYTES else 0)
+    if call.gather_directly(b"r", rows, values):
+        return reduction.of_rows(rows)
+    values = values.clone()
     call.backend.allreduce(
         [values], call.options(c10d.AllreduceOptions, reduceOp=reduction.for_backend)
     ).wait()

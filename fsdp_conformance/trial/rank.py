@@ -77,7 +77,7 @@ class Rank:
         prefix = f"exchange/{Path(self.job.folder).name}/{self._exchanges}/"
         self._exchanges += 1
         self.store.set(f"{prefix}{self.index}", pickle.dumps(value))  # type: ignore[arg-type]
-        values = [pickle.loads(self.store.get(f"{prefix}{rank}")) for rank in ranks]
+        values = list(map(pickle.loads, self.store.multi_get([f"{prefix}{rank}" for rank in ranks])))
         if self.store.add(f"{prefix}read", 1) == self.world_size:
             for key in (*ranks, "read"):
                 self.store.delete_key(f"{prefix}{key}")

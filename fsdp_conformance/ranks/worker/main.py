@@ -19,7 +19,7 @@ from fsdp_conformance.judging.blame import setup_failure
 from fsdp_conformance.observe.collectives import TRACE, Trace
 from fsdp_conformance.ranks.cluster.link import listen
 from fsdp_conformance.ranks.messages import Joined, Rendezvous
-from fsdp_conformance.ranks.processes import die_with_parent, stop_preempting
+from fsdp_conformance.ranks.processes import die_with_parent, imports_frozen, stop_preempting
 from fsdp_conformance.ranks.worker import simulated_groups
 from fsdp_conformance.ranks.worker.execution import run_case
 from fsdp_conformance.ranks.worker.preparation import prepare_process
@@ -34,7 +34,8 @@ def serve(connection: Connection) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, all_threads=True)
     config: WorkerConfig = connection.recv()
-    worker = Worker(connection, config)
+    with imports_frozen():
+        worker = Worker(connection, config)
     with suppress(EOFError):
         worker.loop()
     os._exit(0)
