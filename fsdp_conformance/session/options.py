@@ -85,7 +85,7 @@ class Options:
     suites: tuple[str, ...]
     profiles: tuple[str, ...]
     #: Whether `--fsdp-jobs` was given.
-    jobs_chosen: bool
+    jobs_chosen: bool = False
 
     @classmethod
     def read(cls, config: pytest.Config) -> "Options":

@@ -4,6 +4,7 @@ import pytest
 
 from fsdp_conformance.authoring.catalog import suite_cases, suite_names
 from fsdp_conformance.errors import SetupError
+from fsdp_conformance.ranks.capacity import default_jobs
 from fsdp_conformance.session.options import Options
 from fsdp_conformance.session.selection import Selection
 from fsdp_conformance.settings import Settings
@@ -39,11 +40,11 @@ def read(tmp_path, monkeypatch):
 
 
 def test_defaults(read):
-    assert read() == Options(Settings(), None, None, (), ())
+    assert read() == Options(Settings(jobs=default_jobs()), None, None, (), ())
 
 
 def test_ini_keys_with_paths_relative_to_the_ini_file(read, tmp_path):
-    settings = Settings(str(tmp_path / "adapters/mine.py"), "cpu", "gloo", 7.5, 3, isolate=True)
+    settings = Settings(str(tmp_path / "adapters/mine.py"), "cpu", "gloo", 7.5, 3, True, jobs=default_jobs())
     paths = tmp_path / "out", tmp_path / "known.toml"
     assert read(ini=INI) == Options(settings, *paths, ("parity", "uneven"), ("core",))
 
