@@ -99,3 +99,10 @@ def _parameters(method: Any) -> dict[str, Any]:
 @cache
 def _real_folder(file: str) -> Path:
     return Path(file).resolve().parent
+
+
+def written_name(case: Case) -> str:
+    """The method's name in its file, before a grid added its values."""
+    address = case.address
+    method = getattr(getattr(sys.modules[address.module], address.class_name), address.method)
+    return str(getattr(method, "place_as", method).__name__)

@@ -17,13 +17,14 @@ from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.commands.arguments import positive_number
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.mutants import mechanical
+from fsdp_conformance.mutants.assertions import assertions_of, provoke
 from fsdp_conformance.mutants.bench import Bench
 from fsdp_conformance.mutants.catalog import Entry, entries
 from fsdp_conformance.mutants.chosen import hunt, vet
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.settings import DEFAULT_TIMEOUT, Settings
 
-_GOOD = ("caught", "accepted", "equivalent", "unspecified")
+_GOOD = ("caught", "accepted", "equivalent", "unspecified", "can-fail")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("names", nargs="*", metavar="NAME", help="mutants, variants, clauses or suites; 'faults'; 'variants'")
     add("--list", action="store_true", help="describe the selection instead of running it")
     add("--quick", action="store_true", help="a few mutants, and a few variants on one suite each")
+    add("--assertions", action="store_true", help="list the assertions that no mutant makes fail")
     add("--fsdp-device", default="auto", metavar="DEVICE", help="as for `run`; device faults need sim")
     add("--fsdp-suite", default="", metavar="NAMES", help="use only these suites, separated by commas")
     add("--fsdp-seed", type=int, default=0, metavar="N", help="seeds the cases and the mechanical sample")
@@ -49,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    outcomes = _run_mechanical(args) if args.mechanical else _run_chosen(args)
+    mode = _run_mechanical if args.mechanical else _run_assertions if args.assertions else _run_chosen
+    outcomes = mode(args)
     if outcomes:
         print(", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items())))
     # As in a run of the suites, what needs an absent extra is left out; but that alone proves nothing.
@@ -92,6 +95,21 @@ def _run_chosen(args: argparse.Namespace) -> Counter[str]:
             outcomes[finding.outcome] += 1
             _show(progress, finding.outcome, f"{entry.name}: {finding.detail}")
             progress.advance(task)
+    return outcomes
+
+
+def _run_assertions(args: argparse.Namespace) -> Counter[str]:
+    mutants, outcomes = [entry for entry in select(args.names, args.quick) if entry.clause], Counter[str]()
+    with _bench(args) as (bench, every_case), _progress() as progress:
+        cases = _runnable(every_case)
+        open_ones = set().union(*map(assertions_of, cases))
+        for mutant in progress.track([] if args.list else mutants, description="mutants"):
+            for assertion, case in provoke(bench, mutant, cases, open_ones):
+                outcomes["can-fail"] += 1
+                _show(progress, "can-fail", f"{assertion} ({mutant.name}, {case.address.method})")
+        for assertion in sorted(open_ones):
+            outcomes["unproven"] += 1
+            _show(progress, "unproven", str(assertion))
     return outcomes
 
 

@@ -1,14 +1,13 @@
 """`fsdp-conformance spec`: the clauses with their cases, as text or as the manual's page."""
 
 import argparse
-import sys
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
 from fsdp_conformance.authoring.catalog import suite_cases
-from fsdp_conformance.authoring.description import Case
+from fsdp_conformance.authoring.description import Case, written_name
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.spec.clause import Clause
 from fsdp_conformance.spec.clauses import CLAUSES, SPEC_VERSION
@@ -111,12 +110,5 @@ def _profile_table(cases: dict[str, list[Case]]) -> Iterator[str]:
 
 
 def _methods(cases: list[Case]) -> str:
-    counts = Counter(map(_written_name, cases))
+    counts = Counter(map(written_name, cases))
     return ", ".join(f"`{name}`" + (f" ×{count}" if count > 1 else "") for name, count in counts.items())
-
-
-def _written_name(case: Case) -> str:
-    """The method's name in its file, before a grid added its values."""
-    address = case.address
-    method = getattr(getattr(sys.modules[address.module], address.class_name), address.method)
-    return str(getattr(method, "place_as", method).__name__)

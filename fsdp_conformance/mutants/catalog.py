@@ -1,5 +1,6 @@
 """The mutants in `faults/*.toml` and the correct variants in `variants.toml`, by name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -26,6 +27,8 @@ class Entry:
     #: For a mutant, a part of the id of the cases to try first; for a variant, the suite of a quick run.
     hint: str = ""
     quick: bool = False
+    #: More clauses or suites whose assertions it makes fail.
+    also: Sequence[str] = ()
 
     @property
     def adapter(self) -> str:

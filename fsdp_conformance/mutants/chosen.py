@@ -9,8 +9,8 @@ from fsdp_conformance.mutants.catalog import Entry
 from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
-#: `error` is no catch: it blames the harness or the adapter.
-_CATCHES = (Verdict.FAIL, Verdict.TIMEOUT, Verdict.CRASH)
+#: `error` is no catch: it blames the harness or the adapter. `warn` is how a case of a SHOULD fails.
+_CATCHES = (Verdict.FAIL, Verdict.TIMEOUT, Verdict.CRASH, Verdict.WARN)
 
 
 @dataclass(frozen=True)

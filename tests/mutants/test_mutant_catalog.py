@@ -51,7 +51,7 @@ class ScriptedBench:
 
 def test_every_binding_clause_has_a_mutant():
     binding = {clause.id for clause in CLAUSES.values() if clause.level is not Level.SHOULD}
-    assert {entry.clause for entry in entries().values() if entry.clause} == binding
+    assert binding <= {entry.clause for entry in entries().values() if entry.clause} <= set(CLAUSES)
 
 
 def test_every_kind_of_reported_bug_has_a_mutant():
