@@ -44,6 +44,7 @@ from .spec.clause import Level as Level
 from .spec.features import BEHAVIOURS as BEHAVIOURS
 from .spec.features import Feature as Feature
 from .spec.features import features_in_spec as features_in_spec
+from .spec.refusals import Refusal as Refusal
 from .spec.verdicts import Verdict as Verdict
 from .trial.checkpoints import Checkpoint as Checkpoint
 from .trial.checkpoints import Format as Format

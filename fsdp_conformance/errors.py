@@ -18,6 +18,10 @@ class Mismatch(AssertionError):
         self.difference = difference
 
 
+class LoudMismatch(Mismatch):
+    """A rule was broken in a way that a user would meet as an error."""
+
+
 class HarnessError(Exception):
     """The harness, a case or the adapter is at fault, not the implementation: the verdict is `error`."""
 
@@ -44,3 +48,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in known}
     close = get_close_matches(word.strip().lower(), by_lower_case, n=1)
     return f"Did you mean {by_lower_case[close[0]]!r}?" if close else f"Choose from: {', '.join(known)}."
+
+
+def type_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"

@@ -3,12 +3,16 @@
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 
+from fsdp_conformance import own_packages
 from fsdp_conformance.errors import SetupError, nearest
 
 #: For the name of a module from a file, so that `deepspeed.py` can import the library of the same name.
@@ -28,12 +32,19 @@ def is_path(source: str) -> bool:
 
 
 def import_source(source: str) -> ModuleType:
-    try:
+    with as_setup_error(f"Importing {source}"):
         return _import_file(Path(source).expanduser()) if is_path(source) else _import_module(source)
-    except SetupError:
+
+
+@contextmanager
+def as_setup_error(action: str) -> Iterator[None]:
+    """For a user's code, which may also exit, or call `pytest.importorskip`."""
+    try:
+        yield
+    except (SetupError, KeyboardInterrupt):
         raise
-    except (Exception, SystemExit) as error:
-        raise SetupError(f"Importing {source} failed: {describe_failure(error)}") from error
+    except BaseException as error:
+        raise SetupError(f"{action} failed: {describe_failure(error)}") from error
 
 
 def find_attribute(module: ModuleType, attribute: str) -> object:
@@ -51,19 +62,24 @@ def describe_failure(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if "importlib" not in frame.filename and frame.filename != __file__
+        if not re.search("importlib|contextlib|_pytest", frame.filename) and frame.filename != __file__
     ]
     if frames and not isinstance(error, SyntaxError):
         summary += f" (at {frames[-1].filename}:{frames[-1].lineno})"
-    if isinstance(error, ModuleNotFoundError):
+    if isinstance(error, ModuleNotFoundError) or "could not import" in summary:
         summary += ". Install it, or put its folder on PYTHONPATH."
     return summary
 
 
+def _add_to_path(folder: str) -> None:
+    for folders in (sys.path, own_packages.users_folders):
+        if folder not in folders:
+            folders.append(folder)
+
+
 def _import_module(name: str) -> ModuleType:
     # The `pytest` script, unlike `python -m pytest`, leaves the working folder off the path.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    _add_to_path(os.getcwd())
     return importlib.import_module(name)
 
 
@@ -77,8 +93,7 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise SetupError(f"{path} is not a Python file. Name one that ends in .py.")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    _add_to_path(str(path.parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)

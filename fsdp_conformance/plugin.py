@@ -1,5 +1,6 @@
 """The pytest entry point. It imports no torch, and does nothing until an option or a case calls for it."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,29 @@ import pytest
 
 from fsdp_conformance.locations import SUITES
 from fsdp_conformance.session import options
-from fsdp_conformance.session.discovery import add_installed_suites
+from fsdp_conformance.session.discovery import SuiteModule, add_installed_suites
+from fsdp_conformance.session.earlier_report import claim_for
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        claim_for(early_config, args)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    # As a package, pytest would import it under the top-level name `suites`, which may be the user's.
+    return pytest.Dir.from_parent(parent, path=path) if path == SUITES else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> pytest.Module | None:
+    return SuiteModule.from_parent(parent, path=module_path) if module_path.parent == SUITES else None
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -80,6 +80,10 @@ class CaseResult:
     #: The verdicts that the expectations file allows, and its reason; empty when it has no entry.
     expected: list[Verdict] = field(default_factory=list)
     expected_reason: str = ""
+    #: For `refused`: whether the adapter or the expectations declare the exception as a refusal.
+    declared: bool = False
+    #: For `fail` and `warn`: whether the result was wrong with no error. Null in the first release's reports.
+    silent: bool | None = None
 
 
 @dataclass

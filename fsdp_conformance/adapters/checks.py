@@ -11,6 +11,7 @@ from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.spec.features import Feature, features_in_spec
+from fsdp_conformance.spec.refusals import Refusal
 from fsdp_conformance.spec.versions import NEWEST
 
 #: What each feature needs overridden on `Sharded`: from every inner tuple, any one method.
@@ -40,6 +41,7 @@ def check_adapter(adapter: Adapter, spec: int = NEWEST) -> None:
     _check_collection(adapter, "dtypes", torch.dtype, "{torch.bfloat16}")
     _check_collection(adapter, "libraries", str, "('my-library',)")
     _check_collection(adapter, "api_modules", str, "('my_library.fsdp',)")
+    _check_refusals(adapter)
     if adapter.world_sizes is not None:
         _check_collection(adapter, "world_sizes", int, "{1, 2, 4}")
     if not isinstance(adapter.device_hooks, DeviceHooks | None):
@@ -104,6 +106,18 @@ def _check_collection(adapter: Adapter, name: str, kind: type, example: str) -> 
         or not all(isinstance(v, kind) for v in value)
     ):
         raise SetupError(f"{type(adapter).__name__}.{name} is {value!r}. Write it like {example}.")
+
+
+def _check_refusals(adapter: Adapter) -> None:
+    example = '(Refusal(ValueError, "does not support scalars"),)'
+    _check_collection(adapter, "refusals", Refusal, example)
+    for refusal in adapter.refusals:
+        is_type = isinstance(refusal.type, str | type)
+        if not (is_type and isinstance(refusal.message, str) and refusal.message.strip("* ")):
+            raise SetupError(
+                f"{type(adapter).__name__}.refusals has {refusal!r}. Each needs a type and a part of the "
+                f"message, or any crash would pass for it: {example}."
+            )
 
 
 def _check_signatures(instance: object, base: type) -> None:

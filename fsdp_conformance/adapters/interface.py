@@ -14,6 +14,7 @@ from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
 from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.oracle.policies import Clip
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
+from fsdp_conformance.spec.refusals import Refusal
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,8 @@ class Adapter:
     redirect_cuda: bool = False
     #: The vendor's own device, if PyTorch's defaults for it are not enough.
     device_hooks: DeviceHooks | None = None
+    #: The exceptions by which the implementation refuses on purpose. Any other is shown as undeclared.
+    refusals: tuple[Refusal, ...] = ()
     #: `FSDP1_API`, `FSDP2_API`: the modules in which the API's names are looked up, in order.
     api_modules: tuple[str, ...] = ()
     #: `FSDP2_API`: the environment variables that turn the implementation's log on.

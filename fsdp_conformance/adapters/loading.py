@@ -8,7 +8,13 @@ from fsdp_conformance.adapters.checks import check_adapter
 from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.registry import BUNDLED, known_adapters
 from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.importing import describe_failure, find_attribute, import_source, is_path, split_target
+from fsdp_conformance.importing import (
+    as_setup_error,
+    find_attribute,
+    import_source,
+    is_path,
+    split_target,
+)
 from fsdp_conformance.spec.versions import NEWEST
 
 
@@ -81,7 +87,5 @@ def _instantiate(found: object, given: str) -> Adapter:
         return found
     if not (isinstance(found, type) and issubclass(found, Adapter)):
         raise SetupError(f"{given} is {found!r}. Name a subclass or an instance of fsdp_conformance.Adapter.")
-    try:
+    with as_setup_error(f"{found.__name__}()"):
         return found()
-    except Exception as error:
-        raise SetupError(f"{found.__name__}() failed: {describe_failure(error)}") from error

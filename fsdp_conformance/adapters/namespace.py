@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from fsdp_conformance.errors import Mismatch
+from fsdp_conformance.errors import LoudMismatch
 
 
 class Namespace:
@@ -17,4 +17,6 @@ class Namespace:
             # `wrap` is both a function and the submodule that holds it.
             if hasattr(module, name) and not isinstance(getattr(module, name), ModuleType):
                 return getattr(module, name)
-        raise Mismatch(f"the API has no {name!r} in {', '.join(module.__name__ for module in self._modules)}")
+        raise LoudMismatch(
+            f"the API has no {name!r} in {', '.join(module.__name__ for module in self._modules)}"
+        )

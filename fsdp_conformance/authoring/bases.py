@@ -112,7 +112,7 @@ class FSDPTest(RankTestCase):
         try:
             yield
         except Exception as error:
-            if not blame(self.rank, error, self.adapter).by_implementation:
+            if not blame(self.context, error).by_implementation:
                 raise
             raised = self.context.spent = True
         if silent := [rank for rank, did in enumerate(self.exchange(raised)) if not did]:

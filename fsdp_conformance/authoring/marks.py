@@ -101,8 +101,8 @@ def grid(rows: Iterable[Mapping[str, Any]] = ({},), /, **axes: Iterable[Any]) ->
 
     def decorate(method: Any) -> Any:
         @wraps(method)
-        def without_world_size(*args: Any, world_size: int = 0, **kwargs: Any) -> None:
-            method(*args, **kwargs)
+        def without_world_size(*args: Any, world_size: int = 0, **kwargs: Any) -> Any:
+            return method(*args, **kwargs)
 
         takes_size = "world_size" in inspect.signature(method).parameters
         frame = inspect.currentframe()

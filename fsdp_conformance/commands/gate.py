@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-devices", type=whole_number, metavar="N", help="the fewest devices that the run may have had")
     add("--spec", type=whole_number, metavar="N", help="the version of the spec that the run must have used")
     add("--expect", type=Path, metavar="FILE", help="demand the verdicts of this expectations file")
+    add("--require-declared-refusals", action="store_true", help="reject a refusal that may be a crash")
     add("--allow-shared-devices", action="store_true", help="accept ranks that shared a device")
     add("--allow-redirected-cuda", action="store_true", help="accept torch.cuda standing for another device")
 
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
     demands = Demands(
         profiles=tuple(name.strip() for names in args.profile or [CORE] for name in names.split(",")),
         spec=args.spec,
+        require_declared_refusals=args.require_declared_refusals,
         device=args.device,
         backend=args.backend,
         min_devices=args.min_devices,

@@ -6,7 +6,7 @@ from pathlib import Path
 from fsdp_conformance.commands.arguments import MERGED_REPORTS, print_lines
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.encoding import schema_text
-from fsdp_conformance.report.expectations import objected_ids
+from fsdp_conformance.report.expectations import load_expectations, objected_ids
 from fsdp_conformance.report.merge import read_merged
 from fsdp_conformance.report.render.terminal import explain, header_lines, summary_lines
 from fsdp_conformance.report.storage import RENDERINGS, REPORT_NAME, write_reports
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reports", nargs="*", type=Path, metavar="REPORT", help=MERGED_REPORTS)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="write every format into DIR")
     parser.add_argument("--explain", action="store_true", help="explain each case that failed the run")
+    parser.add_argument("--expect", type=Path, metavar="FILE", help="as if the run had been given this file")
     parser.add_argument("--schema", action="store_true", help="print the JSON Schema of report.json")
 
 
@@ -27,6 +28,8 @@ def run(args: argparse.Namespace) -> int:
     if not args.reports:
         raise SetupError("Name a report, as in: fsdp-conformance report reports/latest")
     report = read_merged(args.reports)
+    if args.expect:
+        report = load_expectations(args.expect).applied_to_report(report)
     if args.output:
         write_reports(report, args.output)
     print_lines([*header_lines(report.run), ""])

@@ -11,7 +11,7 @@ from fsdp_conformance import sim
 from fsdp_conformance.devices.builtin import hooks_for
 from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.importing import describe_failure
+from fsdp_conformance.importing import as_setup_error
 
 T = TypeVar("T")
 
@@ -76,10 +76,8 @@ def _real_accelerator(own: DeviceHooks | None) -> DeviceHooks | None:
 
 
 def _install(hooks: DeviceHooks) -> None:
-    try:
+    with as_setup_error(f"{type(hooks).__name__}.install"):
         hooks.install()
-    except Exception as error:
-        raise SetupError(f"{type(hooks).__name__}.install failed: {describe_failure(error)}") from error
 
 
 def _choose_sim(own: DeviceHooks | None, reason: str, progress: Callable[[str], None]) -> Choice:

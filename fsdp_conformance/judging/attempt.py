@@ -22,6 +22,16 @@ class Raised:
     by_transport: bool = False
     missing_features: tuple[str, ...] = ()
     difference: Difference | None = None
+    #: The adapter declares it as a refusal.
+    declared: bool = False
+    #: A slip that Python itself raises, such as a name that does not exist. Nobody refuses that way.
+    is_slip: bool = False
+    #: It came while the harness read the state for its own purposes, which a user's loop would not do.
+    by_reading: bool = False
+    #: A check found a wrong result, where the implementation raised nothing.
+    silent: bool = False
+    #: The exception's class and its bases, as `module.name`.
+    types: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,8 @@ class Status:
     stack: str = ""
     #: A wait that `counts` cannot show: "send", "recv", or a threaded rank's "collective".
     blocked_in: str = ""
+    #: Its stack shows it waiting for communication, which an asynchronous collective alone does not.
+    is_waiting: bool = False
     #: The case left the process unfit for another.
     spent: bool = False
 

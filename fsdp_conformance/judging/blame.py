@@ -1,32 +1,55 @@
 """Decides from an exception's traceback whose fault it is."""
 
-import inspect
 import re
 import traceback
 import unittest
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from traceback import FrameSummary
 
-from fsdp_conformance.adapters.interface import Adapter, Sharded
-from fsdp_conformance.errors import HarnessError, Mismatch, NotRun, SetupError, Unsupported
+import _pytest
+import expecttest
+import torch
+
+from fsdp_conformance.errors import (
+    HarnessError,
+    LoudMismatch,
+    Mismatch,
+    NotRun,
+    SetupError,
+    Unsupported,
+    type_name,
+)
 from fsdp_conformance.judging.attempt import Raised
+from fsdp_conformance.judging.origin import Origin, is_harness, is_slip, origin_of
 from fsdp_conformance.locations import PACKAGE
+from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.verdicts import Verdict
+from fsdp_conformance.trial.rank import Rank
+from fsdp_conformance.trial.reading import came_from_reading
 
 _ORACLE = str(PACKAGE / "oracle" / "plain.py")
 _UNITTEST = str(Path(unittest.__file__).parent)
 _PLUMBING = (_UNITTEST, *(str(PACKAGE / name) for name in ("ranks", "authoring/testcase", "authoring/marks")))
 _PEER_GONE = re.compile(r"Connection (reset|closed) by peer|Broken pipe|Failed to recv|remote process exited")
 _PEER_LATE = re.compile(r"Timed out waiting|wait timeout after|Watchdog caught collective operation timeout")
+_ASSERTING = (
+    _UNITTEST,
+    *(str(Path(module.__file__ or "").parent) for module in (torch.testing, expecttest, _pytest)),
+)
+_PYTEST_OUTCOMES = ("Skipped", "XFailed")
 _LONGEST_TEXT = 20_000
 
 
-def blame(rank: int, error: BaseException, adapter: Adapter, subtest: str = "") -> Raised:
+def blame(rank: Rank, error: BaseException, subtest: str = "") -> Raised:
     frames = from_case_on(traceback.extract_tb(error.__traceback__))
     text = _text_of(error)
-    verdict, by_implementation = _verdict(error, [frame.filename for frame in frames], adapter)
+    files, origin = [frame.filename for frame in frames], origin_of(error, rank.adapter)
+    verdict = _verdict(error, files, origin)
+    is_check = isinstance(error, Mismatch) or (
+        origin is Origin.ELSEWHERE and _is_cases_assertion(error, files)
+    )
+    by_implementation = verdict is Verdict.FAIL and origin is Origin.IMPLEMENTATION and not is_check
     by_transport = isinstance(error, RuntimeError) and bool(
         _PEER_GONE.search(text) or _PEER_LATE.search(text)
     )
@@ -35,14 +58,19 @@ def blame(rank: int, error: BaseException, adapter: Adapter, subtest: str = "") 
     speaks_for_itself = isinstance(error, Mismatch | HarnessError | SetupError) or not verdict.is_failure
     summary = text if speaks_for_itself else f"{type(error).__name__}: {text}"
     return Raised(
-        rank,
+        rank.index,
         verdict,
         f"{subtest} {summary}" if subtest else summary,
         _format(error, frames) if verdict.is_failure else "",
         by_implementation=by_implementation and not by_transport,
         by_transport=by_transport,
-        missing_features=error.features if isinstance(error, Unsupported) else (),
+        missing_features=_missing_features(rank, error) if isinstance(error, Unsupported) else (),
         difference=error.difference if isinstance(error, Mismatch) else None,
+        declared=by_implementation and any(refusal.matches(error) for refusal in rank.adapter.refusals),
+        is_slip=is_slip(error),
+        by_reading=came_from_reading(error),
+        silent=is_check and not isinstance(error, LoudMismatch),
+        types=tuple(map(type_name, type(error).__mro__)),
     )
 
 
@@ -60,36 +88,33 @@ def from_case_on(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
     return rest
 
 
-def _verdict(error: BaseException, files: list[str], adapter: Adapter) -> tuple[Verdict, bool]:
-    """The verdict, and whether the implementation itself raised."""
+def _verdict(error: BaseException, files: list[str], origin: Origin) -> Verdict:
     if isinstance(error, Unsupported):
-        return Verdict.UNSUPPORTED, False
-    if isinstance(error, NotRun | unittest.SkipTest) or type(error).__name__ == "Skipped":  # pytest.skip
-        return Verdict.NOT_RUN, False
+        return Verdict.UNSUPPORTED
+    if isinstance(error, NotRun | unittest.SkipTest) or type(error).__name__ in _PYTEST_OUTCOMES:
+        return Verdict.NOT_RUN
     if isinstance(error, SystemExit | KeyboardInterrupt):
-        return Verdict.CRASH, False
+        return Verdict.CRASH
     if isinstance(error, HarnessError | SetupError) or _ORACLE in files:
-        return Verdict.ERROR, False
-    if isinstance(error, Mismatch):
-        return Verdict.FAIL, False
-    adapter_files = set(_adapter_files(adapter))
-    entered = next((i for i, file in enumerate(files) if file in adapter_files), None)
-    if entered is not None:
-        never_left = all(file in adapter_files for file in files[entered:])
-        return (Verdict.ERROR, False) if never_left else (Verdict.FAIL, True)
-    in_harness = len(files) > 1 and all(file.startswith(str(PACKAGE)) for file in files[1:])
-    in_case = files[-1] == files[0] if files else True
-    harness_bug = in_harness and not in_case and not isinstance(error, AssertionError)
-    return (Verdict.ERROR if harness_bug else Verdict.FAIL), False
+        return Verdict.ERROR
+    if isinstance(error, Mismatch) or origin is Origin.IMPLEMENTATION:
+        return Verdict.FAIL
+    in_harness = files[-1:] != files[:1] and all(map(is_harness, files[1:]))
+    harness_bug = in_harness and not isinstance(error, AssertionError)
+    return Verdict.ERROR if origin is Origin.ADAPTER or harness_bug else Verdict.FAIL
 
 
-def _adapter_files(adapter: Adapter) -> Iterator[str]:
-    classes: list[type] = [Sharded]
-    for cls in classes:
-        classes += cls.__subclasses__()
-    for cls in (*classes, *type(adapter).__mro__):
-        with suppress(TypeError, OSError):  # a built-in class has no file
-            yield inspect.getfile(cls)
+def _is_cases_assertion(error: BaseException, files: list[str]) -> bool:
+    """As opposed to one inside an implementation whose API the case called."""
+    if not isinstance(error, AssertionError) and type(error).__name__ != "Failed":  # pytest.fail
+        return False
+    return files[-1] == files[0] or files[-1].startswith(_ASSERTING) or is_harness(files[-1])
+
+
+def _missing_features(rank: Rank, error: Unsupported) -> tuple[str, ...]:
+    """Only what the case asked for excuses it. An adapter could name anything, and so skip `core`."""
+    asked = rank.notes.features - ({Feature.FULL_GRADS.value} if came_from_reading(error) else set())
+    return tuple(str(name) for name in error.features if str(name) in asked)
 
 
 def _text_of(error: BaseException) -> str:

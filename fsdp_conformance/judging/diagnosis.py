@@ -1,7 +1,7 @@
 """Reads the ranks' collective counts to tell a deadlock from slow work, and to name who diverged."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from fsdp_conformance.judging.attempt import Status
 from fsdp_conformance.observe.records import Collective
@@ -9,6 +9,10 @@ from fsdp_conformance.observe.records import Collective
 
 def unanswered(rank: int, statuses: Mapping[int, Status]) -> Collective | None:
     """The oldest of this rank's recent collectives that some member has not issued alike."""
+    return next(_all_unanswered(rank, statuses), None)
+
+
+def _all_unanswered(rank: int, statuses: Mapping[int, Status]) -> Iterator[Collective]:
     for own in statuses[rank].recent:
         if own.kind in ("send", "recv"):
             continue
@@ -16,15 +20,19 @@ def unanswered(rank: int, statuses: Mapping[int, Status]) -> Collective | None:
             theirs = _at_same_place(own, statuses[peer])
             missing = statuses[peer].counts.get(own.group, 0) <= own.index
             if missing or (theirs is not None and _signature(theirs) != _signature(own)):
-                return own
-    return None
+                yield own
+
+
+def _is_stuck(status: Status, statuses: Mapping[int, Status]) -> bool:
+    pending = _all_unanswered(status.rank, statuses)
+    return bool(status.blocked_in) or any(status.is_waiting or not each.is_async for each in pending)
 
 
 def is_deadlocked(statuses: Mapping[int, Status]) -> bool:
     """Whether every unfinished rank waits for something that another has not issued."""
     waiting = [status for status in statuses.values() if not status.finished]
     may_be_transfer = {"send", "recv"} <= {status.blocked_in for status in waiting}
-    all_wait = all(status.blocked_in or unanswered(status.rank, statuses) for status in waiting)
+    all_wait = all(_is_stuck(status, statuses) for status in waiting)
     return bool(waiting) and all_wait and not may_be_transfer
 
 

@@ -14,11 +14,12 @@ _DUMP_MARKERS = ("Fatal Python error", "Current thread 0x", "Thread 0x")
 def judge(attempt: Attempt, result: CaseResult) -> None:
     """Fill in `result` from one run of its case."""
     result.seconds = round(result.seconds + attempt.seconds, 4)
-    cause = _root_cause(attempt)
+    cause, result.silent = root_cause(attempt), None
     if isinstance(cause, Death):
         result.verdict, result.message = Verdict.CRASH, f"rank {cause.rank} {_manner_of_death(cause.code)}"
     elif cause is not None:
         result.verdict, result.message, result.difference = cause.verdict, cause.summary, cause.difference
+        result.silent = cause.silent
     elif attempt.hang:
         result.verdict, result.message = Verdict.TIMEOUT, attempt.hang
     else:
@@ -33,16 +34,13 @@ def judge(attempt: Attempt, result: CaseResult) -> None:
     result.ranks = [r for r in reports if result.verdict.is_failure or r.output or r.warnings]
 
 
-def ranks_that_refused(attempt: Attempt) -> list[int]:
-    """The ranks on which the implementation raised, provided that nothing else went wrong."""
-    raised = [event for event in attempt.events if isinstance(event, Raised) and event.by_implementation]
-    return sorted({event.rank for event in raised}) if len(raised) == len(attempt.events) else []
+def root_cause(attempt: Attempt) -> Raised | Death | None:
+    raised = {event.rank for event in attempt.events if isinstance(event, Raised)}
 
-
-def _root_cause(attempt: Attempt) -> Raised | Death | None:
     def remoteness(event: Raised | Death) -> int:
         if isinstance(event, Death):
-            return 0
+            # Before another rank's exception, so that the verdict does not depend on which was heard first.
+            return 0 if event.rank in raised else -1
         return 2 if not event.verdict.is_failure else int(event.by_transport)
 
     cause = min(attempt.events, key=remoteness, default=None)

@@ -11,21 +11,19 @@ The text must occur exactly once; spaces and line breaks in it do not matter. Li
 are put in are indented like the line on which the found text starts.
 """
 
-import importlib.util
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fsdp_conformance.errors import SetupError
+from fsdp_conformance.locations import ENGINE
 
 
 def engine_file(name: str) -> Path:
     """A file of `reference_impl`, or its adapter, which goes by the name `adapter.py`."""
     if name == "adapter.py":
         return Path(__file__).parent.parent / "adapters" / "bundled" / "reference.py"
-    spec = importlib.util.find_spec("reference_impl")
-    assert spec is not None and spec.origin is not None
-    return Path(spec.origin).with_name(name)
+    return ENGINE / name
 
 
 @dataclass

@@ -46,13 +46,20 @@ class Trace:
     def clear(self) -> None:
         self.collectives, self.counts, self.around = [], {}, None
 
-    def record(self, kind: str, group: str, ranks: tuple[int, ...], tensors: list[torch.Tensor]) -> None:
+    def record(
+        self,
+        kind: str,
+        group: str,
+        ranks: tuple[int, ...],
+        tensors: list[torch.Tensor],
+        is_async: bool = False,
+    ) -> None:
         index = self.counts.get(group, 0)
         if kind not in ("send", "recv"):  # these involve two ranks, not the group
             self.counts[group] = index + 1
         dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
         nbytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        self.collectives.append(Collective(kind, group, ranks, index, dtype, nbytes))
+        self.collectives.append(Collective(kind, group, ranks, index, dtype, nbytes, is_async))
 
     @contextmanager
     def window(self) -> Iterator[list[Collective]]:
@@ -79,7 +86,9 @@ def install_trace() -> torch.library.Library:
 
 
 def _tracing_kernel(operator: Any, kind: str, position: int) -> Callable[..., Any]:
-    group_position = [argument.name for argument in operator._schema.arguments].index("process_group")
+    names = [argument.name for argument in operator._schema.arguments]
+    group_position = names.index("process_group")
+    async_position = names.index("async_op") if "async_op" in names else len(names)
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +98,8 @@ def _tracing_kernel(operator: Any, kind: str, position: int) -> Callable[..., An
             _groups[group] = f"{group.group_name}@{ranks[0] if ranks else ''}", ranks
         data = args[position]
         tensors = [data] if isinstance(data, torch.Tensor) else _flattened(data)
-        TRACE.record(kind, *_groups[group], tensors)
+        is_async = args[async_position] if async_position < len(args) else kwargs.get("async_op", True)
+        TRACE.record(kind, *_groups[group], tensors, is_async)
         if TRACE.around is not None:
             TRACE.around()
         result = operator.redispatch(keyset & below, *args, **kwargs)

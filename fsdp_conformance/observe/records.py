@@ -15,6 +15,8 @@ class Collective:
     dtype: str
     #: The size of the whole data: a gather's output, a reduce-scatter's input.
     nbytes: int
+    #: Issuing it did not make the rank wait.
+    is_async: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         members = ",".join(map(str, self.ranks)) if len(self.ranks) <= 8 else f"{len(self.ranks)} ranks"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsdp_conformance.errors import HarnessError, Mismatch
 from fsdp_conformance.observe.records import Notes
-from fsdp_conformance.oracle.tolerance import deviations
+from fsdp_conformance.oracle.tolerance import blindness, deviations
 from fsdp_conformance.results import Difference
 
 Tensors = Mapping[str, Tensor]
@@ -72,6 +72,12 @@ class Comparison:
         found = list(deviations(actual, plain, exact, dtype, storage_noise))
         if not all(math.isfinite(deviation.tolerance) for deviation in found):
             raise HarnessError(f"the oracle's own {what} is not finite, so nothing can be judged against it")
+        if (share := blindness(found)) is not None and all(deviation.margin <= 1 for deviation in found):
+            raise HarnessError(
+                f"the tolerance for the {what.removesuffix(' of')} would be {share:.0%} of its size, too "
+                "wide to see a gross fault: plain PyTorch is that far from float64. The model has randomness "
+                "that the oracle cannot share, or trains unstably; use fewer steps or a lower learning rate."
+            )
         self.notes.margin = max([self.notes.margin or 0.0, *(deviation.margin for deviation in found)])
         for deviation in found:
             if deviation.margin > 1:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,12 @@ from fsdp_conformance.oracle.policies import Clip, Precision
 from fsdp_conformance.oracle.workload import Loss
 
 _HOST = torch.device("cpu")
+Seeding = Callable[[Batch], AbstractContextManager[object]]
+
+
+def _host_seeding(batch: Batch) -> AbstractContextManager[object]:
+    batch.seed_host_generator()
+    return nullcontext()
 
 
 @dataclass(frozen=True)
@@ -72,15 +79,23 @@ class Oracle:
         self.buffers = [{name: b.clone() for name, b in self._mounted().items()} for _ in range(ranks)]
         prepare(self.model)
 
-    def forward(self, batches: Sequence[Batch], loss: Loss, method: str | None, input_grad: bool) -> Passes:
+    def forward(
+        self,
+        batches: Sequence[Batch],
+        loss: Loss,
+        method: str | None,
+        input_grad: bool,
+        seeding: Seeding = _host_seeding,
+    ) -> Passes:
+        """`seeding` gives a batch's forward its random numbers."""
         passes = Passes([], [], [])
         arithmetic = self.arithmetic
         for rank, batch in enumerate(batches):
             batch = batch.to(arithmetic.device, arithmetic.precision.param or arithmetic.master)
             batch = batch.requiring_grad() if input_grad else batch
             self._mount(rank)
-            batch.seed_host_generator()
-            output = (getattr(self.model, method) if method else self.model)(*batch.args, **batch.kwargs)
+            with seeding(batch):
+                output = (getattr(self.model, method) if method else self.model)(*batch.args, **batch.kwargs)
             output = (
                 cast_floats(output, arithmetic.precision.output) if arithmetic.precision.output else output
             )

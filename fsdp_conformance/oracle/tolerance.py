@@ -6,7 +6,7 @@ Per tensor, as root mean squares:
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,8 @@ _HALF_PRECISION = (2.0, 1.0)
 #: A tensor that cancels to nearly zero keeps the noise of its terms, which are about as large as
 #: the other tensors in its set. It is held to this part of their size.
 _CANCELLATION = 0.25
+#: Where the noise allows an error of this part of a set's size, even a gross fault could pass.
+_BLIND = 0.3
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Deviation:
     error: float
     tolerance: float
     size: float
+    #: The part of `tolerance` that comes from plain PyTorch's own error.
+    for_noise: float = 0.0
 
     @property
     def margin(self) -> float:
@@ -55,6 +59,13 @@ def deviations(
     typical_noise = math.hypot(*noise.values()) / (math.hypot(*sizes.values()) or 1)
     for name, tensor in exact.items():
         size = max(sizes[name], _CANCELLATION * typical_size)
-        tolerance = k * max(noise[name], typical_noise * size) + floor * eps * size
-        tolerance += (storage_noise or {}).get(name, 0.0)
-        yield Deviation(name, rms(actual[name] - tensor), tolerance, sizes[name])
+        for_noise = k * max(noise[name], typical_noise * size)
+        tolerance = for_noise + floor * eps * size + (storage_noise or {}).get(name, 0.0)
+        yield Deviation(name, rms(actual[name] - tensor), tolerance, sizes[name], for_noise)
+
+
+def blindness(found: Sequence[Deviation]) -> float | None:
+    """The tolerance of a set as a part of its size, if that is too wide to judge by."""
+    size = math.hypot(*(deviation.size for deviation in found))
+    share = math.hypot(*(deviation.for_noise for deviation in found)) / size if size else 0.0
+    return share if share > _BLIND else None

@@ -7,12 +7,13 @@ import sys
 import zlib
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.errors import NotRun, Unsupported
 from fsdp_conformance.judging.attempt import Attempt
-from fsdp_conformance.judging.diagnosis import name_ranks
-from fsdp_conformance.judging.verdict import judge, ranks_that_refused
+from fsdp_conformance.judging.refusals import judge_refusable
+from fsdp_conformance.judging.verdict import judge, root_cause
 from fsdp_conformance.observe.records import RankWarning
 from fsdp_conformance.ranks.cluster.agreement import check_alike
 from fsdp_conformance.ranks.inbox import Inbox
@@ -26,8 +27,8 @@ from fsdp_conformance.spec.clause import Level
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.job import Job, Mode
 
-#: A case's result, and what its ranks warned of.
-_Outcome = tuple[CaseResult, list[RankWarning]]
+#: A case's result, and the attempt that decided it.
+_Outcome = tuple[CaseResult, Attempt]
 
 
 class Runner:
@@ -48,6 +49,8 @@ class Runner:
         self.devices_shared = False
         #: The last case's warnings, for its caller to raise again.
         self.warnings: list[RankWarning] = []
+        #: The class of the last case's exception and its bases, by name.
+        self.raised_types: tuple[str, ...] = ()
         self._progress = progress
         self._machines: list[Machine] = []
         inbox = Inbox(self.nodes)
@@ -120,7 +123,9 @@ class Runner:
 
     def run(self, case: Case) -> CaseResult:
         self.machines  # noqa: B018 - the inbox must not take this answer
-        result, self.warnings = self._schedule.result(case)
+        result, attempt = self._schedule.result(case)
+        self.warnings = list({w: None for s in attempt.statuses.values() for w in s.notes.warnings})
+        self.raised_types = getattr(root_cause(attempt), "types", ())
         self.devices_shared |= result.devices_shared
         return result
 
@@ -131,20 +136,17 @@ class Runner:
         except Unsupported as reason:
             return replace(
                 result, verdict=Verdict.UNSUPPORTED, message=str(reason), features=list(reason.features)
-            ), []
+            ), Attempt([])
         except NotRun as reason:
-            return replace(result, verdict=Verdict.NOT_RUN, message=str(reason)), []
+            return replace(result, verdict=Verdict.NOT_RUN, message=str(reason)), Attempt([])
         self.preload([case])
         result.devices_shared = must_share(case, self.machines)
-        attempt = yield from self._play(
-            case, trigger=True if case.level is Level.CORRECT_OR_REFUSED else None
-        )
-        judge(attempt, result)
         if case.level is Level.CORRECT_OR_REFUSED:
-            result = yield from self._weigh_refusal(case, attempt, result)
-        elif case.level is Level.SHOULD and result.verdict is Verdict.FAIL:
+            return (yield from judge_refusable(partial(self._play, case), result))
+        judge(attempt := (yield from self._play(case)), result)
+        if case.level is Level.SHOULD and result.verdict is Verdict.FAIL:
             result.verdict = Verdict.WARN
-        return result, list({w: None for s in attempt.statuses.values() for w in s.notes.warnings})
+        return result, attempt
 
     def close(self) -> None:
         for node in self._own_nodes:
@@ -172,30 +174,13 @@ class Runner:
                 f"needs a device for each of {case.world_size} ranks; this run has {self.device_count}"
             )
 
-    def _weigh_refusal(
-        self, case: Case, attempt: Attempt, result: CaseResult
-    ) -> Generator[bool | None, None, CaseResult]:
-        refusers = ranks_that_refused(attempt)
-        if not refusers:
-            return result
-        if refusers != attempt.ranks:
-            return replace(result, message=f"only {name_ranks(refusers)} raised: {result.message}")
-        if attempt.hang:
-            message = f"{attempt.hang}, after every rank had raised: {result.message}"
-            return replace(result, verdict=Verdict.TIMEOUT, message=message)
-        control = replace(result, difference=None)
-        judge((yield from self._play(case, trigger=False)), control)
-        if control.verdict is Verdict.PASS:
-            return replace(result, verdict=Verdict.REFUSED, ranks=[], seconds=control.seconds)
-        return replace(
-            control, message=f"no refusal, as it also fails without the trigger: {control.message}"
-        )
-
-    def _play(self, case: Case, trigger: bool | None) -> Generator[bool | None, None, Attempt]:
+    def _play(
+        self, case: Case, trigger: bool | None = None, reads_last: bool = False
+    ) -> Generator[bool | None, None, Attempt]:
         folder = os.path.join(self.machine.scratch, str(next(self._job_numbers)))
         # From the id, so that a case draws the same numbers alone and in any company.
         seed = zlib.crc32(f"{self.settings.seed} {case.id}".encode())
-        job = Job(case.address, seed, folder, tuple(sys.path), trigger)
+        job = Job(case.address, seed, folder, tuple(sys.path), trigger, reads_last)
         while (team := self._pool.lend(case, self.machines, self.settings)) is None:
             yield True
         try:

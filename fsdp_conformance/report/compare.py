@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.render.terminal import table
 from fsdp_conformance.report.standing import (
     BROKEN,
@@ -14,6 +15,7 @@ from fsdp_conformance.report.standing import (
     describe_tally,
     profile_standings,
 )
+from fsdp_conformance.report.symptoms import LOUD, SILENT, is_undeclared, symptom
 from fsdp_conformance.report.text import abridge, one_line
 from fsdp_conformance.report.wording import caveats
 from fsdp_conformance.results import ClauseInfo, Report, RunInfo
@@ -21,7 +23,20 @@ from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
 
 ABSENT = "-"
-HEADLINE = ("implementation", "version", "spec", "device", "core", "features met", "broken clauses", "cases")
+HEADLINE = (
+    "implementation",
+    "version",
+    "spec",
+    "device",
+    "core",
+    "features met",
+    "silent faults",
+    "loud faults",
+    "declared refusals",
+    "undeclared refusals",
+    "broken clauses",
+    "cases",
+)
 _MAX_CHANGES = 50
 _SEVERITY = {Verdict.PASS: 0, Verdict.REFUSED: 1, Verdict.WARN: 2} | dict.fromkeys(BROKEN, 3)
 
@@ -51,19 +66,34 @@ class Column:
             return ABSENT
         verdict, total = standing.verdict, len(standing.cases) + len(standing.absent)
         alike = len(standing.broken) or sum(case.verdict is verdict for case in standing.cases)
-        return verdict.value if alike == total else f"{verdict} {alike}/{total}"
+        cell = verdict.value if alike == total else f"{verdict} {alike}/{total}"
+        if any(symptom(case) == SILENT for case in standing.broken):
+            return f"{cell} (silent)"
+        return (
+            f"{cell} (undeclared)"
+            if verdict is Verdict.REFUSED and any(map(is_undeclared, standing.cases))
+            else cell
+        )
 
     def headline(self) -> list[str]:
         run = self.report.run
         claimed = [each for each in self.profiles.values() if each.claimed and each.name != CORE]
         met = sum(each.status is Status.CONFORMANT for each in claimed)
+        symptoms = [finding.symptom for finding in findings(self.report)]
+        refusals = [case.declared for case in self.report.cases if case.verdict is Verdict.REFUSED]
+        core = self.profiles[CORE].cases if CORE in self.profiles else []
+        doubt = ", with undeclared refusals" if any(map(is_undeclared, core)) else ""
         return [
             self.label,
             run.implementation_version or ABSENT,
             run.spec_version,
             run.device,
-            self.profile_cell(CORE),
+            self.profile_cell(CORE) + (doubt if self.profile_cell(CORE) == Status.CONFORMANT else ""),
             f"{met} of {len(claimed)} claimed",
+            *map(
+                str,
+                (symptoms.count(SILENT), symptoms.count(LOUD), refusals.count(True), refusals.count(False)),
+            ),
             str(sum(bool(standing.broken) for standing in self.clauses.values())),
             describe_tally(self.report.cases),
         ]

@@ -15,6 +15,7 @@ from fsdp_conformance.report.standing import (
     describe_tally,
     known_cases,
 )
+from fsdp_conformance.report.symptoms import is_undeclared
 from fsdp_conformance.report.text import abridge, count, one_line
 from fsdp_conformance.report.wording import caveats, gist, implementation_name
 from fsdp_conformance.results import CaseResult, Report
@@ -36,6 +37,7 @@ class Demands:
     allow_redirected_cuda: bool = False
     #: The version of the spec that the run must have used.
     spec: int | None = None
+    require_declared_refusals: bool = False
 
 
 class Kind(Enum):
@@ -51,7 +53,7 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class Objection:
     kind: Kind
     text: str
     items: list[str] = field(default_factory=list)
@@ -59,45 +61,56 @@ class Finding:
 
 @dataclass(frozen=True)
 class Decision:
-    findings: list[Finding]
+    objections: list[Objection]
     notes: list[str]
     conclusion: str
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:
-        kinds = {finding.kind for finding in self.findings}
+        kinds = {each.kind for each in self.objections}
         return next((kind.exit_code for kind in Kind if kind in kinds), 0)
 
     def lines(self) -> list[str]:
         lines = []
-        for finding in self.findings:
-            lines.append(f"{finding.kind.label}: {one_line(finding.text, 600)}")
-            lines += [f"  {one_line(item, 500)}" for item in abridge(finding.items, _MAX_ITEMS)]
+        for each in self.objections:
+            lines.append(f"{each.kind.label}: {one_line(each.text, 600)}")
+            lines += [f"  {one_line(item, 500)}" for item in abridge(each.items, _MAX_ITEMS)]
         lines += [f"note: {one_line(note, 600)}" for note in self.notes]
+        lines += [f"warning: {one_line(warning, 600)}" for warning in self.warnings]
         return [*lines, one_line(self.conclusion, 600)]
 
 
 def decide(report: Report, demands: Demands) -> Decision:
+    if demands.expectations:
+        report = demands.expectations.applied_to_report(report)
     profiles = _resolve_profiles(report, demands.profiles)
     required = [standing for standing in clause_standings(report) if standing.clause.profile in profiles]
     cases = list({case.id: case for standing in required for case in standing.cases}.values())
     expectations = demands.expectations.for_run(report.run) if demands.expectations else None
-    findings = [
-        *(Finding(Kind.SETUP, text) for text in _machine_problems(report, cases, demands)),
-        *_profile_findings(report, demands.profiles),
-        *_coverage_findings(report, required),
-        *_verdict_findings(report, cases, profiles, expectations),
+    objections = [
+        *(Objection(Kind.SETUP, text) for text in _machine_problems(report, cases, demands)),
+        *_profile_objections(report, demands.profiles),
+        *_coverage_objections(report, required),
+        *_verdict_objections(report, cases, profiles, expectations),
     ]
+    warnings = expectations.blanket_entries(report) if expectations else []
+    if undeclared := [f"{case.id} {gist(case)}" for case in cases if is_undeclared(case)]:
+        text = f"{count(len(undeclared), 'refusal')} that nobody has declared, and that may be a crash"
+        if demands.require_declared_refusals:
+            objections.append(Objection(Kind.WRONG, f"{text}:", undeclared))
+        else:
+            warnings.append(f"{text}. --require-declared-refusals rejects such.")
     subject = f"{implementation_name(report.run)} on {report.run.device} with {report.run.backend}"
     demanded = ", ".join(dict.fromkeys(demands.profiles))
     scope = f"spec {report.run.spec_version}, {demanded}: {describe_tally(cases)}"
-    if findings:
-        return Decision(findings, [], f"gate failed: {subject} ({scope})")
+    if objections:
+        return Decision(objections, [], f"gate failed: {subject} ({scope})", warnings)
     outcome = "no regression" if expectations else "conformant"
     notes = caveats(report.run)
     if others := sum(case.verdict.is_failure for case in report.cases) - _failures(cases):
         notes.append(f"Outside the requested profiles, {count(others, 'case')} failed.")
-    return Decision([], notes, f"gate passed: {outcome}: {subject} ({scope})")
+    return Decision([], notes, f"gate passed: {outcome}: {subject} ({scope})", warnings)
 
 
 def _failures(cases: list[CaseResult]) -> int:
@@ -135,39 +148,41 @@ def _machine_problems(report: Report, required: list[CaseResult], demands: Deman
         yield f"torch.cuda was redirected to {run.device}. To accept that, pass --allow-redirected-cuda."
 
 
-def _profile_findings(report: Report, requested: tuple[str, ...]) -> Iterator[Finding]:
+def _profile_objections(report: Report, requested: tuple[str, ...]) -> Iterator[Objection]:
     with_clauses = {clause.profile for clause in report.clauses}
     for name in dict.fromkeys(CORE if name == ALL else name for name in requested):
         if name != CORE and name not in report.run.features:
-            yield Finding(Kind.WRONG, f"The adapter does not claim {name}.")
+            yield Objection(Kind.WRONG, f"The adapter does not claim {name}.")
         elif name not in with_clauses:
-            yield Finding(
+            yield Objection(
                 Kind.INCOMPLETE, f"The report has no clause of {name}, so it proves nothing about it."
             )
 
 
-def _coverage_findings(report: Report, required: list[ClauseStanding]) -> Iterator[Finding]:
+def _coverage_objections(report: Report, required: list[ClauseStanding]) -> Iterator[Objection]:
     run = report.run
     if run.interrupted:
-        yield Finding(Kind.INCOMPLETE, f"The run ended early: {run.interrupted}")
+        yield Objection(Kind.INCOMPLETE, f"The run ended early: {run.interrupted}")
     if not report.catalog:
-        yield Finding(Kind.SETUP, "The report does not list the installed cases, so none can be demanded.")
+        yield Objection(Kind.SETUP, "The report does not list the installed cases, so none can be demanded.")
     named = {name for names in report.catalog.values() for name in names}
     if undefined := sorted(named - {clause.id for clause in report.clauses}):
-        yield Finding(Kind.SETUP, "The report's cases name clauses that it does not define:", undefined)
+        yield Objection(Kind.SETUP, "The report's cases name clauses that it does not define:", undefined)
     if absent := list(dict.fromkeys(name for standing in required for name in standing.absent)):
         cause = f" from a run narrowed by {', '.join(run.selection)}" if run.selection else ""
         files = Counter(name.partition("::")[0] for name in absent)
         by_file = [f"{file}: {count(number, 'case')}" for file, number in files.items()]
         text = f"{count(len(absent), 'required case')} missing{cause}:"
-        yield Finding(Kind.INCOMPLETE, text, absent if len(absent) <= _MAX_ITEMS else by_file)
+        yield Objection(Kind.INCOMPLETE, text, absent if len(absent) <= _MAX_ITEMS else by_file)
     if unjudged := [each.clause.id for each in required if not each.is_judged and not each.absent]:
-        yield Finding(Kind.INCOMPLETE, f"No case judged {count(len(unjudged), 'required clause')}:", unjudged)
+        yield Objection(
+            Kind.INCOMPLETE, f"No case judged {count(len(unjudged), 'required clause')}:", unjudged
+        )
 
 
-def _verdict_findings(
+def _verdict_objections(
     report: Report, cases: list[CaseResult], profiles: set[str], expectations: Expectations | None
-) -> Iterator[Finding]:
+) -> Iterator[Objection]:
     clauses = {clause.id: clause for clause in report.clauses}
     groups: dict[tuple[Kind, str], list[str]] = {}
     for case in cases:
@@ -185,6 +200,6 @@ def _verdict_findings(
             continue
         groups.setdefault(group, []).append(f"{case.id} [{', '.join(case.clauses)}] {why}")
     for (kind, what), items in groups.items():
-        yield Finding(kind, f"{count(len(items), 'case')} {what}:", items)
+        yield Objection(kind, f"{count(len(items), 'case')} {what}:", items)
     if expectations and not absent_cases(report) and (stale := expectations.unmatched(known_cases(report))):
-        yield Finding(Kind.WRONG, "The expectations name cases that do not exist:", stale)
+        yield Objection(Kind.WRONG, "The expectations name cases that do not exist:", stale)

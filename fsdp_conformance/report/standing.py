@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum
 
+from fsdp_conformance.report.symptoms import is_undeclared
 from fsdp_conformance.report.text import count
 from fsdp_conformance.results import CaseResult, ClauseInfo, Report
-from fsdp_conformance.spec.features import CORE
+from fsdp_conformance.spec.features import CORE, DTYPES, PROFILES
 from fsdp_conformance.spec.verdicts import Verdict
 
 #: The verdicts that show the implementation to be wrong; `error` says nothing about it.
@@ -29,8 +30,11 @@ def tally(cases: Iterable[CaseResult]) -> dict[Verdict, int]:
     return {verdict: counts[verdict] for verdict in Verdict if counts[verdict]}
 
 
-def describe_tally(cases: Iterable[CaseResult]) -> str:
-    return ", ".join(f"{number} {verdict}" for verdict, number in tally(cases).items()) or "no cases"
+def describe_tally(cases: Collection[CaseResult]) -> str:
+    undeclared = sum(map(is_undeclared, cases))
+    notes = {Verdict.REFUSED: f" ({undeclared} undeclared)"} if undeclared else {}
+    parts = [f"{number} {verdict}{notes.get(verdict, '')}" for verdict, number in tally(cases).items()]
+    return ", ".join(parts) or "no cases"
 
 
 def by_suite(cases: Iterable[CaseResult]) -> dict[str, list[CaseResult]]:
@@ -137,7 +141,12 @@ def declines(case: CaseResult, profiles: Collection[str]) -> bool:
     """Whether `case` is `unsupported` for want of one of `profiles`, or with no feature as its excuse."""
     if case.verdict is not Verdict.UNSUPPORTED:
         return False
-    return not case.features or any(feature in profiles for feature in case.features)
+    return not has_excuse(case) or any(feature in profiles for feature in case.features)
+
+
+def has_excuse(case: CaseResult) -> bool:
+    """Whether an `unsupported` case names something that is optional. The first release stored any name."""
+    return any(name != CORE and name in (*PROFILES, *DTYPES) for name in case.features)
 
 
 def clause_standings(report: Report) -> list[ClauseStanding]:

@@ -1,7 +1,6 @@
 """The report folder: reading `report.json`, and writing it with its renderings."""
 
 import json
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.encoding import from_json, to_json
 from fsdp_conformance.report.files import MEBIBYTE, read_text, write_text
+from fsdp_conformance.report.folder import PREVIOUS
 from fsdp_conformance.report.render.html import render_html
 from fsdp_conformance.report.render.junit import render_junit
 from fsdp_conformance.report.render.markdown import render_summary
@@ -30,28 +30,17 @@ def read_report(path: str | Path) -> Report:
     if path.is_dir():
         path /= REPORT_NAME
         if not path.exists():
-            raise SetupError(f"{path}: no such file. Was the run killed, or given another --fsdp-report?")
+            earlier = path.with_name(PREVIOUS)
+            hint = f" An earlier run's reports are in {earlier}." if (earlier / REPORT_NAME).exists() else ""
+            raise SetupError(
+                f"{path}: no such file. Was the run killed, did it fail to start, or was it given another "
+                f"--fsdp-report?{hint}"
+            )
     data = _parse(read_text(path, "a report", MAX_REPORT_BYTES), path)
     try:
         return checked_report(data)
     except BadReport as error:
         raise SetupError(f"{path}: {error}") from None
-
-
-def prepare_folder(folder: str | Path) -> None:
-    """Make sure that `folder` can be written, and remove the reports of an earlier run from it.
-
-    Otherwise a run that is killed would leave the old verdicts for the gate to accept.
-    """
-    folder = Path(folder)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        for name in (REPORT_NAME, *RENDERINGS):
-            (folder / name).unlink(missing_ok=True)
-    except OSError as error:
-        cause = "it is a file, not a folder" if folder.is_file() else error.strerror
-        raise SetupError(f"{folder}: cannot write reports there: {cause}. Choose another folder.") from None
 
 
 def write_reports(report: Report, folder: str | Path) -> None:

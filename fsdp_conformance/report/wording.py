@@ -7,6 +7,8 @@ from fsdp_conformance.report.text import count, one_line
 from fsdp_conformance.results import CaseResult, Difference, MemoryChart, RankReport, RunInfo
 from fsdp_conformance.spec.verdicts import Verdict
 
+UNDECLARED_ADVICE = "Each may be a crash. If it is meant, declare it in the adapter or in the expectations."
+
 
 @dataclass
 class RankGroup:

@@ -1,8 +1,10 @@
 """Points pytest at the installed suites, and at the cases that vendors have registered."""
 
+import importlib
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -10,6 +12,13 @@ from fsdp_conformance.locations import PACKAGE, SUITES
 
 #: A vendor's entry point in this group names a module or package with cases of their own.
 CASES_GROUP = "fsdp_conformance.cases"
+
+
+class SuiteModule(pytest.Module):
+    """Has the same name in a checkout as installed, and so leaves the name `suites` to the user."""
+
+    def _getobj(self) -> ModuleType:
+        return importlib.import_module(f"fsdp_conformance.suites.{self.path.stem}")
 
 
 def add_installed_suites(config: pytest.Config) -> None:

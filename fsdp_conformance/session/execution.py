@@ -25,6 +25,7 @@ from fsdp_conformance.session.recording import Recording
 from fsdp_conformance.session.run_info import describe_clauses, describe_run, repeat_command, spec_clauses
 from fsdp_conformance.session.selection import Selection
 from fsdp_conformance.session.stopping import stopping_on_bad_setup
+from fsdp_conformance.session.xfail import pass_on_xfail
 from fsdp_conformance.spec.verdicts import Verdict
 
 _CASE = pytest.StashKey[Case]()
@@ -214,10 +215,11 @@ class Execution:
             item.session.shouldstop = str(lost)
         if result.verdict is not Verdict.PASS:
             result.repeat = repeat_command(self.runner, case.id, installed=bool(case.suite))
-        if entry := self.expectations and self.expectations.lookup(result):
-            result.expected, result.expected_reason = list(entry.verdicts), entry.reason
+        if self.expectations is not None:
+            result = self.expectations.applied_to(result)
         item.stash[_RESULT] = result
         repeat_output(self.runner, result)
+        pass_on_xfail(item, result, self.runner.raised_types)
         if (complaint := objection(result, self.clauses, self.expectations)) is not None:
             preface = f"{complaint}\n" if self.expectations or not result.verdict.is_failure else ""
             pytest.fail(preface + explain(result, self.clauses), pytrace=False)

@@ -9,14 +9,14 @@ import pytest
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.encoding import from_json
 from fsdp_conformance.report.expectations import Expectations
+from fsdp_conformance.report.folder import DEFAULT_FOLDER, prepare_folder
 from fsdp_conformance.report.render.terminal import header_lines, summary_lines
-from fsdp_conformance.report.storage import prepare_folder, write_reports
+from fsdp_conformance.report.storage import write_reports
 from fsdp_conformance.results import CaseResult, ClauseInfo, Report, RunInfo
 from fsdp_conformance.session.options import Options, given_on_command_line
 from fsdp_conformance.session.run_info import spec_clauses
 from fsdp_conformance.spec.verdicts import Verdict
 
-_DEFAULT_FOLDER = Path("reports", "latest")
 #: Verdicts that pytest counts as passed, and how its progress line shows them.
 _QUALIFIED_PASSES = {Verdict.REFUSED.value: "r", Verdict.WARN.value: "w"}
 
@@ -40,7 +40,7 @@ class Recording:
     def prepare(self, is_conformance_run: bool) -> None:
         """Someone's own `FSDPTest`s leave no report behind unless they ask for one."""
         if self.folder is None and is_conformance_run:
-            folder = self.options.report or self.config.invocation_params.dir / _DEFAULT_FOLDER
+            folder = self.options.report or self.config.invocation_params.dir / DEFAULT_FOLDER
             prepare_folder(folder)
             self.folder = folder
 
@@ -69,7 +69,10 @@ class Recording:
     def pytest_report_teststatus(
         self, report: pytest.TestReport
     ) -> tuple[str, str, tuple[str, dict[str, bool]]] | None:
-        verdict = getattr(report, "fsdp_case", {}).get("verdict")
+        case = getattr(report, "fsdp_case", {})
+        verdict = case.get("verdict")
+        if report.passed and verdict == Verdict.REFUSED and not case["declared"]:
+            return "passed", "u", ("UNDECLARED REFUSAL", {"yellow": True})
         if report.passed and verdict in _QUALIFIED_PASSES:
             return "passed", _QUALIFIED_PASSES[verdict], (verdict.upper(), {"yellow": True})
         return None

@@ -94,5 +94,8 @@ BEHAVIOURS = frozenset(
     }
 )
 
+#: What `Adapter.dtypes` can leave out. Like an unclaimed feature, each can make a case `unsupported`.
+DTYPES = ("bfloat16", "float16")
+
 CORE = "core"
 PROFILES = (CORE, *(feature.value for feature in Feature))

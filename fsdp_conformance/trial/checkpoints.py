@@ -1,6 +1,7 @@
 """Saves a trial in any of the ways an adapter offers, and takes a trial back to such a point."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fsdp_conformance.oracle.batch import map_tensors
 from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.trial.reading import harness_reading
 from fsdp_conformance.trial.trial import Trial
 
 
@@ -53,7 +55,8 @@ class Checkpoint:
             payload = trial.sharded.local_state()
         elif format is Format.FULL_WITH_OPTIMIZER:
             payload = optimizer_state(trial)
-        state = trial.state()
+        with nullcontext() if format in (Format.FULL, Format.FULL_WITH_OPTIMIZER) else harness_reading():
+            state = trial.state()
         trial.check_weights(state)
         return cls(
             format, payload, state, [oracle.optimizer_state() for oracle in trial.oracles], trial.clock
@@ -61,15 +64,15 @@ class Checkpoint:
 
     def restore(self, trial: Trial) -> None:
         """Load into the implementation, and take the oracles and the batches back to the same point."""
-        if self.format is Format.SHARDED:
-            trial.sharded.load(self.payload)
-        elif self.format is Format.LOCAL:
-            trial.sharded.load_local_state(self.payload)
-        else:
-            trial.sharded.load_full_state(copy.deepcopy(self.state))
+        with trial.loading(self.state):
+            if self.format is Format.SHARDED:
+                trial.sharded.load(self.payload)
+            elif self.format is Format.LOCAL:
+                trial.sharded.load_local_state(self.payload)
+            else:
+                trial.sharded.load_full_state(copy.deepcopy(self.state))
         if self.format is Format.FULL_WITH_OPTIMIZER:
             trial.sharded.load_full_optimizer_state(copy.deepcopy(self.payload))
-        trial.restart_from(self.state)
         trial.clock = self.clock
         if self.format in (Format.SHARDED, Format.FULL_WITH_OPTIMIZER):
             for oracle, state in zip(trial.oracles, self.oracle_optimizers, strict=True):

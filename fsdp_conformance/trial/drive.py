@@ -3,7 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,8 +47,11 @@ class Drive:
         rank.require(*setup.features())
         self.rank, self.setup = rank, setup
         self.adapter = adapter or rank.ready_adapter()
-        if lacking := setup.low_dtypes - set(self.adapter.dtypes):
-            raise Unsupported(f"the adapter does not claim {lacking.pop()}")
+        if lacking := sorted(
+            str(d).removeprefix("torch.") for d in setup.low_dtypes - set(self.adapter.dtypes)
+        ):
+            rank.notes.features.update(lacking)
+            raise Unsupported(f"the adapter does not claim {', '.join(lacking)}", lacking)
         self.layout = layout_for(rank, setup)
         self.compare = Comparison(rank.index, rank.notes)
         #: How many batches have been drawn. Set it back to draw the same ones again.
@@ -83,11 +86,11 @@ class Drive:
         batch = _with_arguments(batch, self.layout.place, weight, kwargs)
         batch = batch.requiring_grad() if input_grad else batch
         self.clock += 1
-        batch.seed_host_generator()
-        if method is None:
-            output = self.sharded(*batch.args, **batch.kwargs)
-        else:
-            output = self.sharded.call(method, *batch.args, **batch.kwargs)
+        with self._seeded_for(batch):
+            if method is None:
+                output = self.sharded(*batch.args, **batch.kwargs)
+            else:
+                output = self.sharded.call(method, *batch.args, **batch.kwargs)
         result = Forward(output, None, batch)
         self._after_forward(result, loss or self._loss, method, weight, input_grad, kwargs)
         if torch.is_grad_enabled():
@@ -210,6 +213,10 @@ class Drive:
     def loss_divisor(self) -> int:
         return len(self.layout.feeds) if self.adapter.reduction == "sum" else 1
 
+    def _seeded_for(self, batch: Batch) -> AbstractContextManager[None]:
+        batch.seed_host_generator()
+        return nullcontext()
+
     def _before_sharding(self, workload: Workload) -> None:
         """For a subclass: the model as every rank built it."""
 
@@ -232,9 +239,9 @@ class Drive:
         parameters = dict(workload.model.named_parameters())
         for name in names_under(self.setup.frozen, list(parameters)):
             parameters[name].requires_grad_(False)
-        for parameter in parameters.values():
-            # An engine may take its master weights from the low-precision copy; this makes that lossless.
-            parameter.data = self._representable(parameter.data)
+        if self.rank.config.settings.spec == 1:  # it let an engine round its master weights at the start
+            for parameter in parameters.values():
+                parameter.data = self._representable(parameter.data)
         return workload
 
     def _representable(self, value: Any) -> Any:

@@ -54,3 +54,5 @@ class Job:
     import_path: tuple[str, ...]
     #: For a correct-or-refused case: whether to include the thing that may be refused.
     trigger: bool | None = None
+    #: Read the state only when training is over: an earlier attempt raised in such a read.
+    reads_last: bool = False

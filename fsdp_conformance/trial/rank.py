@@ -1,6 +1,7 @@
 """What a case can reach on its rank."""
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,6 +40,8 @@ class Rank:
     meshes: dict[Any, Any] = field(default_factory=dict)
     #: A case that catches the implementation's exception sets this, to have the workers replaced.
     spent: bool = False
+    #: Run once every rank has refused. Each raises if the refusal came too late.
+    refusal_checks: list[Callable[[], None]] = field(default_factory=list)
     _exchanges: int = 0
     _adapter_ready: bool = False
 
@@ -49,6 +52,7 @@ class Rank:
     def begin(self, job: Job) -> None:
         self.job, self.notes, self._exchanges = job, Notes(), 0
         self.trace.clear()
+        self.refusal_checks.clear()
 
     def ready_adapter(self) -> Adapter:
         """The adapter, set up on first use: a test that needs none does not pay for it."""
@@ -82,6 +86,14 @@ class Rank:
             for key in (*ranks, "read"):
                 self.store.delete_key(f"{prefix}{key}")
         return values
+
+    def await_all_refusals(self) -> None:
+        """Apart from `exchange`, in which a rank that has not raised may be waiting."""
+        if self.store is not None:
+            self.trace.record("exchange", "refusal", tuple(range(self.world_size)), [])
+            keys = [f"refused/{Path(self.job.folder).name}/{rank}" for rank in range(self.world_size)]
+            self.store.set(keys[self.index], "")
+            self.store.wait(keys)
 
     def shared_folder(self, members: tuple[int, ...] | None = None) -> Path:
         """A new, empty folder for these ranks, by default all. Every rank must call it."""

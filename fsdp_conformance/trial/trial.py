@@ -1,7 +1,7 @@
 """Trains the implementation and the oracle in lockstep, and compares them as it goes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -10,13 +10,17 @@ from torch import Tensor
 from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.plan import Placement
 from fsdp_conformance.errors import HarnessError, Mismatch
+from fsdp_conformance.oracle.batch import Batch
 from fsdp_conformance.oracle.comparison import widen
 from fsdp_conformance.oracle.plain import Arithmetic, Oracle
 from fsdp_conformance.oracle.tolerance import rms
 from fsdp_conformance.oracle.workload import Loss, ModelFactory, Workload, named_tensors
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.drive import Drive, Forward, total
+from fsdp_conformance.trial.job import Mode
+from fsdp_conformance.trial.randomness import HostRandomness, SharedRandomness
 from fsdp_conformance.trial.rank import Rank
+from fsdp_conformance.trial.reading import harness_reading
 from fsdp_conformance.trial.setup import Setup, names_under
 
 
@@ -30,9 +34,17 @@ class Trial(Drive):
     def __init__(
         self, rank: Rank, factory: ModelFactory, setup: Setup, adapter: Adapter | None = None
     ) -> None:
+        self._randomness = (HostRandomness if rank.config.mode is Mode.THREAD else SharedRandomness)(
+            rank.device
+        )
         super().__init__(rank, factory, setup, adapter)
         if setup.placement is Placement.META and not setup.broadcast:
-            self._adopt_initial_state()
+            with harness_reading():
+                self._adopt_initial_state()
+        #: The state that the implementation is being given.
+        self._incoming: Mapping[str, Tensor] | None = None
+        if rank.job.trigger:
+            rank.refusal_checks.append(self._check_unharmed)
 
     @property
     def oracles(self) -> tuple[Oracle, Oracle]:
@@ -47,20 +59,24 @@ class Trial(Drive):
 
         The steps between go unread on purpose: a read can make an engine refresh a stale copy.
         """
+        reads_early = not self.rank.job.reads_last
         for index in range(steps):
             self.accumulate_all(syncs, **forward)
-            if index == 0:
-                self.check_gradients()
+            if reads_early and index == 0:
+                with harness_reading():
+                    self.check_gradients()
             self.step()
             # A later exception counts as a refusal only if no step before it went wrong.
-            if index in (0, steps - 1) or self.rank.job.trigger:
-                self.check_weights()
+            if index == steps - 1 or (reads_early and (index == 0 or self.rank.job.trigger)):
+                with harness_reading():
+                    self.check_weights()
 
     def backward(self, *forwards: Forward, retain_graph: bool = False, last: bool = True) -> None:
         super().backward(*forwards, retain_graph=retain_graph, last=last)
         for index, oracle in enumerate(self.oracles):
             by_rank = zip(*(forward.oracles[index].losses for forward in forwards), strict=True)
-            oracle.backward([total(losses) for losses in by_rank], retain_graph)
+            with self._randomness.replaying() if oracle is self.exact else nullcontext():
+                oracle.backward([total(losses) for losses in by_rank], retain_graph)
 
     def zero_grad(self, *, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none=set_to_none)
@@ -80,7 +96,15 @@ class Trial(Drive):
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         self.rank.require(Feature.LOAD_STATE)
-        self.sharded.load_full_state({name: tensor.clone() for name, tensor in state.items()})
+        with self.loading(state):
+            self.sharded.load_full_state({name: tensor.clone() for name, tensor in state.items()})
+
+    @contextmanager
+    def loading(self, state: Mapping[str, Tensor]) -> Iterator[None]:
+        """In here the implementation is given `state`. If it refuses, it must hold all of that or none."""
+        self._incoming = state
+        yield
+        self._incoming = None
         self.restart_from(state)
 
     def restart_from(self, state: Mapping[str, Tensor]) -> None:
@@ -91,7 +115,8 @@ class Trial(Drive):
 
     def rebase(self) -> None:
         """Check the weights, then measure from here: what does not train from now on must keep its bits."""
-        state = self.state()
+        with harness_reading():
+            state = self.state()
         self.check_weights(state)
         for oracle in self.oracles:
             oracle.load({name: state[name] for name in oracle.masters})
@@ -129,6 +154,10 @@ class Trial(Drive):
     def check_weights(self, state: Mapping[str, Tensor] | None = None) -> None:
         """Compare the change of every parameter since the start, and the buffers."""
         state = self.state() if state is None else state
+        self._check_parameters(state)
+        self._check_buffers(state, [name for name in self.origin if name not in self.exact.aliases])
+
+    def _check_parameters(self, state: Mapping[str, Tensor]) -> None:
         plain, exact = (oracle.state(self.layout.place) for oracle in self.oracles)
         self.compare.same_shapes("full state", state, exact)
         names = [name for name in exact if name in self.exact.aliases]
@@ -146,24 +175,25 @@ class Trial(Drive):
             n: torch.finfo(plain[n].dtype).eps * rms(origin[n]) * self.compare.step**0.5 for n in trained
         }
         self.compare.close("update of", updates[0], updates[1], updates[2], self.coarsest_dtype, stored)
-        self._check_buffers(state, [name for name in exact if name not in self.exact.aliases])
 
-    @contextmanager
-    def _weights_kept_on_error(self) -> Iterator[None]:
-        """An exception in here is a refusal only if the weights are still right."""
+    def _check_unharmed(self) -> None:
+        """Whatever call raised, it is a refusal only if the weights are still right."""
         try:
-            yield
+            state = self.state()
         except (Mismatch, HarnessError):
             raise
-        except Exception:
-            if self.rank.job.trigger:
-                self.rank.exchange(None)  # reading needs every rank, so wait until all have raised
-                state = None
-                with suppress(RuntimeError):  # an engine need not be usable after it has refused
-                    state = self.state()
-                if state is not None:
-                    self.check_weights(state)
-            raise
+        except Exception:  # an engine need not be usable after it has refused
+            return
+        if self._incoming is None:
+            self._check_parameters(state)  # a forward that was cut short has changed some buffers
+            return
+        with suppress(Mismatch):
+            self.compare.identical("loaded", state, self._incoming)
+            return
+        self.check_weights(state)
+
+    def _seeded_for(self, batch: Batch) -> AbstractContextManager[None]:
+        return self._randomness.for_implementation(batch)
 
     def _before_sharding(self, workload: Workload) -> None:
         setup, ranks = self.setup, len(self.layout.feeds)
@@ -196,13 +226,18 @@ class Trial(Drive):
         kwargs: dict[str, Any],
     ) -> None:
         batches = self._batches(self.clock - 1, weight, kwargs)
-        result.oracles = [oracle.forward(batches, loss, method, input_grad) for oracle in self.oracles]
+        result.oracles = [
+            self.plain.forward(batches, loss, method, input_grad, self._randomness.for_plain),
+            self.exact.forward(batches, loss, method, input_grad, self._randomness.for_exact),
+        ]
         plain, exact = (dict(named_tensors(passes.outputs[self.layout.place])) for passes in result.oracles)
-        self.compare.close("output", dict(named_tensors(result.output)), plain, exact, self.coarsest_dtype)
+        with self._randomness.comparing_outputs(result.batch):
+            self.compare.close(
+                "output", dict(named_tensors(result.output)), plain, exact, self.coarsest_dtype
+            )
 
     def _update(self) -> Any:
-        with self._weights_kept_on_error():
-            norm = self.sharded.step()
+        norm = self.sharded.step()
         if self.setup.loss_scale is not None and self.plain.has_overflowed():
             self.plain.loss_scale /= 2
             return norm

@@ -11,7 +11,7 @@ def test_matrix_has_a_row_for_each_clause_and_a_column_for_each_implementation(c
     rows = [re.split(r"\s{2,}", line) for line in out.splitlines()]
     assert code == 0 and rows[0] == ["clause", "acme", "other"]
     assert ["[core]", "fails", "incomplete"] in rows
-    assert ["parity.gradients", "fail 1/2", "pass 1/2"] in rows
+    assert ["parity.gradients", "fail 1/2 (silent)", "pass 1/2"] in rows
     assert ["offload.host", "unsupported", "-"] in rows
     assert "other: The run was narrowed" in out and "From " not in out
 
@@ -47,9 +47,11 @@ def test_scoreboard_leads_with_one_row_for_each_implementation(command, tmp_path
     path = tmp_path / "scoreboard.md"
     command("compare", passing_report(implementation="good"), failing_report(), "--markdown", path)
     lines = path.read_text().splitlines()
-    good = "| good | 1.2.0 | 1.0 | cpu | conformant | 2 of 2 claimed | 0 | 5 pass, 1 unsupported |"
-    assert lines[6] == good
-    assert lines[7].startswith("| acme | 1.2.0 | 1.0 | cpu | **fails** | 0 of 2 claimed | 3 |")
+    good = "| good | 1.2.0 | 1.0 | cpu | conformant | 2 of 2 claimed | 0 | 0 | 0 | 0 | 0 |"
+    assert lines[6] == f"{good} 5 pass, 1 unsupported |"
+    assert lines[7].startswith(
+        "| acme | 1.2.0 | 1.0 | cpu | **fails** | 0 of 2 claimed | 2 | 1 | 0 | 0 | 3 |"
+    )
     assert "| **tied.shared** Tied weights stay tied. | pass | **timeout** |" in lines
 
 

@@ -117,7 +117,7 @@ def test_junit_carries_verdicts_clauses_and_totals():
     assert outcomes["test_step"] == {"skipped"} and outcomes["test_kept_whole"] == set()
     hang = root.find(".//testcase[@name='test_head']")
     facts = {item.get("name"): item.get("value") for item in hang.iter("property")}
-    assert facts == {"verdict": "timeout", "clause": "tied.shared"}
+    assert facts == {"verdict": "timeout", "clause": "tied.shared", "symptom": "loud"}
     assert "Tied weights stay tied." in hang.find("failure").text
 
 

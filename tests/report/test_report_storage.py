@@ -14,6 +14,7 @@ from fsdp_conformance import results as model
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report import storage
 from fsdp_conformance.report.encoding import from_json, schema_text, to_json
+from fsdp_conformance.report.folder import prepare_folder
 from fsdp_conformance.spec.clause import Level
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -117,8 +118,9 @@ def test_an_oversized_report_is_refused(tmp_path):
 def test_a_killed_run_leaves_no_earlier_report_to_gate(tmp_path):
     storage.write_reports(passing_report(), tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
-    storage.prepare_folder(tmp_path)
-    assert os.listdir(tmp_path) == ["notes.txt"]
+    prepare_folder(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["notes.txt", "previous"]
+    assert storage.read_report(tmp_path / "previous") == passing_report()
     with pytest.raises(SetupError, match="Was the run killed"):
         storage.read_report(tmp_path)
 
@@ -127,7 +129,7 @@ def test_a_killed_run_leaves_no_earlier_report_to_gate(tmp_path):
 def test_an_unusable_folder_is_noticed_before_the_run(tmp_path, folder):
     (tmp_path / "file").touch()
     with pytest.raises(SetupError, match="cannot write reports there"):
-        storage.prepare_folder(tmp_path / folder)
+        prepare_folder(tmp_path / folder)
 
 
 def test_ctrl_c_while_writing_leaves_whole_files(tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ def test_cases_are_device_neutral_and_never_return_early(file):
 
 
 def test_the_grid_covers_every_pair():
-    from suites.test_parity import CHOICES, ROWS, SIZES
+    from fsdp_conformance.suites.test_parity import CHOICES, ROWS, SIZES
 
     exclusive = [set(SIZES), {"bf16", "bf16sum32"}, {"host", "meta"}, {"synced", "local"}]
     exclusive += [{"recompute", "reentrant"}, {"evaluate", "reload"}, {"meta", "tied"}]

@@ -159,7 +159,7 @@ class FSDP1Sharded(TorchCheckpoints):
 
     def load_local_state(self, state: Any) -> None:
         with self._state_type("LOCAL_STATE_DICT"):
-            self.module.load_state_dict(state, strict=False)
+            self.module.load_state_dict(state)
 
     def full_optimizer_state(self) -> Mapping[str, Any]:
         with self._state_type("FULL_STATE_DICT"):

@@ -16,6 +16,7 @@ from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan, Wrapping
 from fsdp_conformance.adapters.wrapping import wrap_by_hand
 from fsdp_conformance.oracle.policies import Clip
+from fsdp_conformance.own_packages import engine_module
 from fsdp_conformance.spec.features import Feature
 
 #: Claimed only where it can be judged, so that `gate --profile all` passes without the extra.
@@ -75,7 +76,7 @@ class ReferenceAdapter(Adapter):
     name = "reference"
     libraries = ("fsdp-conformance",)
     features = frozenset(Feature) - (set() if find_spec("lightning") else _LIGHTNING)
-    api_modules: tuple[str, ...] = ("reference_impl",)
+    api_modules: tuple[str, ...] = (engine_module(),)
     log_switch: Mapping[str, str] = {"REFERENCE_FSDP_LOG": "1"}
 
     @property

@@ -1,19 +1,23 @@
 """Runs one test method on one rank, with unittest's own rules for set-up, subtests and clean-up."""
 
+import inspect
 import random
 import unittest
+from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 
-from fsdp_conformance.errors import NotRun
+from fsdp_conformance.errors import HarnessError, NotRun
 from fsdp_conformance.judging.blame import blame, setup_failure
 from fsdp_conformance.ranks.worker.case_import import import_case_class
 from fsdp_conformance.ranks.worker.reporter import Reporter
 from fsdp_conformance.trial.global_state import GlobalState
 from fsdp_conformance.trial.job import Job, Mode
 from fsdp_conformance.trial.rank import Rank
+
+_NEVER_RUNS = "{} is an `async def` or a generator, so its body would never run. Make it a plain method."
 
 
 def run_case(rank: Rank, job: Job, reporter: Reporter) -> None:
@@ -40,17 +44,45 @@ def _run_method(case_class: Any, rank: Rank, result: "_StreamingResult") -> None
     try:
         case = case_class(job.address.method)
         case._rank = rank
-        if job.trigger is not None:
-            method = getattr(case, job.address.method)
-            setattr(case, job.address.method, update_wrapper(partial(method, trigger=job.trigger), method))
+        for name in ("setUp", "tearDown", "setUpClass", "tearDownClass"):
+            if inspect.iscoroutinefunction(getattr(case, name)) or inspect.isgeneratorfunction(
+                getattr(case, name)
+            ):
+                raise HarnessError(_NEVER_RUNS.format(name))
+        method = getattr(case, job.address.method)
+        setattr(case, job.address.method, update_wrapper(partial(_call_method, method, rank, result), method))
         case_class.setUpClass()
         case.run(result)
         case_class.tearDownClass()
         case_class.doClassCleanups()
+        for _, error, _ in case_class.tearDown_exceptions:  # unittest only collects them
+            result.report(error)
         if rank.device.type != "cpu":
             rank.hooks.synchronize()  # a kernel's error or a stuck collective belongs to this case
     except BaseException as error:
         result.report(error)
+
+
+def _call_method(method: Callable[..., object], rank: Rank, result: "_StreamingResult") -> None:
+    trigger = rank.job.trigger
+    try:
+        returned = method() if trigger is None else method(trigger=trigger)
+    except Exception as error:
+        if not (trigger and blame(rank, error).by_implementation):
+            raise
+        result.report(error)
+        rank.await_all_refusals()  # reading needs every rank
+        for check in rank.refusal_checks:
+            try:
+                check()
+            except Exception as harm:
+                raise harm from None
+        return
+    finally:
+        rank.refusal_checks.clear()
+    if inspect.isawaitable(returned) or inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+        getattr(returned, "close", list)()
+        raise HarnessError(_NEVER_RUNS.format(rank.job.address.method))
 
 
 def _seed(seed: int, device: torch.device) -> None:
@@ -70,7 +102,7 @@ class _StreamingResult(unittest.TestResult):
         self._reporter = reporter
 
     def report(self, error: BaseException, subtest: str = "") -> None:
-        self._reporter.send(blame(self._rank.index, error, self._rank.adapter, subtest))
+        self._reporter.send(blame(self._rank, error, subtest))
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
         self.report(err[1])

@@ -16,7 +16,7 @@ from fsdp_conformance.adapters.loading import load_adapter
 from fsdp_conformance.devices.choice import Choice, choose_device, share_of, works_after_fork
 from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.importing import describe_failure
+from fsdp_conformance.importing import as_setup_error
 from fsdp_conformance.locations import SUITES
 from fsdp_conformance.observe.collectives import install_trace
 from fsdp_conformance.oracle.workload import load_model_factory
@@ -121,12 +121,8 @@ def prepare_process(adapter: Adapter, hooks: DeviceHooks) -> None:
     hooks.install()
     if adapter.redirect_cuda and hooks.type == "sim":
         sim.redirect_cuda()
-    try:
+    with as_setup_error(f"{type(adapter).__name__}.preload"):
         adapter.preload()
-    except SetupError:
-        raise
-    except Exception as error:
-        raise SetupError(f"{type(adapter).__name__}.preload failed: {describe_failure(error)}") from error
     install_trace()
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True, warn_only=True)

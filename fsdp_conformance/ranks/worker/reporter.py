@@ -1,5 +1,6 @@
 """A worker's voice: sends its ranks' results, and their whereabouts while a case takes long."""
 
+import os
 import sys
 import threading
 import time
@@ -11,10 +12,12 @@ from multiprocessing.connection import Connection
 from traceback import FrameSummary
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from fsdp_conformance.judging.attempt import Raised, Status
 from fsdp_conformance.judging.blame import from_case_on
+from fsdp_conformance.locations import PACKAGE
 from fsdp_conformance.observe.records import Notes, RankWarning
 from fsdp_conformance.ranks.worker.simulated_groups import is_in_threaded_collective
 from fsdp_conformance.ranks.worker.stacks import sample_stacks
@@ -23,6 +26,7 @@ from fsdp_conformance.trial.rank import Rank
 
 _HEARTBEAT_SECONDS = 0.3
 _RECENT_COLLECTIVES = 12
+_COMMUNICATION = (os.path.dirname(dist.__file__), str(PACKAGE / "sim"))
 _MOST_WARNINGS = 50
 _LONGEST_WARNING = 2000
 
@@ -83,11 +87,13 @@ class Reporter:
         own = stacks.pop(thread, [])
         stack = _format_stack(own)
         blocked_in = _untraced_wait(own) if own and self._has_slept(thread) else ""
+        is_waiting = _awaits_communication(own)
         if rank.config.mode is not Mode.THREAD:
             # On an accelerator, backward hooks run in a thread of the autograd engine.
             for other in sorted(stacks.keys() - {threading.get_ident()}):
                 stack += f"In another thread:\n{_format_stack(stacks[other])}" if stacks[other] else ""
-        return _status(rank, finished=False, stack=stack, blocked_in=blocked_in)
+                is_waiting |= _awaits_communication(stacks[other])
+        return _status(rank, finished=False, stack=stack, blocked_in=blocked_in, is_waiting=is_waiting)
 
     def _has_slept(self, thread: int) -> bool:
         """Tells one long wait from a loop of short ones, which looks the same at every heartbeat."""
@@ -103,6 +109,15 @@ def _untraced_wait(stack: list[FrameSummary]) -> str:
         return "collective"
     in_c10d = stack[-1].filename == dist.distributed_c10d.__file__
     return stack[-1].name if in_c10d and stack[-1].name in ("send", "recv") else ""
+
+
+def _awaits_communication(stack: list[FrameSummary]) -> bool:
+    """A wait in C++ has no frame of its own, so this goes by the line that made the call."""
+    callers = [frame for frame in stack if frame.filename != torch._ops.__file__]
+    if not callers or callers[-1].filename == threading.__file__:
+        return False
+    line = callers[-1].line or ""
+    return callers[-1].filename.startswith(_COMMUNICATION) or "wait(" in line or "synchronize(" in line
 
 
 def _format_stack(stack: list[FrameSummary]) -> str:

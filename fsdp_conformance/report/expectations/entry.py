@@ -11,7 +11,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from fsdp_conformance.report.symptoms import symptom
 from fsdp_conformance.results import CaseResult, RunInfo
+from fsdp_conformance.spec.refusals import holds_pattern
 from fsdp_conformance.spec.verdicts import Verdict
 
 REASON_PLACEHOLDER = "TODO: say why"
@@ -68,6 +70,34 @@ class Entry:
     reason: str
     conditions: Conditions
     line: int
+    #: One of these patterns, or of `refusals`, must be in the message of a case that does not pass.
+    messages: tuple[str, ...] = ()
+    #: Like `messages`, each as `Type: text`. A refusal that matches one is declared.
+    refusals: tuple[str, ...] = ()
+    symptoms: tuple[str, ...] = ()
+
+    def allows(self, case: CaseResult) -> bool:
+        return case.verdict in self.verdicts and not self.discrepancy(case)
+
+    def discrepancy(self, case: CaseResult) -> str:
+        """How a case with an allowed verdict differs from the known one; empty if it does not."""
+        if case.verdict is Verdict.PASS:
+            return ""
+        if self.symptoms and symptom(case) not in ("", *self.symptoms):
+            return f"it is {symptom(case)}"
+        # Which of the two a mismatch of collectives becomes, and on which rank, depends on timing.
+        has_no_words = case.verdict in (Verdict.TIMEOUT, Verdict.CRASH) and Verdict.FAIL in self.verdicts
+        matches = self.declares(case) or any(holds_pattern(case.message, text) for text in self.messages)
+        return (
+            ""
+            if matches or has_no_words or not (self.messages or self.refusals)
+            else "its message is another"
+        )
+
+    def declares(self, case: CaseResult) -> bool:
+        kind, _, text = case.message.partition(": ")
+        parts = (refusal.partition(":") for refusal in self.refusals)
+        return any(kind == name.strip() and holds_pattern(text, pattern) for name, _, pattern in parts)
 
     def distance(self, case: CaseResult) -> int | None:
         """How loosely this entry names `case`, 0 being its exact id; None if it does not name it."""

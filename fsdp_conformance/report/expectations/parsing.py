@@ -16,14 +16,18 @@ from tomlkit.exceptions import TOMLKitError
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.report.expectations.entry import Conditions, Entry, Subject
 from fsdp_conformance.report.files import MEBIBYTE, read_text
+from fsdp_conformance.report.symptoms import MEANINGS
 from fsdp_conformance.report.text import one_line
-from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.spec.features import DTYPES, Feature
 from fsdp_conformance.spec.verdicts import Verdict
 
 FORMAT_VERSION = 1
 MAX_EXPECTATIONS_BYTES = MEBIBYTE
 
-_ENTRY_KEYS = ("case", "clause", "feature", "verdict", "reason", "device", "backend", "torch", "library")
+_ENTRY_KEYS = (
+    *("case", "clause", "feature", "verdict", "reason", "message", "refusal", "symptom"),
+    *("device", "backend", "torch", "library"),
+)
 _NEVER_EXPECTED = {
     Verdict.ERROR: "it means that the harness or the adapter is at fault. Repair that instead.",
     Verdict.NOT_RUN: "it never fails a run, and the gate always refuses it. Remove it.",
@@ -158,14 +162,26 @@ def _entry(table: _Table) -> Entry:
         raise table.complaint("", "an entry needs exactly one of case, clause and feature.")
     (subject,) = subjects
     if subject is Subject.FEATURE:
-        names = table.words("feature", [feature.value for feature in Feature])
+        names = table.words("feature", [*map(str, Feature), *DTYPES])
     else:
         names = table.strings(subject.value)
     verdicts = _verdicts(table)
     reason = table.get("reason")
     if not isinstance(reason, str) or not reason.strip():
         raise table.complaint("reason", 'an entry needs a reason, as in: reason = "why this is expected"')
-    return Entry(subject, names, verdicts, reason.strip(), _conditions(table), line=table.lines[0][0])
+    details = table.strings("message"), _refusals(table, verdicts), table.words("symptom", MEANINGS)
+    return Entry(subject, names, verdicts, reason.strip(), _conditions(table), table.lines[0][0], *details)
+
+
+def _refusals(table: _Table, verdicts: tuple[Verdict, ...]) -> tuple[str, ...]:
+    refusals = table.strings("refusal")
+    if refusals and Verdict.REFUSED not in verdicts:
+        raise table.complaint("refusal", 'refusal goes with verdict = "refused". For a failure, use message.')
+    if not all(re.match(r"\w+\s*:.*[^\s*]", refusal, re.DOTALL) for refusal in refusals):
+        raise table.complaint(
+            "refusal", 'a refusal needs a type and a part of the message, as in "ValueError: no scalars".'
+        )
+    return refusals
 
 
 def _verdicts(table: _Table) -> tuple[Verdict, ...]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.expectations.entry import Conditions, Entry, Subject, names_in
 from fsdp_conformance.report.expectations.parsing import parse_entries, read_source
+from fsdp_conformance.report.standing import has_excuse
 from fsdp_conformance.report.text import one_line
 from fsdp_conformance.results import CaseResult, ClauseInfo, Report, RunInfo
 from fsdp_conformance.spec.features import CORE
@@ -15,6 +16,8 @@ from fsdp_conformance.spec.verdicts import Verdict
 
 # Finding the nearest id is slow, and a renamed file leaves hundreds of names unmatched.
 _MAX_SUGGESTIONS = 15
+#: The part of all cases beyond which one entry hides more than it explains.
+_BLANKET = 0.6
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,42 @@ class Expectations:
         return replace(self, entries=tuple(entry for entry in self.entries if entry.conditions.hold(run)))
 
     def lookup(self, case: CaseResult) -> Entry | None:
-        """The most specific entry for `case`; among equals, the first that allows its verdict."""
+        """The most specific entry for `case`; among equals, the first that allows it."""
         ranked = [
-            ((distance, -len(entry.conditions), case.verdict not in entry.verdicts), entry)
+            ((distance, -len(entry.conditions), not entry.allows(case)), entry)
             for entry in self.entries
             if (distance := entry.distance(case)) is not None
         ]
         return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
+
+    def applied_to(self, case: CaseResult) -> CaseResult:
+        """`case` with what its entry says of it."""
+        entry = self.lookup(case)
+        if entry is None or (case.verdict in entry.verdicts and not entry.allows(case)):
+            return replace(case, expected=[], expected_reason="")
+        declared = case.declared or (case.verdict is Verdict.REFUSED and entry.declares(case))
+        return replace(case, expected=list(entry.verdicts), expected_reason=entry.reason, declared=declared)
+
+    def applied_to_report(self, report: Report) -> Report:
+        """As if the run had been given this file."""
+        cases = list(map(self.for_run(report.run).applied_to, report.cases))
+        return replace(report, cases=cases, run=replace(report.run, expectations=str(self.path)))
+
+    def blanket_entries(self, report: Report) -> list[str]:
+        """A warning for each entry that would excuse a failure of nearly any case."""
+        ran = {case.id for case in report.cases}
+        absent = [CaseResult(n, "", c, Verdict.NOT_RUN, 0) for n, c in report.catalog.items() if n not in ran]
+        cases = [*absent, *(case for case in report.cases if case.verdict is not Verdict.UNSUPPORTED)]
+        warnings = []
+        for entry in self.entries:
+            if any(verdict.is_failure for verdict in entry.verdicts):
+                named = sum(entry.distance(case) is not None for case in cases)
+                if named > _BLANKET * len(cases):
+                    warnings.append(
+                        f"{self.path}:{entry.line} excuses {named} of {len(cases)} cases, so the gate "
+                        "proves next to nothing. Name only the cases that fail."
+                    )
+        return warnings
 
     def unmatched(self, cases: Iterable[CaseResult]) -> list[str]:
         """A description of each name that matches none of `cases`. It only means something in a full run."""
@@ -80,8 +112,13 @@ def objection(
         if case.verdict is Verdict.PASS:
             return None
         return f"the verdict is {case.verdict}, but {expectations.path} has no entry for it, which means pass"
-    if case.verdict in entry.verdicts:
+    if entry.allows(case):
         return None
+    if case.verdict in entry.verdicts:
+        return (
+            f"the verdict is {case.verdict}, but not as {expectations.path}:{entry.line} describes it "
+            f"({one_line(entry.reason)}): {entry.discrepancy(case)}"
+        )
     outcome = "unexpected pass" if case.verdict is Verdict.PASS else f"the verdict is {case.verdict}"
     allowed = " or ".join(entry.verdicts)
     return f"{outcome}, but {expectations.path}:{entry.line} expects {allowed} ({one_line(entry.reason)})"
@@ -102,6 +139,6 @@ def _recorded(case: CaseResult, run: RunInfo) -> Expectations | None:
 
 def _declines_core(case: CaseResult, clauses: Mapping[str, ClauseInfo]) -> bool:
     # A case may try a core clause under an optional setting; lacking that setting is not declining core.
-    if case.verdict is not Verdict.UNSUPPORTED or case.features:
+    if case.verdict is not Verdict.UNSUPPORTED or has_excuse(case):
         return False
     return any(clauses[name].profile == CORE for name in case.clauses if name in clauses)

@@ -1,9 +1,11 @@
 """Bringing an expectations file in line with a report, changing as little of its text as possible."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import tomlkit
 
@@ -11,6 +13,7 @@ from fsdp_conformance.report.expectations.entry import REASON_PLACEHOLDER, Entry
 from fsdp_conformance.report.expectations.parsing import FORMAT_VERSION, parse_entries, spelling, unix_lines
 from fsdp_conformance.report.expectations.rules import Expectations, objection
 from fsdp_conformance.report.standing import absent_cases, known_cases
+from fsdp_conformance.report.symptoms import signature, symptom
 from fsdp_conformance.report.text import count, one_line
 from fsdp_conformance.report.wording import gist
 from fsdp_conformance.results import CaseResult, Report
@@ -89,7 +92,7 @@ class _Editor:
                 groups[case.verdict, tuple(case.clauses)].append(case)
         for (verdict, _), cases in groups.items():
             hint = gist(cases[0]) or "a broader entry expects another verdict"
-            self._append(Subject.CASE, [case.id for case in cases], verdict, hint)
+            self._append(Subject.CASE, [case.id for case in cases], verdict, hint, _details(cases))
 
     def _expectations(self) -> Expectations:
         return Expectations(self.path, parse_entries(self.text, self.path)).for_run(self.report.run)
@@ -106,6 +109,8 @@ class _Editor:
         if whole and len(verdicts) == 1 and Verdict.PASS not in verdicts:
             (verdict,) = verdicts
             table[spelling(table, "verdict")] = verdict.value
+            for key in ("message", "refusal", "symptom"):  # they described the old verdict
+                table.pop(spelling(table, key), None)
             self.changes.append(f"changed {_brief(entry)} to {verdict}; check its reason: {entry.reason}")
             return tomlkit.dumps(document)
         self.changes += [f"removed {_brief(replace(entry, names=(name,)))}" for name in outdated]
@@ -134,12 +139,15 @@ class _Editor:
         single = replace(entry, names=(name,))
         return all(single.distance(case) is None for case in known_cases(self.report))
 
-    def _append(self, subject: Subject, names: list[str], verdict: Verdict, hint: str) -> None:
+    def _append(
+        self, subject: Subject, names: list[str], verdict: Verdict, hint: str, details: Mapping[str, Any] = {}
+    ) -> None:
         listed = tomlkit.array().multiline(True)
         listed.extend(names)
         table = {
             subject.value: names[0] if len(names) == 1 else listed,
             "verdict": verdict.value,
+            **details,
             "reason": self.reason or f"{REASON_PLACEHOLDER} ({one_line(hint, 120)})",
         }
         self.text = f"{self.text.rstrip()}\n\n[[expect]]\n{tomlkit.dumps(table)}"
@@ -149,6 +157,14 @@ class _Editor:
             else f"{count(len(names), 'case')} like {names[0]}"
         )
         self.changes.append(f"added {what} ({verdict})")
+
+
+def _details(cases: list[CaseResult]) -> dict[str, Any]:
+    """What keeps another fault from hiding under the entry. Declaring a refusal is left to a person."""
+    if cases[0].verdict not in (Verdict.FAIL, Verdict.WARN, Verdict.REFUSED):
+        return {}
+    found = {"symptom": sorted(set(map(symptom, cases))), "message": sorted(set(map(signature, cases)))}
+    return {key: values[0] if len(values) == 1 else values for key, values in found.items() if all(values)}
 
 
 def _brief(entry: Entry) -> str:

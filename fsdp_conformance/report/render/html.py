@@ -8,7 +8,8 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from fsdp_conformance.report import wording
+from fsdp_conformance.report import symptoms, wording
+from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import objected_ids
 from fsdp_conformance.report.render import pictures
 from fsdp_conformance.report.standing import (
@@ -52,6 +53,8 @@ def render_html(report: Report) -> str:
         profiles=[profile.name for profile in profiles if profile.cases],
         standings=sorted((each for each in clause_standings(report) if each.cases), key=urgency),
         loose_cases=[case for case in report.cases if defined.isdisjoint(case.clauses)],
+        findings=findings(report),
+        undeclared=[case for case in report.cases if symptoms.is_undeclared(case)],
         objected=objected,
         unfolded=objected if len(objected) <= _MAX_UNFOLDED else set(),
         style=Markup(_asset("report.css")),
@@ -76,6 +79,7 @@ def _environment() -> Environment:
         describe_tally=describe_tally,
         is_known=is_known,
         pictures=pictures,
+        symptoms=symptoms,
         tally=tally,
         wording=wording,
     )

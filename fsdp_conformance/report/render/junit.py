@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 from fsdp_conformance.report.expectations import objected_ids
 from fsdp_conformance.report.render.terminal import explain
 from fsdp_conformance.report.standing import by_suite
+from fsdp_conformance.report.symptoms import symptom
 from fsdp_conformance.report.text import clip, one_line, printable
 from fsdp_conformance.report.wording import implementation_name, rank_output, run_facts
 from fsdp_conformance.results import CaseResult, ClauseInfo, Report
@@ -51,6 +52,9 @@ def _testcase(case: CaseResult, clauses: Mapping[str, ClauseInfo], objected: boo
     )
     facts = [("verdict", case.verdict.value), *(("clause", clause) for clause in case.clauses)]
     facts += [("expected", verdict.value) for verdict in case.expected]
+    facts += [("symptom", symptom(case))] if symptom(case) else []
+    if case.verdict is Verdict.REFUSED:
+        facts.append(("refusal", "declared" if case.declared else "undeclared"))
     element.append(_properties(facts))
     summary = one_line(f"{case.verdict}: {case.message}" if case.message else case.verdict.value)
     if objected:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import objected_ids
 from fsdp_conformance.report.standing import (
     Status,
@@ -13,8 +14,9 @@ from fsdp_conformance.report.standing import (
     profile_standings,
     tally,
 )
-from fsdp_conformance.report.text import one_line, split_code
-from fsdp_conformance.report.wording import caveats, gist, implementation_name, run_facts
+from fsdp_conformance.report.symptoms import is_undeclared, label
+from fsdp_conformance.report.text import abridge, one_line, split_code
+from fsdp_conformance.report.wording import UNDECLARED_ADVICE, caveats, gist, implementation_name, run_facts
 from fsdp_conformance.results import CaseResult, Report
 
 #: With this many rows a table, the summary stays far below the 1 MiB that a GitHub job page accepts.
@@ -46,6 +48,8 @@ def render_summary(report: Report) -> str:
         *(f"> **Note:** {escape(caveat)}" for caveat in caveats(report.run)),
         f"Cases: {describe_tally(report.cases)}.",
         *_profiles(report),
+        *_findings(report),
+        *_undeclared(report.cases),
         *_objections(report),
         *_broken_clauses(report),
         *_suites(report.cases),
@@ -81,6 +85,25 @@ def _profiles(report: Report) -> list[str]:
     return blocks
 
 
+def _findings(report: Report) -> list[str]:
+    rows = [
+        [
+            f"**{finding.symptom}**",
+            escape(finding.cause, 600),
+            str(len(finding.cases)),
+            escape(", ".join(abridge(finding.clauses, 4))),
+            escape(f"{finding.cases[0].id}: {gist(finding.cases[0])}"),
+        ]
+        for finding in findings(report)
+    ]
+    return _section("Findings", ["symptom", "cause", "cases", "clauses", "for example"], rows)
+
+
+def _undeclared(cases: list[CaseResult]) -> list[str]:
+    rows = [[escape(case.id), escape(gist(case))] for case in cases if is_undeclared(case)]
+    return [*_section("Undeclared refusals", ["case", "exception"], rows), UNDECLARED_ADVICE] if rows else []
+
+
 def _objections(report: Report) -> list[str]:
     objected = objected_ids(report)
     rows = [
@@ -92,7 +115,7 @@ def _objections(report: Report) -> list[str]:
 
 
 def _verdict(case: CaseResult) -> str:
-    return f"{case.verdict} (expected {' or '.join(case.expected)})" if case.expected else case.verdict.value
+    return f"{label(case)} (expected {' or '.join(case.expected)})" if case.expected else label(case)
 
 
 def _broken_clauses(report: Report) -> list[str]:

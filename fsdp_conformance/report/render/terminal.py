@@ -1,24 +1,30 @@
 """Plain text: the header and the closing summary of a run, and the explanation of one case."""
 
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from fsdp_conformance.report.causes import findings
+from fsdp_conformance.report.expectations import objected_ids
 from fsdp_conformance.report.standing import (
     ClauseStanding,
     Status,
     by_suite,
     clause_standings,
+    describe_tally,
     is_known,
     profile_standings,
     tally,
 )
-from fsdp_conformance.report.text import clip, count, one_line, printable
+from fsdp_conformance.report.symptoms import MEANINGS, is_undeclared, label, symptom
+from fsdp_conformance.report.text import abridge, clip, count, one_line, printable
 from fsdp_conformance.report.wording import (
+    UNDECLARED_ADVICE,
     caveats,
     describe_difference,
     describe_peak,
     fold_ranks,
+    gist,
     run_facts,
     shows_collectives,
 )
@@ -28,6 +34,7 @@ from fsdp_conformance.spec.verdicts import Verdict
 
 WIDTH = 110
 _MAX_PARAGRAPH = 12_000
+_MAX_LISTED = 40
 
 
 def header_lines(run: RunInfo) -> list[str]:
@@ -35,11 +42,14 @@ def header_lines(run: RunInfo) -> list[str]:
 
 
 def summary_lines(report: Report) -> list[str]:
-    """The closing table by suite, the profile verdicts, and the clauses that are broken."""
+    """The closing table by suite, the profile verdicts, the clauses that are broken, and the findings."""
     sections = [
         _suite_table(report.cases),
         _profile_lines(report),
         _broken_lines(clause_standings(report)),
+        _finding_lines(report),
+        _undeclared_lines(report.cases),
+        _objection_lines(report),
         [one_line(caveat, 400) for caveat in caveats(report.run)],
     ]
     return [line for section in sections if section for line in ("", *section)][1:]
@@ -47,16 +57,17 @@ def summary_lines(report: Report) -> list[str]:
 
 def explain(case: CaseResult, clauses: Mapping[str, ClauseInfo]) -> str:
     """Everything that is known about the verdict of `case`, except the ranks' captured output."""
-    verdict = f"verdict: {case.verdict}" + (f" at world size {case.world_size}" if case.world_size else "")
+    verdict = f"verdict: {label(case)}" + (f" at world size {case.world_size}" if case.world_size else "")
+    verdict += f" ({symptom(case)}: {MEANINGS[symptom(case)]})" if symptom(case) else ""
     head = [verdict, *(_clause_line(name, clauses) for name in case.clauses)]
     if case.expected:
         head.append(f"expected: {' or '.join(case.expected)} ({case.expected_reason})")
-    findings = [case.message]
+    facts = [case.message]
     if case.difference:
-        findings.append(f"first difference: {describe_difference(case.difference)}")
+        facts.append(f"first difference: {describe_difference(case.difference)}")
     if case.chart and case.chart.values:
-        findings.append(f"{case.chart.title}: {describe_peak(case.chart)}")
-    paragraphs = ["\n".join(head), "\n".join(filter(None, findings))]
+        facts.append(f"{case.chart.title}: {describe_peak(case.chart)}")
+    paragraphs = ["\n".join(head), "\n".join(filter(None, facts))]
     paragraphs += [f"--- {group.title} ---\n{group.traceback}" for group in fold_ranks(case.ranks)]
     if shows_collectives(case):
         paragraphs.append(_collectives(case))
@@ -121,6 +132,38 @@ def _broken_lines(standings: list[ClauseStanding]) -> list[str]:
             share = f"{len(broken)} of {count(len(ran), 'case')}" + (f", {known} expected" if known else "")
             lines += _wrap(f"{standing.clause.id} ({share}): {standing.clause.text}", "  ")
     return ["broken clauses:", *lines] if lines else []
+
+
+def _finding_lines(report: Report) -> list[str]:
+    found = findings(report)
+    lines = ["findings, silent ones first:"] if found else []
+    for finding in found[:_MAX_LISTED]:
+        known = f" (expected, {count(len(finding.cases), 'case')})" if finding.known else ""
+        lines += _wrap(f"{finding.symptom}{known}: {finding.cause}", "  ")
+        if not finding.known:
+            lines += [
+                f"      {one_line(finding.cases[0].id)}",
+                f"      {one_line(gist(finding.cases[0]), WIDTH)}",
+            ]
+    more = len(found) - _MAX_LISTED
+    return lines + ([f"  and {more} more; see report.html"] if more > 0 else [])
+
+
+def _undeclared_lines(cases: list[CaseResult]) -> list[str]:
+    messages = Counter(one_line(case.message, WIDTH - 16) for case in cases if is_undeclared(case))
+    lines = [f"  {count(number, 'case')}: {message}" for message, number in messages.items()]
+    return (
+        [*_wrap(f"undeclared refusals. {UNDECLARED_ADVICE}", ""), *abridge(lines, _MAX_LISTED)]
+        if lines
+        else []
+    )
+
+
+def _objection_lines(report: Report) -> list[str]:
+    """What pytest counts as failed, which the verdicts alone do not say."""
+    objected = objected_ids(report)
+    cases = [case for case in report.cases if case.id in objected]
+    return [f"failing the run: {count(len(cases), 'case')} ({describe_tally(cases)})"] if cases else []
 
 
 def _wrap(text: str, indent: str) -> list[str]:

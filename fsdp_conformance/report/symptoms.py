@@ -1,0 +1,39 @@
+"""How a failure shows: silently or loudly, and with which words."""
+
+import re
+
+from fsdp_conformance.results import CaseResult
+from fsdp_conformance.spec.verdicts import Verdict
+
+SILENT, LOUD = "silent", "loud"
+MEANINGS = {SILENT: "a wrong result, and no error", LOUD: "an error or a hang"}
+
+_EXCEPTION = re.compile(r"\b(?!AssertionError)[A-Z]\w*(Error|Exception): ")
+_PREFACE = re.compile(r"^(only ranks? [\d, ]+ raised|no refusal, [^:]*): ")
+_VARYING = re.compile(r"0x\w+|(?<![A-Za-z_\d])-?\d[\d.,]*(e[-+]?\d+)?|\b(nan|inf)\b")
+
+
+def symptom(case: CaseResult) -> str:
+    """Empty for a case that shows no fault."""
+    if case.verdict in (Verdict.TIMEOUT, Verdict.CRASH):
+        return LOUD
+    if case.verdict not in (Verdict.FAIL, Verdict.WARN):
+        return ""
+    silent = case.silent
+    if silent is None:  # the first release did not record it
+        silent = case.difference is not None or not _EXCEPTION.search(case.message.partition("\n")[0])
+    return SILENT if silent else LOUD
+
+
+def is_undeclared(case: CaseResult) -> bool:
+    return case.verdict is Verdict.REFUSED and not case.declared
+
+
+def label(case: CaseResult) -> str:
+    return "undeclared refusal" if is_undeclared(case) else case.verdict.value
+
+
+def signature(case: CaseResult) -> str:
+    """The start of its message as a pattern, with `*` for the numbers that differ from run to run."""
+    line = _PREFACE.sub("", case.message.strip().partition("\n")[0])
+    return re.sub(r"\*[\W]*\*", "*", _VARYING.sub("*", line[:400]))[:100].strip("* ")
