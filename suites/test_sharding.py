@@ -13,8 +13,12 @@ SHARD_COPIES = 3
 PREFETCHED = 2
 
 
-def three_layers() -> Stack:
-    return Stack((120, 120, 120, 120), rows=1)
+def twelve_layers() -> Stack:
+    """Two, three or four ranks can share twelve evenly, even if each parameter goes whole to one of them.
+
+    With more, a single weight that every rank keeps would disappear in the slack.
+    """
+    return Stack((120,) * 13, rows=1)
 
 
 LAYOUTS = [{"units": Units.NESTED, "world_size": size} for size in (2, 3, 4)] + [
@@ -27,8 +31,8 @@ class TestSharding(FSDPTest):
         self.meter = self.memory_meter()
 
     def check_shards(self, what: str, held: int, drive: Drive, shards: int) -> None:
-        bound = (shards + SLACK) * drive.model_bytes / self.world_size + self.meter.rounding(6 * shards)
-        self.meter.check(what, held, bound)
+        rounding = self.meter.rounding(shards * len(drive.parameter_bytes))
+        self.meter.check(what, held, (shards + SLACK) * drive.model_bytes / self.world_size + rounding)
 
     def check_share_of_weights(self, when: str, drive: Drive, whole_units: int = 0) -> None:
         """Looks for the weights' values in this rank's memory, whatever their layout."""
@@ -41,7 +45,7 @@ class TestSharding(FSDPTest):
     @grid(LAYOUTS)
     @conforms("sharding.parameters")
     def test_parameters(self, units: Units) -> None:
-        drive = self.drive(three_layers, units=units, optimizer=PLAIN_SGD)
+        drive = self.drive(twelve_layers, units=units, optimizer=PLAIN_SGD)
         start = self.meter.held()
         self.check_shards("held after sharding", start, drive, SHARD_COPIES)
         self.check_share_of_weights("after sharding", drive)
@@ -55,7 +59,7 @@ class TestSharding(FSDPTest):
     @grid(world_size=(4,))
     @conforms("sharding.parameters")
     def test_parameters_after_reading_and_evaluating(self) -> None:
-        drive = self.drive(lambda: Stack((60,) * 13, rows=1), optimizer=PLAIN_SGD)
+        drive = self.drive(twelve_layers, optimizer=PLAIN_SGD)
         drive.train(1)
         drive.state()
         self.check_share_of_weights("after reading the full state", drive)
@@ -65,7 +69,7 @@ class TestSharding(FSDPTest):
     @grid(LAYOUTS)
     @conforms("sharding.gradients")
     def test_gradients(self, units: Units) -> None:
-        drive = self.drive(three_layers, units=units, optimizer=PLAIN_SGD)
+        drive = self.drive(twelve_layers, units=units, optimizer=PLAIN_SGD)
         start = self.meter.held()
         for last in (False, True):
             drive.accumulate(last=last)
@@ -74,7 +78,7 @@ class TestSharding(FSDPTest):
     @grid(world_size=(2, 3, 4))
     @conforms("sharding.optimizer-state")
     def test_optimizer_state(self) -> None:
-        drive = self.drive(three_layers, optimizer=ADAMW)
+        drive = self.drive(twelve_layers, optimizer=ADAMW)
         drive.accumulate()
         before = self.meter.held()
         drive.step(zero=False)
