@@ -1,9 +1,11 @@
 """What goes over the wire, from the harness's own trace."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from statistics import mean
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fsdp_conformance import (
@@ -36,9 +38,34 @@ def six_layers() -> Stack:
     return Stack((96,) * 7, bias=False)
 
 
-def volume(trace: Iterable[Collective], kinds: str = "") -> int:
-    """Bytes of whole data. An all-reduce is a reduce-scatter and an all-gather, so it counts twice."""
-    return sum(c.nbytes * (2 if c.kind == "all_reduce" else 1) for c in trace if kinds in c.kind)
+def only(trace: Iterable[Collective], *kinds: str) -> list[Collective]:
+    return [c for c in trace if c.kind in kinds]
+
+
+def payload(trace: Iterable[Collective]) -> float:
+    """Bytes of whole data. To gather or reduce them pair by pair, a rank sends and receives (N-1)/N."""
+    ranks = dist.get_world_size()
+    return sum(c.nbytes * (ranks / (ranks - 1) / 2 if c.kind in ("send", "recv") else 1) for c in trace)
+
+
+def volume(trace: Sequence[Collective]) -> float:
+    """An all-reduce is a reduce-scatter and an all-gather, so it counts twice."""
+    return payload(trace) + payload(only(trace, "all_reduce"))
+
+
+def gathered(trace: Sequence[Collective], model_bytes: int, start: int = 0) -> float:
+    """Model sizes of parameters from `start` on, in a trace that reduces every gradient once.
+
+    An all-to-all or a send can carry either, so whatever the gradients cannot account for is parameters.
+    """
+    gradients = model_bytes - payload(only(trace[:start], "reduce_scatter", "reduce"))
+    later = trace[start:]
+    return max(payload(only(later, "all_gather", "broadcast")), payload(later) - gradients) / model_bytes
+
+
+def reduced(trace: Iterable[Collective], model_bytes: int) -> float:
+    """Model sizes in collectives that add up what they carry."""
+    return volume(only(trace, "reduce_scatter", "reduce", "all_reduce")) / model_bytes
 
 
 class TestCommunication(FSDPTest):
@@ -72,7 +99,7 @@ class TestCommunication(FSDPTest):
             drive.train(2)
         # Replicas add an all-reduce of one shard: here, twice half of the model.
         passes = {"mixed_precision": 1.5, "hybrid": 4}.get(mode, 3)
-        if mode == "mixed_precision" and volume(trace, "reduce") > 1.5 * drive.model_bytes:
+        if mode == "mixed_precision" and reduced(trace, drive.model_bytes) > 1.5:
             passes = 2  # reducing in float32 anyway is `precision.wire-dtype`'s business
         self.assertLessEqual(
             volume(trace) / 2 / drive.model_bytes, passes * SLACK, "model sizes moved in a step"
@@ -97,21 +124,22 @@ class TestCommunication(FSDPTest):
         drive.train(1)
         with self.collectives() as trace:
             drive.train(1)
-        self.assertLessEqual(
-            volume(trace, "gather") / drive.model_bytes, SLACK, "model sizes gathered in a step"
-        )
+        self.assertLessEqual(gathered(trace, drive.model_bytes), SLACK, "model sizes gathered in a step")
 
     @grid(mode=("plain", "one_unit", "hybrid"))
     @conforms("communication.no-sync")
     def test_no_gradients_sent_without_sync(self, mode: str) -> None:
         drive = self.drive(six_layers, **MODES[mode])
         for _ in range(2):
-            with self.collectives(), self.collectives(may_be_empty=True) as trace:
+            with self.collectives() as local:
                 drive.accumulate(last=False, sync=False)
-            self.assertLessEqual(
-                volume(trace, "reduce") / drive.model_bytes, SLACK - 1, "model sizes reduced"
-            )
+            self.assertLessEqual(reduced(local, drive.model_bytes), SLACK - 1, "model sizes reduced")
             drive.train(1)
+        with self.collectives() as synced:
+            drive.train(1)
+        # Whichever collectives carry the gradients, leaving them out saves the size of the model.
+        saved = mean(self.exchange(volume(synced) - volume(local))) / drive.model_bytes
+        self.assertLessEqual(1 - saved, SLACK - 1, "model sizes of gradients sent without sync")
 
     @grid(world_size=(2,))
     @conforms("communication.prefetch")
@@ -134,12 +162,11 @@ class TestCommunication(FSDPTest):
 
         drive = self.drive(model)
         drive.train(2)
-        with self.collectives():
+        before = len(self.context.trace.collectives)
+        with self.collectives() as trace:
             drive.accumulate()
-        for index in range(1, 5):
-            later = (
-                volume(self.context.trace.collectives[issued[index] :], "all_gather") / drive.model_bytes * 6
-            )
+        for index in range(1, 6):
+            later = 6 * gathered(trace, drive.model_bytes, start=issued[index] - before)
             self.assertLess(later, index - 0.5, f"units still to be gathered when unit {index} computes")
 
     @grid(world_size=(1024,))
