@@ -100,10 +100,15 @@ def _run_chosen(args: argparse.Namespace) -> Counter[str]:
 
 def _run_assertions(args: argparse.Namespace) -> Counter[str]:
     mutants, outcomes = [entry for entry in select(args.names, args.quick) if entry.clause], Counter[str]()
+    if args.list:
+        suites = _suites(args)
+        cases = _runnable([case for case in suite_cases() if case.suite in suites])
+        print(*sorted(set().union(*map(assertions_of, cases))), sep="\n")
+        return outcomes
     with _bench(args) as (bench, every_case), _progress() as progress:
         cases = _runnable(every_case)
         open_ones = set().union(*map(assertions_of, cases))
-        for mutant in progress.track([] if args.list else mutants, description="mutants"):
+        for mutant in progress.track(mutants, description="mutants"):
             for assertion, case in provoke(bench, mutant, cases, open_ones):
                 outcomes["can-fail"] += 1
                 _show(progress, "can-fail", f"{assertion} ({mutant.name}, {case.address.method})")
@@ -146,11 +151,16 @@ def _runnable(cases: Sequence[Case]) -> list[Case]:
     return [case for case in cases if not case.missing_extra]
 
 
-@contextmanager
-def _bench(args: argparse.Namespace) -> Iterator[tuple[Bench, Sequence[Case]]]:
+def _suites(args: argparse.Namespace) -> set[str]:
     suites = set(args.fsdp_suite.lower().replace(",", " ").split() or suite_names())
     for unknown in sorted(suites - set(suite_names())):
         raise SetupError(f"--fsdp-suite: there is no suite {unknown!r}. {nearest(unknown, suite_names())}")
+    return suites
+
+
+@contextmanager
+def _bench(args: argparse.Namespace) -> Iterator[tuple[Bench, Sequence[Case]]]:
+    suites = _suites(args)
     settings = Settings(device=args.fsdp_device, seed=args.fsdp_seed, timeout=args.fsdp_timeout)
     with Runner(settings) as runner, Runner(settings) as unmutated_runner:
         cases = [case for case in suite_cases() if case.suite in suites]  # while the fork server starts
