@@ -150,7 +150,7 @@ class TestAutoWrap(FSDPTest):
         layer = nn.Linear(5, 5)
         self.assertIs(self.api.wrap(layer), layer)
         with self.api.enable_wrap(wrapper_cls=self.api.FullyShardedDataParallel, device_id=self.device):
-            self.assertIsNot(self.api.wrap(nn.Linear(5, 5)), layer)
+            self.assertIsInstance(self.api.wrap(nn.Linear(5, 5)), self.api.FullyShardedDataParallel)
         self.assertIs(self.api.wrap(layer), layer)
 
     @conforms("auto_wrap.ignored")
