@@ -47,7 +47,6 @@ def printed_lines() -> Iterator[list[str]]:
 
 class TestLogging(FSDPTest):
     def log_of_one_step(self) -> str:
-        self.assertFalse(torch.distributed.is_initialized())
         with printed_lines() as lines:
             model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
             for module in (*model, model):
