@@ -9,6 +9,7 @@ from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.report.expectations.entry import Entry
+from fsdp_conformance.report.symptoms import LOUD, SILENT
 
 _REPORTS = Path(__file__).parent
 _CONFIRM = re.compile(r"\s*Confirm: (\w+)\.$")
@@ -20,6 +21,9 @@ Faults in other projects' implementations, with torch 2.13.0 on [`sim`](sim.md).
 suites, and each was confirmed by a few lines of ordinary code without the harness. None has been repeated on
 a GPU, and the races rest on `sim`'s model of streams. Some are limits that the library's manual states, but
 that it does not refuse.
+
+Each row is one fault, however many cases it fails. The silent ones come first: they give a wrong result
+and no error, in at least one case. A loud one raises or hangs.
 
 To repeat one, [install the library](field.md) and put a row's `CASE` or `NAME` into its section's commands.
 This page is generated from [reports/expected](../reports/expected), which also explains refusals, warnings
@@ -80,7 +84,8 @@ def rows(section: Section) -> Iterator[str]:
             raise SystemExit(f"{section.adapter}: {name} names no case, or is not in {section.script}.py")
         first = min(named, key=lambda case: case.clauses == ["parity.pairwise"])
         what = _CONFIRM.sub("", entries[0].reason).replace("_", r"\_")
-        yield f"| `{first.clauses[0]}` | {what} | `{first.id.rpartition('::')[2]}` | `{name}` |"
+        symptom = SILENT if any(SILENT in entry.symptoms for entry in entries) else LOUD
+        yield f"| {symptom} | `{first.clauses[0]}` | {what} | `{first.id.rpartition('::')[2]}` | `{name}` |"
 
 
 def page() -> str:
@@ -93,8 +98,9 @@ def page() -> str:
             f"```sh\nfsdp-conformance run --fsdp-impl {section.adapter} -k CASE\n"
             f"{section.variables}python reports/confirm/{section.script}.py NAME\n```"
         )
+        ordered = sorted(rows(section), key=lambda row: (not row.startswith(f"| {SILENT}"), row))
         parts.append(
-            "\n".join(["| clause | fault | CASE | NAME |", "|---|---|---|---|", *sorted(rows(section))])
+            "\n".join(["| symptom | clause | fault | CASE | NAME |", "|---|---|---|---|---|", *ordered])
         )
         if section.remark:
             parts.append(section.remark)

@@ -9,6 +9,7 @@ SILENT, LOUD = "silent", "loud"
 MEANINGS = {SILENT: "a wrong result, and no error", LOUD: "an error or a hang"}
 
 _EXCEPTION = re.compile(r"\b(?!AssertionError)[A-Z]\w*(Error|Exception): ")
+_COMPARED = re.compile("differs from the oracle|is not bit for bit")
 _PREFACE = re.compile(r"^(only ranks? [\d, ]+ raised|no refusal, [^:]*): ")
 _VARYING = re.compile(r"0x\w+|(?<![A-Za-z_\d])-?\d[\d.,]*(e[-+]?\d+)?|\b(nan|inf)\b")
 
@@ -35,5 +36,12 @@ def label(case: CaseResult) -> str:
 
 def signature(case: CaseResult) -> str:
     """The start of its message as a pattern, with `*` for the numbers that differ from run to run."""
+    if (
+        case.difference is not None
+        and case.difference.what in case.message
+        and _COMPARED.search(case.message)
+    ):
+        # Which tensor is the first to differ depends on the seed and the device.
+        return f"{case.difference.what}*{'differs' if case.difference.tolerance else 'bit for bit'}"
     line = _PREFACE.sub("", case.message.strip().partition("\n")[0])
     return re.sub(r"\*[\W]*\*", "*", _VARYING.sub("*", line[:400]))[:100].strip("* ")

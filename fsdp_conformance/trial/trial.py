@@ -22,6 +22,7 @@ from fsdp_conformance.trial.randomness import HostRandomness, SharedRandomness
 from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.reading import harness_reading
 from fsdp_conformance.trial.setup import Setup, names_under
+from fsdp_conformance.trial.shard_watch import ShardWatch
 
 
 class Trial(Drive):
@@ -43,7 +44,10 @@ class Trial(Drive):
                 self._adopt_initial_state()
         #: The state that the implementation is being given.
         self._incoming: Mapping[str, Tensor] | None = None
+        #: `None` while the weights are meant to change, and where nothing may be refused.
+        self._watch: ShardWatch | None = None
         if rank.job.trigger:
+            self._watch = ShardWatch(self.sharded)
             rank.refusal_checks.append(self._check_unharmed)
 
     @property
@@ -103,7 +107,8 @@ class Trial(Drive):
     def loading(self, state: Mapping[str, Tensor]) -> Iterator[None]:
         """In here the implementation is given `state`. If it refuses, it must hold all of that or none."""
         self._incoming = state
-        yield
+        with self._changing_weights():
+            yield
         self._incoming = None
         self.restart_from(state)
 
@@ -176,8 +181,17 @@ class Trial(Drive):
         }
         self.compare.close("update of", updates[0], updates[1], updates[2], self.coarsest_dtype, stored)
 
+    @contextmanager
+    def _changing_weights(self) -> Iterator[None]:
+        self._watch = None
+        yield
+        self._watch = ShardWatch(self.sharded) if self.rank.job.trigger else None
+
     def _check_unharmed(self) -> None:
         """Whatever call raised, it is a refusal only if the weights are still right."""
+        # In the middle of a pass, an engine's full state can be wrong while its shards are whole.
+        if not any(self.rank.exchange(self._watch is None or self._watch.saw_a_write())):
+            return
         try:
             state = self.state()
         except (Mismatch, HarnessError):
@@ -237,7 +251,8 @@ class Trial(Drive):
             )
 
     def _update(self) -> Any:
-        norm = self.sharded.step()
+        with self._changing_weights():
+            norm = self.sharded.step()
         if self.setup.loss_scale is not None and self.plain.has_overflowed():
             self.plain.loss_scale /= 2
             return norm

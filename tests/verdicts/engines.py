@@ -104,6 +104,18 @@ class LoadsAll(LoadsAPart):
     share = 1
 
 
+class DamagesInForward(ReferenceAdapter):
+    def shard(self, model, plan, make_optimizer):
+        def damage_and_refuse(*_):
+            sharded.optimizer.param_groups[0]["params"][0].data.add_(1)
+            Engine().refuse()
+
+        sharded = super().shard(model, plan, make_optimizer)
+        if plan.clip.norm_type == math.inf:
+            model.register_forward_pre_hook(damage_and_refuse, prepend=True)
+        return sharded
+
+
 class GradientsUnreadable(ReferenceAdapter):
     method = "full_grads"
 

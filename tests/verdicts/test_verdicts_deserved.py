@@ -38,6 +38,7 @@ def judge(cpu_runner):
         ("Undeclared", "refused", False, "not supported"),
         ("DeclaresAnotherType", "refused", False, "not supported"),
         ("Crashes", "refused", False, "must be a matrix"),
+        ("DamagesInForward", "fail", False, "the weights were wrong by then"),
         ("GradientsUnreadable", "pass", False, ""),
         ("StateUnreadable", "fail", False, "only reading the state raises"),
     ],

@@ -18,6 +18,7 @@ from fsdp_conformance.adapters.wrapping import wrap_by_hand
 from fsdp_conformance.oracle.policies import Clip
 from fsdp_conformance.own_packages import engine_module
 from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.spec.refusals import Refusal
 
 #: Claimed only where it can be judged, so that `gate --profile all` passes without the extra.
 _LIGHTNING = {Feature.LIGHTNING, Feature.LIGHTNING_OPTIONS}
@@ -76,6 +77,7 @@ class ReferenceAdapter(Adapter):
     name = "reference"
     libraries = ("fsdp-conformance",)
     features = frozenset(Feature) - (set() if find_spec("lightning") else _LIGHTNING)
+    refusals = (Refusal("RankDivergenceError", "The ranks have diverged"),)
     api_modules: tuple[str, ...] = (engine_module(),)
     log_switch: Mapping[str, str] = {"REFERENCE_FSDP_LOG": "1"}
 
