@@ -109,7 +109,7 @@ class TestLoading(FSDPTest):
     @grid(world_size=(4,))
     @conforms("checkpoint.load")
     def test_load_with_empty_shards(self) -> None:
-        trial = self.start(lambda: Stack((5, 2, 3, 1)))
+        trial = self.start(lambda: Stack((5, 2, 3, 1)), variant=1)  # or it has the loaded weights already
         trial.load(Stack((5, 2, 3, 1)).state_dict())
         trial.train(1)
 
