@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 OFFLOAD = {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
 
 
-def initialize(model: nn.Module, **zero_options: Any) -> Any:
+def initialize(model: nn.Module, bf16: bool = False, **zero_options: Any) -> Any:
     os.environ["DS_ACCELERATOR"] = "cpu"  # until the next lines replace it
     import deepspeed
 
@@ -33,6 +33,7 @@ def initialize(model: nn.Module, **zero_options: Any) -> Any:
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": 0.0,
+        "bf16": {"enabled": bf16},
         "zero_optimization": {"stage": 3} | sizes | zero_options,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
@@ -45,6 +46,15 @@ def gradient_size(parameter: nn.Parameter) -> float:
     from deepspeed.utils import safe_get_full_grad
 
     return float(safe_get_full_grad(parameter).norm())
+
+
+@reproduction()
+def master_weights_are_rounded() -> str:
+    initialize(model := layers(), bf16=True)
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    masters = {name: safe_get_full_fp32_param(parameter) for name, parameter in model.named_parameters()}
+    return distance(masters, layers().state_dict())
 
 
 @reproduction()

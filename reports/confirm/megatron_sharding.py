@@ -65,6 +65,12 @@ def beside_plain(loop: Callable[[Any], object], model: Any = None, unit: type = 
 
 
 @reproduction()
+def main_weights_are_rounded() -> str:
+    """It computes in the dtype that the model has, so the model must be cast before wrapping."""
+    return distance(whole(wrap(layers().bfloat16())), layers().state_dict())
+
+
+@reproduction()
 def control() -> str:
     return beside_plain(step)
 

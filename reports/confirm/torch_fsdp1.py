@@ -144,6 +144,28 @@ def after_an_exception_in_backward() -> object:
 
 
 @reproduction()
+def training_on_after_an_exception_in_backward() -> str:
+    def loop(model: Any, optimizer: Any) -> None:
+        step(model, optimizer)
+        hook = model[1].register_full_backward_hook(lambda *_: 1 / 0)
+        with suppress(ZeroDivisionError):
+            step(model, optimizer)
+        hook.remove()
+        optimizer.zero_grad()
+        for _ in range(2):
+            step(model, optimizer)
+
+    return beside_plain(loop)
+
+
+@reproduction()
+def own_local_state_is_rejected() -> object:
+    model = wrap(layers())
+    with FSDP.state_dict_type(model, fsdp.StateDictType.LOCAL_STATE_DICT):
+        return model.load_state_dict(model.state_dict())
+
+
+@reproduction()
 def reentrant_checkpoint_of_a_unit_called_twice() -> str:
     class Twice(nn.Sequential):
         def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -196,7 +218,7 @@ def local_state_after_a_forward(**options: Any) -> str:
         saved = copy.deepcopy(model.state_dict())
         torch.optim.SGD(model.parameters(), lr=0.1).step()
         model(data())
-        model.load_state_dict(saved, strict=False)
+        model.load_state_dict(saved)
     return distance({"output": model(data())}, {"output": before})
 
 
