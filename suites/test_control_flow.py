@@ -15,25 +15,28 @@ class Planted(Exception):
 
 class Brittle(Block):
     def forward(self, x: Tensor, fail_in: str = "") -> Tensor:
-        def fail(_: object) -> None:
+        def interrupt(_: object) -> None:
             raise Planted
 
         hidden = self.up(x).tanh()
         if fail_in == "forward":
-            fail(hidden)
+            interrupt(hidden)
         if fail_in == "backward":
-            hidden.register_hook(fail)
+            hidden.register_hook(interrupt)
         return x + self.down(hidden)
 
 
 class WithBrittleUnit(MLP):
+    #: Not an argument, which would reach the oracle too: its exception would pass for the implementation's.
+    fail_in = ""
+
     def __init__(self) -> None:
         super().__init__()
         self.blocks = nn.ModuleList([Block(), Brittle(), Block()])
 
-    def forward(self, x: Tensor, fail_in: str = "") -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         first, brittle, last = self.blocks
-        return self.head(last(brittle(first(self.stem(x)), fail_in)))
+        return self.head(last(brittle(first(self.stem(x)), self.fail_in)))
 
 
 class TestUnused(FSDPTest):
@@ -169,8 +172,10 @@ class TestUnfinishedPasses(FSDPTest):
         trial.train(1)
         if fail_in:
             self.context.spent = True
+            trial.model.fail_in = fail_in
             with self.assertRaises(Planted):
-                trial.accumulate(fail_in=fail_in)
+                trial.accumulate()
+            trial.model.fail_in = ""
             trial.sharded.recover()
             trial.zero_grad()
         trial.train(2)

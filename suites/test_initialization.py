@@ -31,7 +31,7 @@ class TestInitialization(FSDPTest):
     def test_meta_resets_constants(self) -> None:
         state = self.drive(Transformer, placement=META).state()
         norms = {name: tensor for name, tensor in state.items() if "norm." in name}
-        expected = {name: torch.full((12,), float(name.endswith("weight"))) for name in norms}
+        expected = {name: tensor for name, tensor in Transformer().state_dict().items() if "norm." in name}
         self.compare.identical("layer norm's", norms, expected)
 
     @grid(world_size=(4,))

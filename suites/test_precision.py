@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fsdp_conformance import (
     UNIT_SGD,
+    Collective,
     FSDPTest,
     Model,
     ModelFactory,
@@ -30,6 +31,13 @@ class DtypeLog(dict[str, set[torch.dtype]]):
             if isinstance(module, nn.Linear):
                 seen = self.setdefault(name, set())
                 module.register_forward_hook(lambda _, __, output, seen=seen: seen.add(output.dtype))
+
+
+def wire_dtypes(trace: list[Collective], kinds: str = "") -> set[torch.dtype]:
+    """Of the collectives that are large enough to carry model data."""
+    return {
+        getattr(torch, c.dtype) for c in trace if kinds in c.kind and "float" in c.dtype and c.nbytes > 64
+    }
 
 
 class Centred(nn.Module):
@@ -143,11 +151,16 @@ class TestPrecision(FSDPTest):
         drive = self.drive(MLP, precision=Precision(param, reduce))
         with self.collectives() as trace:
             drive.train(2)
-        floating = [c for c in trace if "float" in c.dtype and c.nbytes > 64]
-        self.assertEqual(
-            {f"torch.{c.dtype}" for c in floating if c.kind == "all_gather"} - {str(param)}, set()
-        )
-        self.assertEqual({f"torch.{c.dtype}" for c in floating if "reduce" in c.kind}, {str(reduce)})
+        with self.collectives(may_be_empty=True) as forward:
+            output = drive.forward()
+        with self.collectives(may_be_empty=True) as backward:
+            drive.backward(output)
+            drive.step()
+        parameters = wire_dtypes(trace, "all_gather") | wire_dtypes(forward)
+        self.assertLessEqual(parameters, {param}, "the dtypes in which parameters travel")
+        # Where no collective adds, the gradients are in whatever else the backward sends.
+        gradients = wire_dtypes(trace, "reduce") or wire_dtypes(backward) - ({param} - {reduce})
+        self.assertEqual(gradients, {reduce}, "the dtypes in which gradients travel")
 
     @grid(buffer=(None, FP32, BF16))
     @conforms("precision.buffer-dtype")
