@@ -132,3 +132,8 @@ def test_cases_of_a_newer_spec_are_neither_demanded_nor_stale(command, expectati
     assert [command("gate", older, "--expect", path, f"--spec={n}")[0] for n in (1, 2)] == [0, 2]
     command("expect", older, "--update", path)
     assert "newer" in path.read_text()
+
+
+def test_an_entry_can_hold_for_some_versions_of_the_spec(command, expectations_file):
+    path = expectations_file(f'case = "{MLP}"\nverdict = "fail"\nspec = ">=2"')
+    assert [command("gate", passing_report(spec_version=n), "--expect", path)[0] for n in "12"] == [0, 1]

@@ -54,7 +54,7 @@ class Conditions:
 
     def hold(self, run: RunInfo) -> bool:
         installed: dict[str, str] = {canonicalize_name(name): text for name, text in run.versions.items()}
-        installed[""] = run.implementation_version
+        installed |= {"": run.implementation_version, "spec": run.spec_version}
         return (
             (not self.devices or run.device.lower() in self.devices)
             and (not self.backends or run.backend.lower() in self.backends)

@@ -26,7 +26,7 @@ MAX_EXPECTATIONS_BYTES = MEBIBYTE
 
 _ENTRY_KEYS = (
     *("case", "clause", "feature", "verdict", "reason", "message", "refusal", "symptom"),
-    *("device", "backend", "torch", "library"),
+    *("device", "backend", "torch", "library", "spec"),
 )
 _NEVER_EXPECTED = {
     Verdict.ERROR: "it means that the harness or the adapter is at fault. Repair that instead.",
@@ -195,7 +195,9 @@ def _verdicts(table: _Table) -> tuple[Verdict, ...]:
 
 
 def _conditions(table: _Table) -> Conditions:
-    versions = [("torch", _specifier(table, "torch", text)) for text in table.strings("torch")]
+    versions = [
+        (key, _specifier(table, key, text)) for key in ("torch", "spec") for text in table.strings(key)
+    ]
     versions += [_library(table, text) for text in table.strings("library")]
     return Conditions(
         devices=tuple(name.lower() for name in table.strings("device")),
