@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fsdp_conformance.observe.records import Collective, Notes
 from fsdp_conformance.results import Difference
 from fsdp_conformance.spec.verdicts import Verdict
+from fsdp_conformance.trial.phases import Phase
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,7 @@ class Raised:
     declared: bool = False
     #: A slip that Python itself raises, such as a name that does not exist. Nobody refuses that way.
     is_slip: bool = False
-    #: It came while the harness read the state for its own purposes, which a user's loop would not do.
-    by_reading: bool = False
+    phase: Phase | None = None
     #: A check found a wrong result, where the implementation raised nothing.
     silent: bool = False
     #: The exception's class and its bases, as `module.name`.

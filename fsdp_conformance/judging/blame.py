@@ -25,8 +25,8 @@ from fsdp_conformance.judging.origin import Origin, is_harness, is_slip, origin_
 from fsdp_conformance.locations import PACKAGE
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.verdicts import Verdict
+from fsdp_conformance.trial.phases import Phase, phase_of
 from fsdp_conformance.trial.rank import Rank
-from fsdp_conformance.trial.reading import came_from_reading
 
 _ORACLE = str(PACKAGE / "oracle" / "plain.py")
 _UNITTEST = str(Path(unittest.__file__).parent)
@@ -68,7 +68,7 @@ def blame(rank: Rank, error: BaseException, subtest: str = "") -> Raised:
         difference=error.difference if isinstance(error, Mismatch) else None,
         declared=by_implementation and any(refusal.matches(error) for refusal in rank.adapter.refusals),
         is_slip=is_slip(error),
-        by_reading=came_from_reading(error),
+        phase=phase_of(error),
         silent=is_check and not isinstance(error, LoudMismatch),
         types=tuple(map(type_name, type(error).__mro__)),
     )
@@ -113,7 +113,7 @@ def _is_cases_assertion(error: BaseException, files: list[str]) -> bool:
 
 def _missing_features(rank: Rank, error: Unsupported) -> tuple[str, ...]:
     """Only what the case asked for excuses it. An adapter could name anything, and so skip `core`."""
-    asked = rank.notes.features - ({Feature.FULL_GRADS.value} if came_from_reading(error) else set())
+    asked = rank.notes.features - ({Feature.FULL_GRADS.value} if phase_of(error) is Phase.READING else set())
     return tuple(str(name) for name in error.features if str(name) in asked)
 
 

@@ -9,6 +9,7 @@ from fsdp_conformance.judging.diagnosis import name_ranks
 from fsdp_conformance.judging.verdict import judge
 from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
+from fsdp_conformance.trial.phases import Phase
 
 Y = TypeVar("Y")
 
@@ -18,7 +19,7 @@ def judge_refusable(
 ) -> Generator[Y, None, tuple[CaseResult, Attempt]]:
     """`play` makes one attempt, and takes the fields `trigger` and `reads_last` of a `Job`."""
     attempt = yield from play(trigger=True)
-    if any(event.by_reading for event in _by_implementation(attempt)):
+    if any(event.phase is Phase.READING for event in _by_implementation(attempt)):
         blank = replace(blank, seconds=attempt.seconds)
         attempt = yield from play(trigger=True, reads_last=True)
     judge(attempt, result := replace(blank))
@@ -52,11 +53,17 @@ def _disqualified(attempt: Attempt, raised: list[Raised], result: CaseResult) ->
     if others:
         return result
     if refusers != attempt.ranks:
-        return replace(result, message=f"only {name_ranks(refusers)} raised: {result.message}")
+        # Expectation files know ranks that wait in a step for those that raised as a hang.
+        hangs = attempt.deadlocked and raised[0].phase is Phase.STEP
+        return replace(
+            result,
+            verdict=Verdict.TIMEOUT if hangs else result.verdict,
+            message=f"only {name_ranks(refusers)} raised: {result.message}",
+        )
     if attempt.hang:
         message = f"{attempt.hang}, after every rank had raised: {result.message}"
         return replace(result, verdict=Verdict.TIMEOUT, message=message)
-    if any(event.by_reading for event in raised):
+    if any(event.phase is Phase.READING for event in raised):
         return replace(result, message=f"no refusal, as only reading the state raises: {result.message}")
     if any(event.is_slip and not event.declared for event in raised):
         return replace(result, message=f"no refusal, but a slip in the code: {result.message}")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fsdp_conformance.oracle.batch import map_tensors
 from fsdp_conformance.spec.features import Feature
-from fsdp_conformance.trial.reading import harness_reading
+from fsdp_conformance.trial.phases import Phase, during
 from fsdp_conformance.trial.trial import Trial
 
 
@@ -55,7 +55,7 @@ class Checkpoint:
             payload = trial.sharded.local_state()
         elif format is Format.FULL_WITH_OPTIMIZER:
             payload = optimizer_state(trial)
-        with nullcontext() if format in (Format.FULL, Format.FULL_WITH_OPTIMIZER) else harness_reading():
+        with nullcontext() if format in (Format.FULL, Format.FULL_WITH_OPTIMIZER) else during(Phase.READING):
             state = trial.state()
         trial.check_weights(state)
         return cls(

@@ -18,9 +18,9 @@ from fsdp_conformance.oracle.workload import Loss, ModelFactory, Workload, named
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.drive import Drive, Forward, total
 from fsdp_conformance.trial.job import Mode
+from fsdp_conformance.trial.phases import Phase, during
 from fsdp_conformance.trial.randomness import HostRandomness, SharedRandomness
 from fsdp_conformance.trial.rank import Rank
-from fsdp_conformance.trial.reading import harness_reading
 from fsdp_conformance.trial.setup import Setup, names_under
 from fsdp_conformance.trial.shard_watch import ShardWatch
 
@@ -40,7 +40,7 @@ class Trial(Drive):
         )
         super().__init__(rank, factory, setup, adapter)
         if setup.placement is Placement.META and not setup.broadcast:
-            with harness_reading():
+            with during(Phase.READING):
                 self._adopt_initial_state()
         #: The state that the implementation is being given.
         self._incoming: Mapping[str, Tensor] | None = None
@@ -67,12 +67,12 @@ class Trial(Drive):
         for index in range(steps):
             self.accumulate_all(syncs, **forward)
             if reads_early and index == 0:
-                with harness_reading():
+                with during(Phase.READING):
                     self.check_gradients()
             self.step()
             # A later exception counts as a refusal only if no step before it went wrong.
             if index == steps - 1 or (reads_early and (index == 0 or self.rank.job.trigger)):
-                with harness_reading():
+                with during(Phase.READING):
                     self.check_weights()
 
     def backward(self, *forwards: Forward, retain_graph: bool = False, last: bool = True) -> None:
@@ -120,7 +120,7 @@ class Trial(Drive):
 
     def rebase(self) -> None:
         """Check the weights, then measure from here: what does not train from now on must keep its bits."""
-        with harness_reading():
+        with during(Phase.READING):
             state = self.state()
         self.check_weights(state)
         for oracle in self.oracles:
@@ -251,7 +251,7 @@ class Trial(Drive):
             )
 
     def _update(self) -> Any:
-        with self._changing_weights():
+        with self._changing_weights(), during(Phase.STEP):
             norm = self.sharded.step()
         if self.setup.loss_scale is not None and self.plain.has_overflowed():
             self.plain.loss_scale /= 2

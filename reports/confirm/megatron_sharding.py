@@ -65,6 +65,22 @@ def beside_plain(loop: Callable[[Any], object], model: Any = None, unit: type = 
 
 
 @reproduction()
+def failed_load_is_half_applied() -> str:
+    plain = with_root_parameters()
+    plain.register_buffer("count", torch.zeros((), device=device()))
+    model = wrap(plain, Unit)
+    step(model)
+    saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    plain.count += 1
+    model(data())
+    try:
+        model.load_state_dict(saved)
+    except RuntimeError:
+        return f"the load raised, and yet took the buffer from 1 to {float(plain.count)}"
+    return "the load succeeded"
+
+
+@reproduction()
 def main_weights_are_rounded() -> str:
     """It computes in the dtype that the model has, so the model must be cast before wrapping."""
     return distance(whole(wrap(layers().bfloat16())), layers().state_dict())

@@ -17,10 +17,12 @@ from fsdp_conformance.adapters.wrapping import wrap_by_hand
 from fsdp_conformance.errors import Unsupported
 from fsdp_conformance.oracle.policies import Clip
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
+from fsdp_conformance.spec.refusals import Refusal
 
 
 class FairScaleAdapter(CudaOnlyAdapter):
     libraries = ("fairscale",)
+    refusals = (Refusal(AssertionError, "expects all parameters to have same requires_grad"),)
     features = BEHAVIOURS | {
         Feature.NO_RESHARD,
         Feature.NO_SYNC,

@@ -15,6 +15,7 @@ from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan, Wr
 from fsdp_conformance.errors import Unsupported
 from fsdp_conformance.oracle.policies import Clip, Precision
 from fsdp_conformance.spec.features import Feature, features_in_spec
+from fsdp_conformance.spec.refusals import Refusal
 
 _WRAPPER_PREFIX = "_fsdp_wrapped_module."
 
@@ -35,6 +36,11 @@ class FSDP1Adapter(Adapter):
         Feature.LIGHTNING,
         Feature.LIGHTNING_OPTIONS,
     }
+    refusals: tuple[Refusal, ...] = (
+        Refusal(ValueError, "doesn't support scalar parameters"),
+        Refusal(ValueError, "Must flatten tensors with uniform `requires_grad`"),
+        Refusal(RuntimeError, "with parameter CPU offloading enabled has parameters on"),
+    )
     use_orig_params = True
 
     def preload(self) -> None:

@@ -17,6 +17,7 @@ from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan
 from fsdp_conformance.oracle.policies import Clip
 from fsdp_conformance.spec.features import Feature, features_in_spec
+from fsdp_conformance.spec.refusals import Refusal
 
 _FULL = torch_state.StateDictOptions(full_state_dict=True)
 
@@ -34,6 +35,11 @@ class FSDP2Adapter(Adapter):
         Feature.LIGHTNING,
         Feature.LIGHTNING_OPTIONS,
     }
+    refusals: tuple[Refusal, ...] = (
+        Refusal(ValueError, "doesn't support scalar parameters"),
+        Refusal(ValueError, "is shared with a parameter already managed by another FSDP group"),
+        Refusal(RuntimeError, "parameters should be materialized on CPU when enabling CPU offloading"),
+    )
 
     def preload(self) -> None:
         self.api: Any = Namespace(self.api_modules)

@@ -11,18 +11,21 @@ from torch import Tensor, nn
 from torch.distributed.fsdp.wrap import wrap
 
 from fsdp_conformance.adapters.bundled.cuda_only import CudaOnlyAdapter
+from fsdp_conformance.adapters.bundled.fsdp1 import FSDP1Adapter
 from fsdp_conformance.adapters.bundled.lightning.options import strategy_options
 from fsdp_conformance.adapters.interface import Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Plan, Wrapping
 from fsdp_conformance.adapters.wrapping import wrap_by_hand
 from fsdp_conformance.oracle.policies import Clip
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
+from fsdp_conformance.spec.refusals import Refusal
 
 _FILE_NAME = "fabric.ckpt"
 
 
 class LightningFSDPAdapter(CudaOnlyAdapter):
     libraries = ("lightning",)
+    refusals = (*FSDP1Adapter.refusals, Refusal(ValueError, "requires a GPU accelerator"))
     features = BEHAVIOURS | {
         Feature.NO_RESHARD,
         Feature.NO_SYNC,
