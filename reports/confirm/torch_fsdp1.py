@@ -223,11 +223,6 @@ def local_state_after_a_forward(**options: Any) -> str:
 
 
 @reproduction()
-def local_state_after_a_forward_without_resharding() -> object:
-    return local_state_after_a_forward(sharding_strategy=fsdp.ShardingStrategy.SHARD_GRAD_OP)
-
-
-@reproduction()
 def reading_sharded_state_takes_a_step() -> str:
     model = wrap(layers())
     optimizer = torch.optim.AdamW(model.parameters())

@@ -42,6 +42,20 @@ def beside_plain(loop: Callable[[Any], object], model: Any = None, **options: An
 
 
 @reproduction()
+def failed_load_is_half_applied() -> str:
+    model = layers()
+    model.register_buffer("count", torch.zeros(()))
+    saved = copy.deepcopy(model.state_dict())
+    shard(model, reshard_after_forward=False).count += 1
+    model(data())
+    try:
+        dcp.set_model_state_dict(model, saved, options=FULL)
+    except RuntimeError:
+        return f"the load raised, and yet took the buffer from 1 to {float(model.count)}"
+    return "the load succeeded"
+
+
+@reproduction()
 def in_place_on_a_view() -> str:
     def loop(model: Any) -> None:
         optimizer = sgd(model)
