@@ -16,7 +16,7 @@ class Phase(Enum):
 def during(phase: Phase) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except BaseException as error:
         vars(error)["_fsdp_phase"] = phase
         raise
 

@@ -67,7 +67,7 @@ def _call_method(method: Callable[..., object], rank: Rank, result: "_StreamingR
     trigger = rank.job.trigger
     try:
         returned = method() if trigger is None else method(trigger=trigger)
-    except Exception as error:
+    except BaseException as error:  # a distributed checkpoint's errors are no `Exception`s
         if not (trigger and blame(rank, error).by_implementation):
             raise
         result.report(error)
