@@ -1,6 +1,7 @@
 """How a failure shows: silently or loudly, and with which words."""
 
 import re
+import textwrap
 
 from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
@@ -44,4 +45,5 @@ def signature(case: CaseResult) -> str:
         # Which tensor is the first to differ depends on the seed and the device.
         return f"{case.difference.what}*{'differs' if case.difference.tolerance else 'bit for bit'}"
     line = _PREFACE.sub("", case.message.strip().partition("\n")[0])
-    return re.sub(r"\*[\W]*\*", "*", _VARYING.sub("*", line[:400]))[:100].strip("* ")
+    pattern = re.sub(r"\*[\W]*\*", "*", _VARYING.sub("*", line[:400]))
+    return (textwrap.wrap(pattern, 100, break_on_hyphens=False) or [""])[0].strip("* ")
