@@ -27,6 +27,7 @@ class Bundled:
 
 BUNDLED = {
     "reference": Bundled("reference:ReferenceAdapter"),
+    "minimal": Bundled("minimal:MinimalAdapter"),
     "torch-fsdp2": Bundled("fsdp2:FSDP2Adapter"),
     "torch-fsdp1": Bundled("fsdp1:FSDP1Adapter"),
     "torch-fsdp1-flat": Bundled("fsdp1:FlatFSDP1Adapter"),

@@ -180,7 +180,7 @@ class Runner:
         folder = os.path.join(self.machine.scratch, str(next(self._job_numbers)))
         # From the id, so that a case draws the same numbers alone and in any company.
         seed = zlib.crc32(f"{self.settings.seed} {case.id}".encode())
-        job = Job(case.address, seed, folder, tuple(sys.path), trigger, reads_last)
+        job = Job(case.id, case.address, seed, folder, tuple(sys.path), trigger, reads_last)
         while (team := self._pool.lend(case, self.machines, self.settings)) is None:
             yield True
         try:

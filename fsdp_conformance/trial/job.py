@@ -48,6 +48,7 @@ class CaseAddress:
 
 @dataclass(frozen=True)
 class Job:
+    case_id: str
     address: CaseAddress
     seed: int
     folder: str

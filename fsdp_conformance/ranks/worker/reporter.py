@@ -19,6 +19,7 @@ from fsdp_conformance.judging.attempt import Raised, Status
 from fsdp_conformance.judging.blame import from_case_on
 from fsdp_conformance.locations import PACKAGE
 from fsdp_conformance.observe.records import Notes, RankWarning
+from fsdp_conformance.observe.statements import StatementRecorder
 from fsdp_conformance.ranks.worker.simulated_groups import is_in_threaded_collective
 from fsdp_conformance.ranks.worker.stacks import sample_stacks
 from fsdp_conformance.trial.job import Mode
@@ -40,13 +41,21 @@ class Reporter:
         self._running: dict[int, tuple[Rank, float]] = {}
         #: Thread id -> its processor time at the last heartbeat.
         self._processor_times: dict[int, int] = {}
+        self._statements = StatementRecorder()
+        self._statements.start()
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def send(self, message: object) -> None:
+        if isinstance(message, Raised | Status):
+            self._statements.save()
         with self._lock:
             self._connection.send(message)
 
     def begin(self, rank: Rank) -> None:
+        self._statements.begin(rank.job.case_id)
+        if self._statements.is_on:
+            # coverage.py cannot follow the thread in which autograd would run a device's backward.
+            torch.autograd.set_multithreading_enabled(False)
         warnings.showwarning = self._note_warning
         warnings.simplefilter("default", append=True)  # also forgets what earlier cases have shown
         with self._lock:
