@@ -1,6 +1,6 @@
 """The harness's speed beside PyTorch's own test bases, its overhead, and its memory.
 
-    python benchmarks/harness.py [speed] [overhead] [faults] [memory] [whole-run]
+    python benchmarks/harness.py [speed] [overhead] [faults] [memory]
 
 Each figure comes from a whole pytest process. PyTorch's bases run a sample of the 100 cases: the time of
 their tests is scaled up to 100, and their start-up is counted once.
@@ -122,19 +122,13 @@ def memory() -> None:
         print(f"{10 * classes} cases: at most {peak / MEGABYTE:.0f} MB in all processes")
 
 
-def whole_run() -> None:
-    run = run_pytest("--fsdp-installed", watch_memory=True)
-    print(f"all {len(run.tests)} cases: at most {run.peak_bytes / MEGABYTE:.0f} MB in all processes")
-    print(f"with memory being sampled: {run.wall:.0f} s wall, {run.cpu:.0f} s CPU")
-
-
-PARTS = {"speed": speed, "overhead": overhead, "faults": faults, "memory": memory, "whole-run": whole_run}
+PARTS = {"speed": speed, "overhead": overhead, "faults": faults, "memory": memory}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all but the last")
-    parts = parser.parse_args().parts or list(PARTS)[:-1]
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+    parts = parser.parse_args().parts or list(PARTS)
     if unknown := set(parts) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
     for part in parts:
