@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from enum import Enum
 from types import CodeType
+from typing import Any, cast
 
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.locations import PACKAGE, SUITES
@@ -85,7 +86,7 @@ def _adapter_code(adapter: Adapter) -> Iterator[CodeType]:
         for member in vars(cls).values():
             function = getattr(member, "fget", None) or getattr(member, "func", member)
             if isinstance(function, staticmethod | classmethod) or inspect.isfunction(function):
-                yield from _with_nested(getattr(inspect.unwrap(function), "__code__", None))
+                yield from _with_nested(getattr(inspect.unwrap(cast(Any, function)), "__code__", None))
 
 
 def _with_nested(code: object) -> Iterator[CodeType]:

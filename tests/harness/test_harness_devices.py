@@ -1,4 +1,4 @@
-"""Choosing a device, and seating more ranks than there are devices."""
+"""Choosing a device, and placing more ranks than there are devices."""
 
 from pathlib import Path
 

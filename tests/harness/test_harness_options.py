@@ -39,6 +39,12 @@ def read(tmp_path, monkeypatch):
     return read
 
 
+@pytest.mark.parametrize("option", ["--fsdp-jobs=0", "--fsdp-jobs=many", "--fsdp-spec=99", "--fsdp-spec=one"])
+def test_a_bad_number_names_its_option(read, option):
+    with pytest.raises(SetupError, match=f"{option.partition('=')[0]} is"):
+        read(option)
+
+
 def test_defaults(read):
     assert read() == Options(Settings(jobs=default_jobs()), None, None, (), ())
 
