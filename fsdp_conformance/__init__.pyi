@@ -16,6 +16,7 @@ from .authoring.marks import conforms as conforms
 from .authoring.marks import fake_world as fake_world
 from .authoring.marks import fresh_process as fresh_process
 from .authoring.marks import grid as grid
+from .authoring.marks import needs_api as needs_api
 from .authoring.marks import needs_devices as needs_devices
 from .authoring.marks import needs_extra as needs_extra
 from .authoring.marks import needs_features as needs_features
@@ -50,6 +51,8 @@ from .trial.checkpoints import Checkpoint as Checkpoint
 from .trial.checkpoints import Format as Format
 from .trial.checkpoints import check_optimizer_state as check_optimizer_state
 from .trial.drive import Drive as Drive
+from .trial.drop_in import FullyShard as FullyShard
+from .trial.drop_in import Wrapper as Wrapper
 from .trial.lightning import LightningTrial as LightningTrial
 from .trial.setup import Setup as Setup
 from .trial.setup import Units as Units

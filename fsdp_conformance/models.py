@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_conformance.oracle.workload import Model, floats, tokens
@@ -21,6 +22,7 @@ __all__ = [
     "Spiked",
     "Stack",
     "Summed",
+    "TensorParallel",
     "TiedLM",
     "Transformer",
 ]
@@ -292,3 +294,17 @@ class Assembled(Model):
             else:
                 x = self.parts[index](x)
         return self.head(x.tanh())
+
+
+class TensorParallel(MLP):
+    """An MLP of even sizes, whose blocks tensor parallelism can split."""
+
+    def __init__(self, depth: int = 2) -> None:
+        super().__init__(depth, width=8)
+        self.blocks = nn.ModuleList(Block(8, 16) for _ in range(depth))
+
+    def parallelize(self, mesh: DeviceMesh) -> None:
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+        for block in self.blocks:
+            parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})

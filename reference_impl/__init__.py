@@ -3,8 +3,7 @@
 from .checkpoint import load_checkpoint, save_checkpoint
 from .clipping import clip_grad_norm_
 from .composable import FSDPModule, fully_shard
-from .config import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-from .hints import BackwardPrefetch
+from .config import BackwardPrefetch, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from .initialization import reset_parameters
 from .log import LOG_SWITCH
 from .module import register_fsdp_forward_method

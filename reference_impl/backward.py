@@ -15,10 +15,11 @@ import torch
 from torch.autograd import Variable
 
 from .call import Call
-from .containers import find_tensors
+from .config import BackwardPrefetch
+from .containers import find_tensors, underlying
 from .log import log_phase
 from .schedule import Schedule
-from .unit import Unit
+from .unit import CARRIED, Unit
 
 _RECOMPUTED = "recomputed"
 _SECOND_BACKWARD = "second backward"
@@ -52,7 +53,7 @@ class BackwardPass:
         """Return whether a backward can reach this call."""
         if not torch.is_grad_enabled():
             return False
-        tensors = find_tensors(output)
+        tensors = [inner for tensor in find_tensors(output) for inner in underlying(tensor)]
         # Changing a view in place cuts the view's node out of the graph, but not the node of its base.
         tensors += [tensor._base for tensor in tensors if tensor._base is not None]
         nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
@@ -86,8 +87,17 @@ class BackwardPass:
         if torch.is_grad_enabled():  # create_graph=True: the new graph reads the weights without warning.
             call.unit.keepers.add(_SECOND_BACKWARD)
         self._open.append(call)
-        call.unit.acquire(_holder(call))
-        self._schedule.prefetch(call.previous)
+        if call.unit.config.unshard_in_backward:
+            self._schedule.acquire(call.unit, _holder(call))
+        for unit in call.unit.prefetch_in_backward:
+            self._schedule.start_gather(unit)
+        self._prefetch(call, BackwardPrefetch.BACKWARD_PRE)
+
+    def _prefetch(self, call: Call, moment: BackwardPrefetch) -> None:
+        if call.unit.config.backward_prefetch is not moment or call.unit.prefetch_in_backward:
+            return
+        if call.previous is not None and call.previous.config.unshard_in_backward:
+            self._schedule.prefetch(call.previous)
 
     def _join_task(self, call: Call, task: int) -> None:
         if task in self._tasks:
@@ -105,8 +115,16 @@ class BackwardPass:
             log_phase("post_backward", call.unit.name)
             self._open.remove(call)
             call.unit.keepers.discard(_RECOMPUTED)
+            if call.continues is not None:
+                self.keep(call.continues)
+                call.unit.release(_holder(call))
+                call.unit.owe_gradients()  # In case the other call's backward never comes.
+                continue
+            if not call.unit.config.reshard_after_backward and call.unit.is_current:
+                call.unit.carry()
             call.unit.release(_holder(call))
-            call.unit.collect_gradients()
+            self._prefetch(call, BackwardPrefetch.BACKWARD_POST)
+            self._schedule.collect_gradients(call.unit)
 
     @torch.compiler.disable
     def _end_task(self, task: int, first_unit: Unit, builds_graph: bool) -> None:
@@ -118,14 +136,15 @@ class BackwardPass:
         schedule = self._schedule
         for unit in schedule.units:
             if unit.has_gradients_to_collect:  # For example from a microbatch before the last.
-                unit.collect_gradients()
+                schedule.collect_gradients(unit)
         schedule.confirm(first_unit, "finish")
-        schedule.finish_reduction()
+        if schedule.is_last_backward:
+            schedule.finish_reductions()
         schedule.finish_gathers()
         self._is_unfinished = False
         if not builds_graph:
             for unit in schedule.units:
-                unit.release_keepers()
+                unit.release_keepers(but=CARRIED)
         schedule.run_gradient_hooks()
 
     def recover(self) -> None:
@@ -140,8 +159,8 @@ class BackwardPass:
             unit.discard_gradients()
             unit.reset()
 
-    def reset(self) -> None:
+    def reset(self, *, carrying: bool = False) -> None:
         """Free what earlier passes kept. Their graphs stay valid: a backward gathers what it needs."""
         self.recover()
         for unit in self._schedule.units:
-            unit.reset(keeper=_SECOND_BACKWARD)
+            unit.reset(keeper=_SECOND_BACKWARD, carrying=carrying)

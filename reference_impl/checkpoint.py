@@ -17,7 +17,13 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
-from .optimizer_state import is_elementwise, load_optimizer_pieces, optimizer_mismatches, own_optimizer_state
+from .optimizer_state import (
+    is_elementwise,
+    is_sharded,
+    load_optimizer_pieces,
+    optimizer_mismatches,
+    own_optimizer_state,
+)
 from .piece import Piece
 from .shard import ShardedParameter, find_shard
 from .state import (
@@ -26,7 +32,6 @@ from .state import (
     named_parameters,
     own_state,
     refuse_together,
-    shape_of,
     whole_shapes,
 )
 from .tree import units_in
@@ -50,10 +55,9 @@ def save_checkpoint(
         manifest["state_keys"] = {name: list(values) for name, values in state["state"].items()}
         for name, values in state["state"].items():
             for key, value in values.items():
-                sharded = is_elementwise(key, shape_of(value), params[name].shape)
-                entries[f"optimizer.{name}.{key}"] = _entry(
-                    value, find_shard(params[name]) if sharded else None
-                )
+                shard = find_shard(params[name])
+                sharded = shard is not None and is_sharded(key, value, shard)
+                entries[f"optimizer.{name}.{key}"] = _entry(value, shard if sharded else None)
     dcp.save(
         {**entries, "manifest": manifest},
         storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
@@ -67,7 +71,7 @@ def save_checkpoint(
 def _entry(value: Any, shard: ShardedParameter | None) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    data = value.detach().cpu()
+    data = (shard.unwrap(value) if shard else value).detach().cpu()
     return Piece(data, shard.layout) if shard else data
 
 
@@ -139,6 +143,7 @@ class _Reader:
                 sharded = shard and is_elementwise(key, self._shape(entry), shard.layout.whole_shape)
                 wanted[entry] = shard if sharded else None
         values = self._read(wanted)
+        values |= {entry: shard.wrap(values[entry]) for entry, shard in wanted.items() if shard}
         return {
             name: {key: values[f"optimizer.{name}.{key}"] for key in keys}
             for name, keys in state_keys.items()

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from .reduce import widest
-from .shard import find_shard
+from .shard import find_shard, local_grad
 
 
 @torch.no_grad()
@@ -30,7 +30,7 @@ def clip_grad_norm_(
             "clipped. Set error_if_nonfinite=False to scale them by it anyway."
         )
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    grads = [param.grad for param in params if param.grad is not None]
+    grads = [grad for param in params if (grad := local_grad(param)) is not None]
     factors = {device: factor.to(device) for device in {grad.device for grad in grads}}
     for grad in grads:
         grad.mul_(factors[grad.device])
@@ -46,8 +46,8 @@ def _total_norm(params: list[torch.Tensor], order: float) -> torch.Tensor:
     for param in params:
         shard = find_shard(param)
         norms = spread[shard.layout.groups if shard else ()]  # Even without gradients, a rank takes part.
-        if param.grad is not None and param.grad.numel() > 0:
-            norms.append(torch.linalg.vector_norm(param.grad, order, dtype=dtype).to(device))
+        if (grad := local_grad(param)) is not None and grad.numel() > 0:
+            norms.append(torch.linalg.vector_norm(grad, order, dtype=dtype).to(device))
     totals = []
     for groups, norms in spread.items():
         norm = _norm_of([*norms, torch.zeros((), dtype=dtype, device=device)], order)

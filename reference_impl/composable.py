@@ -11,15 +11,15 @@ from .config import MixedPrecisionPolicy, OffloadPolicy, UnitConfig
 from .forward import run_forward
 from .hints import TuningHints
 from .initialization import InitFn
-from .module import ShardedModule
+from .module import ShardedModule, WholeStateModule
 from .topology import Topology, default_mesh
 from .tree import make_unit, unit_of, units_in
-from .unit import Unit
+from .unit import CARRIED, Unit
 
 _USER = "unshard()"
 
 
-class FSDPModule(ShardedModule, TuningHints):
+class ComposableModule(ShardedModule):
     """The class that `fully_shard` mixes into a module's own."""
 
     _unsharded_class: type[nn.Module]
@@ -33,26 +33,23 @@ class FSDPModule(ShardedModule, TuningHints):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The user's forward hooks run inside, so they see the full parameters."""
-        return run_forward(self._fsdp_unit, super().__call__, args, kwargs)
-
-    def unshard(self) -> None:
-        """Gather this unit's parameters, until `reshard()` or the next forward. Collective."""
-        self._fsdp_unit.acquire(_USER)
-        self._fsdp_unit.schedule.finish_gathers()
+        return run_forward(self, super().__call__, args, kwargs)
 
     def reshard(self) -> None:
         """Free this unit's full parameters, unless it is running."""
         self._fsdp_unit.release(_USER)
+        self._fsdp_unit.release(CARRIED)
         self._fsdp_unit.release_keepers()
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """With `False`, backward adds to each rank's own full gradients and sends none of them."""
         for unit in self._units(recurse):
-            unit.syncs_gradients = requires_gradient_sync
+            unit.syncs_gradients = unit.syncs_replicas = requires_gradient_sync
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         for unit in self._units(recurse):
-            unit.config.reshard_after_forward = _reshards(reshard_after_forward, unit.config.topology)
+            unit.config.reshard_after_forward = reshards(reshard_after_forward, unit.config.topology)
+            unit.config.reshard_to = None
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         """Divide this unit's summed gradients by `factor`, in place of the number of ranks."""
@@ -62,13 +59,21 @@ class FSDPModule(ShardedModule, TuningHints):
         return units_in(self) if recurse else [self._fsdp_unit]
 
 
+class FSDPModule(ComposableModule, WholeStateModule, TuningHints):
+    def unshard(self) -> None:
+        """Gather this unit's parameters, until `reshard()` or the next forward. Collective."""
+        schedule = self._fsdp_forward_pass.schedule
+        schedule.acquire(self._fsdp_unit, _USER)
+        schedule.finish_gathers()
+
+
 @cache
-def _sharded_class(cls: type) -> type[FSDPModule]:
-    return type(f"FSDP{cls.__name__}", (FSDPModule, cls), {"_unsharded_class": cls})
+def sharded_class(mixin: type, cls: type) -> Any:
+    return type(f"FSDP{cls.__name__}", (mixin, cls), {"_unsharded_class": cls})
 
 
-def _reshards(value: object, topology: Topology) -> bool | None:
-    """A number asks to reshard over that many ranks only. The engine reshards over all of them."""
+def reshards(value: object, topology: Topology) -> bool | None:
+    """Whether to reshard at all. A number is the size of the group to reshard over."""
     if value is None or isinstance(value, bool):
         return value
     if not isinstance(value, int) or value < 1 or topology.shard_size % value:
@@ -78,7 +83,7 @@ def _reshards(value: object, topology: Topology) -> bool | None:
     return value > 1
 
 
-def _check_module(module: object) -> None:
+def check_module(module: object) -> None:
     if not isinstance(module, nn.Module):
         raise ValueError(
             f"fully_shard expects an nn.Module or a list of them, but got {type(module).__name__}"
@@ -107,7 +112,7 @@ def fully_shard(
         module: Each module of a list becomes a unit of its own.
         mesh: 1-D to shard; 2-D to replicate along the first dimension and shard along the second.
             By default all ranks, in a process group that is started from the environment if need be.
-        reshard_after_forward: See `UnitConfig`.
+        reshard_after_forward: See `UnitConfig`. A group size reshards over all ranks.
         shard_placement_fn: Has no effect: shards are always rows.
         ignored_params: Parameters to leave whole, where they are, with gradients that are not averaged.
         param_init_fn: Fills each module that has tensors on the meta device, once they have been
@@ -116,15 +121,15 @@ def fully_shard(
     """
     modules = module if isinstance(module, list) else [module]
     for each in modules:
-        _check_module(each)
+        check_module(each)
     topology = Topology.of_mesh(default_mesh() if mesh is None else mesh)
-    reshard, ignored = _reshards(reshard_after_forward, topology), set(ignored_params or ())
+    reshard, ignored = reshards(reshard_after_forward, topology), set(ignored_params or ())
     for each in modules:
         config = UnitConfig(
             topology, mp_policy or MixedPrecisionPolicy(), offload_policy or OffloadPolicy(), reshard
         )
-        make_unit(each, config, ignored=ignored, init=param_init_fn, sync=sync_module_states)
-        each.__class__ = _sharded_class(type(each))  # type: ignore[arg-type]
+        make_unit([each], config, ignored=ignored, init=param_init_fn, sync=sync_module_states)
+        each.__class__ = sharded_class(FSDPModule, type(each))  # type: ignore[arg-type]
     return module
 
 

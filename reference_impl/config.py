@@ -1,6 +1,8 @@
 """The settings of one unit. Both faces translate their arguments into a `UnitConfig`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
 
@@ -39,6 +41,13 @@ class CPUOffloadPolicy(OffloadPolicy):
     pin_memory: bool = True
 
 
+class BackwardPrefetch(Enum):
+    """When the next unit's gather starts: before this unit's gradients are computed, or after."""
+
+    BACKWARD_PRE = auto()
+    BACKWARD_POST = auto()
+
+
 @dataclass
 class UnitConfig:
     """Everything that decides how a unit behaves.
@@ -49,6 +58,15 @@ class UnitConfig:
         cast_root_inputs: Cast the inputs of an outermost call even if the policy casts no others.
         check_order: Whether the ranks confirm before each collective that they mean the same one.
         gradient_divisor: What the summed gradients are divided by; by default the number of ranks.
+        reshard_to: Between forward and backward, shard over this many neighbours only.
+        reshard_after_backward: With `False` the full parameters stay for the next forward.
+        unshard_in_backward: `False` for modules whose backward does not read their parameters.
+        forward_prefetch: Whether to start gathering the unit that came next in the last pass.
+        reductions_in_flight: How many units' gradients may be on their way before backward waits.
+        zeros_for_unused: Give a parameter that no rank used a zero gradient, and not `None`.
+        keeps_low_precision_grads: Leave the shards' gradients in the dtype that was computed with.
+        reduce_hook: Averages a grid of gradients into its second argument, in the engine's place.
+        after_reduce: May change this rank's averaged gradients in place, on `after_reduce_stream`.
     """
 
     topology: Topology
@@ -58,6 +76,17 @@ class UnitConfig:
     cast_root_inputs: bool = False
     check_order: bool = True
     gradient_divisor: float | None = None
+    reshard_to: int | None = None
+    reshard_after_backward: bool = True
+    unshard_in_backward: bool = True
+    forward_prefetch: bool = True
+    backward_prefetch: BackwardPrefetch | None = BackwardPrefetch.BACKWARD_PRE
+    reductions_in_flight: int = 1
+    zeros_for_unused: bool = False
+    keeps_low_precision_grads: bool = False
+    reduce_hook: Callable[[torch.Tensor, torch.Tensor], object] | None = None
+    after_reduce: Callable[[torch.Tensor], object] | None = None
+    after_reduce_stream: torch.Stream | None = None
 
     @property
     def device(self) -> torch.device:

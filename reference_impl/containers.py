@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 _OPAQUE = (str, bytes, int, float, type(None), type, nn.Module, types.ModuleType, types.FunctionType)
 
@@ -62,6 +63,14 @@ def find_tensors(value: Any) -> list[torch.Tensor]:
         else:
             pending.extend(item.values() if isinstance(item, MutableMapping) else _attributes(item).values())
     return tensors
+
+
+def underlying(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """What autograd records for `tensor`: itself without the wrappers of `torch.func`, and any tangents."""
+    tangent = forward_ad.unpack_dual(tensor).tangent if forward_ad._current_level >= 0 else None
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return [tensor] if tangent is None else [tensor, *underlying(tangent)]
 
 
 def _attributes(value: object) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The forward pass: gather a unit, run it, free it, and arrange for its backward."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -8,18 +9,20 @@ import torch
 
 from .backward import BackwardPass, in_backward
 from .call import Call
-from .containers import map_tensors
+from .containers import map_tensors, underlying
 from .log import log_phase
 from .schedule import Schedule
-from .unit import Unit
+from .unit import CARRIED, Unit
+
+_OTHER_MEMBERS = "other members"
 
 
 @torch.compiler.disable(recursive=False)  # The module may be compiled; the engine around it is not.
 def run_forward(
-    unit: Unit, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    forward_pass = unit.forward_pass
-    call = forward_pass.open(unit)
+    forward_pass = module._fsdp_forward_pass
+    call = forward_pass.open(module._fsdp_unit)
     try:
         args, kwargs = forward_pass.before(call, args, kwargs)
         return forward_pass.after(call, forward(*args, **kwargs))
@@ -40,6 +43,10 @@ class ForwardPass:
         self._last_orders: dict[Unit, list[Unit]] = {}
         self._expected: list[Unit] = []
         self._previous: Unit | None = None
+        # For each unit of several modules that is partly through them: the calls so far, and the last
+        # of them that a backward can reach.
+        self._member_calls: Counter[Unit] = Counter()
+        self._last_member: dict[Unit, Call] = {}
 
     @property
     def is_running(self) -> bool:
@@ -48,14 +55,18 @@ class ForwardPass:
     def settle(self) -> None:
         """Between passes, leave only shards, so that whoever changes them makes no copy stale."""
         if not self.is_running:
+            self.schedule.drop_gathers()
             self.backward_pass.reset()
+            for unit in self.schedule.units:
+                unit.adopt_replacements()
 
     def _is_outermost(self, call: Call) -> bool:
         return call.parent is None and not in_backward()
 
     @torch.compiler.disable
     def open(self, unit: Unit) -> Call:
-        self.settle()
+        if not self.is_running:
+            self.backward_pass.reset(carrying=True)
         call = Call(unit, self._stack[-1] if self._stack else None, next(self._clock))
         self._stack.append(call)
         return call
@@ -71,9 +82,10 @@ class ForwardPass:
         if outermost and config.device.type != "cpu":
             args, kwargs = map_tensors(lambda tensor: tensor.to(config.device), (args, kwargs))
         if config.precision.cast_forward_inputs or (outermost and config.cast_root_inputs):
-            args, kwargs = _cast((args, kwargs), config.precision.param_dtype)
-        unit.acquire(call)
-        if unit.shards and not in_backward():
+            args, kwargs = cast_floats((args, kwargs), config.precision.param_dtype)
+        self.schedule.acquire(unit, call)
+        unit.release(CARRIED)
+        if not in_backward():
             self._prefetch_after(unit)
         return args, kwargs
 
@@ -85,11 +97,16 @@ class ForwardPass:
             save_edits()
 
     def _prefetch_after(self, unit: Unit) -> None:
-        """Follow the order of the last pass for as long as this one does."""
+        """Follow the user's list, or else the order of the last pass for as long as this one does."""
+        for other in unit.prefetch_in_forward:
+            self.schedule.start_gather(other)
+        if not unit.shards:
+            return
         position = len(self._order)
         self._order.append(unit)
         if position + 1 < len(self._expected) and self._expected[position] is unit:
-            self.schedule.prefetch(self._expected[position + 1])
+            if unit.config.forward_prefetch and not unit.prefetch_in_forward:
+                self.schedule.prefetch(self._expected[position + 1])
         else:
             self._expected = []
 
@@ -97,11 +114,12 @@ class ForwardPass:
     def after(self, call: Call, output: Any) -> Any:
         unit = call.unit
         log_phase("post_forward", unit.name)
-        output = _cast(_detach_from_parameters(output, unit), unit.config.precision.output_dtype)
+        output = cast_floats(_detach_from_parameters(output, unit), unit.config.precision.output_dtype)
         if self.backward_pass.watch_outputs(call, output):
             self._prepare_backward(call)
         if self._is_outermost(call):
-            self.schedule.confirm(unit, f"finish, after {[unit.name for unit in self._order]},")
+            with torch._C._DisableFuncTorch():
+                self.schedule.confirm(unit, f"finish, after {[unit.name for unit in self._order]},")
             self._last_orders[unit] = self._order
         return output
 
@@ -113,6 +131,10 @@ class ForwardPass:
         reshard = unit.config.reshard_after_forward
         if reshard is False or (reshard is None and call.parent is None):
             self.backward_pass.keep(call)
+        elif unit.config.reshard_to is not None:
+            unit.keep_slices()
+        if unit.members > 1:
+            call.continues, self._last_member[unit] = self._last_member.get(unit), call
         call.previous = self._previous
         if unit.shards:
             self._previous = unit
@@ -122,12 +144,28 @@ class ForwardPass:
         """Runs after an exception too."""
         self._stack.pop()
         call.end = next(self._clock)
+        if call.unit.members > 1 and call.unit.is_current and not in_backward():
+            self._count_member(call.unit)
         call.unit.release(call)
         if self._is_outermost(call):
+            for unit in list(self._member_calls):
+                self._finish_members(unit)
             self.schedule.finish_gathers()
 
+    def _count_member(self, unit: Unit) -> None:
+        """A unit of several modules stays whole until all have run, or the pass ends."""
+        unit.add_user(_OTHER_MEMBERS)
+        self._member_calls[unit] += 1
+        if self._member_calls[unit] == unit.members:
+            self._finish_members(unit)
 
-def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    def _finish_members(self, unit: Unit) -> None:
+        del self._member_calls[unit]
+        self._last_member.pop(unit, None)
+        unit.release(_OTHER_MEMBERS)
+
+
+def cast_floats(value: Any, dtype: torch.dtype | None) -> Any:
     if dtype is None:
         return value
     return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
@@ -139,7 +177,7 @@ def _detach_from_parameters(output: Any, unit: Unit) -> Any:
     def own(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided:
             return tensor
-        storage = tensor.untyped_storage()
-        return tensor.clone() if any(storage is full.storage for full in unit.fulls) else tensor
+        storage = underlying(tensor)[0].untyped_storage()
+        return tensor.clone() if any(storage in full.storages for full in unit.fulls) else tensor
 
     return map_tensors(own, output)

@@ -3,7 +3,9 @@
 import torch
 from torch import nn
 
-from .shard import ShardedParameter, Slot, find_shard
+from .gather import Band
+from .shard import ShardedParameter, Slot, copy_attributes, find_shard
+from .topology import Topology
 
 
 class FullParameter:
@@ -14,31 +16,69 @@ class FullParameter:
     """
 
     def __init__(self, shard: ShardedParameter, slots: list[Slot], dtype: torch.dtype) -> None:
-        layout = shard.layout
         self.shard = shard
         self.slots = slots
+        self.dtype = dtype
+        self.storages: dict[torch.UntypedStorage, int] = {}  # With their sizes when in use.
+        self._slice: Band | None = None
         with torch.inference_mode(False), torch.no_grad():  # It outlives the mode of the first forward.
-            shape = (layout.topology.shard_size, layout.padded_numel)
-            self.grid = torch.empty(shape, dtype=dtype, device=layout.topology.device)
-            # `.data` has a version counter of its own, so autograd takes a refill for no modification.
-            local = layout.from_grid(self.grid.data)
-            self.param = nn.Parameter(layout.distribute(local), shard.param.requires_grad)
-        vars(self.param).update(vars(shard.param))
-        self.storage = self.grid.untyped_storage()
-        self._bytes = self.storage.nbytes()
+            self._create()
+        self.free()
 
-    def allocate(self) -> None:
-        if self.storage.nbytes() != self._bytes:
-            self.storage.resize_(self._bytes)
+    def _create(self) -> None:
+        layout = self.shard.layout
+        shape = (layout.topology.shard_size, layout.padded_numel)
+        self.grid = torch.empty(shape, dtype=self.dtype, device=layout.topology.device)
+        self._own(self.grid)
+        # `.data` has a version counter of its own, so autograd takes a refill for no modification.
+        self._become(layout.from_grid(self.grid.data))
+
+    def _own(self, tensor: torch.Tensor) -> None:
+        self.storages[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+
+    def _become(self, local: torch.Tensor) -> None:
+        self.param = nn.Parameter(self.shard.layout.distribute(local), self.shard.param.requires_grad)
+        copy_attributes(self.param, self.shard.param)
+
+    def bands(self, data: torch.Tensor, topology: Topology) -> list[Band]:
+        """What this rank sends, given its shard."""
+        if self._slice is not None:
+            return [self._slice]
+        return [Band(data, self.shard.layout.padded_numel, self.dtype, topology)]
+
+    def allocate(self) -> list[torch.Tensor]:
+        """Return where the gather of each of the `bands` belongs."""
+        self._restore_storages()
+        if self._slice is not None:
+            return [self.grid.view(self._slice.topology.shard_size, -1)]
+        return [self.shard.layout.by_rank(self.grid)]
+
+    def _restore_storages(self) -> None:
+        for storage, size in self.storages.items():
+            if storage.nbytes() != size:
+                storage.resize_(size)
+
+    def finish(self) -> None:
+        """The gather has arrived."""
+        self.drop_slice()
+
+    def keep_slice(self, neighbours: Topology) -> None:
+        """Keep enough for the next gather to need only these few ranks."""
+        data = self.grid.view(neighbours.shard_size, -1)[neighbours.shard_rank].clone()
+        self._slice = Band(data, data.numel(), self.dtype, neighbours)
+
+    def drop_slice(self) -> None:
+        self._slice = None
 
     def free(self) -> None:
-        self.storage.resize_(0)
+        for storage in self.storages:
+            storage.resize_(0)
 
     def expose(self) -> None:
         """Take the shard's place in the modules, with the flag and hooks that the shard has now."""
         source = self.shard.param
         self.param.requires_grad = source.requires_grad
-        if source._backward_hooks is not self.param._backward_hooks:
+        if source._backward_hooks is not None:
             self.param._backward_hooks = source._backward_hooks
         for table, name in self.slots:
             if find_shard(table.get(name)) is not self.shard:

@@ -1,16 +1,9 @@
-"""PyTorch's tuning options. None may change a result, and this engine has one way of doing each.
+"""The tuning methods of the top-level `fully_shard`, which has one way of doing each thing.
 
-They are accepted so that a program written for PyTorch runs unchanged, and have no effect.
+They are accepted and have no effect. In `reference_impl.fsdp` each has its real one.
 """
 
-from enum import Enum, auto
-
 from torch import nn
-
-
-class BackwardPrefetch(Enum):
-    BACKWARD_PRE = auto()
-    BACKWARD_POST = auto()
 
 
 class TuningHints:

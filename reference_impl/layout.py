@@ -4,14 +4,16 @@ Three sizes of one parameter appear throughout the engine:
 
 - *whole*: the parameter of the unsharded model;
 - *local*: what this rank computes with. That is the whole, unless tensor parallelism split it first;
-- *shard*: this rank's rows of the local tensor. A scalar counts as one row.
+- *shard*: this rank's rows of the local tensor, or a slice of another dimension. A scalar is one row.
 """
 
 import math
+from collections.abc import Collection
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from .topology import Topology
 
@@ -24,21 +26,39 @@ def _chunk(length: int, count: int, index: int) -> tuple[int, int]:
 
 
 class Layout:
-    def __init__(self, param: torch.Tensor, topology: Topology) -> None:
+    """
+    Args:
+        dim: The dimension that is sharded. `None`: every rank keeps the whole of this scalar.
+        data_axes: The axes of a DTensor parameter's mesh along which the ranks are data-parallel.
+    """
+
+    def __init__(
+        self, param: torch.Tensor, topology: Topology, dim: int | None = 0, data_axes: Collection[int] = ()
+    ) -> None:
         self.topology = topology
         self.whole_shape = param.shape
+        self.dim, self.is_replicated = dim or 0, dim is None
         self._split = (param.device_mesh, param.placements) if isinstance(param, DTensor) else None
+        self._data_axes = data_axes
         self.split_groups: tuple[dist.ProcessGroup, ...] = ()  # Tensor parallelism splits it over these.
         self.offset = [0] * max(param.dim(), 1)
         shape = list(param.shape) or [1]
         if isinstance(param, DTensor):
             self._narrow_to_local(param, shape)
         self.local_shape = torch.Size(shape) if param.dim() else param.shape
-        self._first_row, rows = _chunk(shape[0], topology.shard_size, topology.shard_rank)
-        self.offset[0] += self._first_row
-        self.shard_shape = torch.Size([rows, *shape[1:]])
+        length = shape[self.dim]
+        if self.dim and length % topology.shard_size:
+            raise NotImplementedError(
+                f"FSDP does not support uneven sharding on dim {dim}: {self.local_shape} over "
+                f"{topology.shard_size} ranks. Shard it on dim 0."
+            )
         # Collectives need pieces of equal size, so on the wire every shard is as long as the first.
-        self.padded_numel = math.ceil(shape[0] / topology.shard_size) * math.prod(shape[1:])
+        shape[self.dim] = math.ceil(length / topology.shard_size)
+        self.padded_numel = math.prod(shape)
+        index = 0 if self.is_replicated else topology.shard_rank
+        self._first_row, shape[self.dim] = _chunk(length, topology.shard_size, index)
+        self.offset[self.dim] += self._first_row
+        self.shard_shape = torch.Size(shape)
 
     def _narrow_to_local(self, param: DTensor, shape: list[int]) -> None:
         mesh = param.device_mesh
@@ -52,15 +72,20 @@ class Layout:
                 raise ValueError(f"FSDP supports Shard and Replicate parameters, but got {placement}")
 
     @property
+    def earlier_splits(self) -> list[tuple[DeviceMesh, tuple[Placement, ...]]]:
+        return [] if self._split is None else [self._split]
+
+    @property
     def groups(self) -> tuple[dist.ProcessGroup, ...]:
         """The groups over which different pieces of the parameter are spread."""
-        shard_group = self.topology.shard_group
+        shard_group = None if self.is_replicated else self.topology.shard_group
         return self.split_groups if shard_group is None else (shard_group, *self.split_groups)
 
     def shard_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's shard, as a view, of a whole tensor or of one that `distribute` returned."""
         if isinstance(tensor, DTensor):
-            return torch.atleast_1d(self.local(tensor)).narrow(0, self._first_row, self.shard_shape[0])
+            local = torch.atleast_1d(self.local(tensor))
+            return local.narrow(self.dim, self._first_row, self.shard_shape[self.dim])
         tensor = torch.atleast_1d(tensor)
         for dim, (start, length) in enumerate(zip(self.offset, self.shard_shape, strict=True)):
             tensor = tensor.narrow(dim, start, length)
@@ -69,13 +94,25 @@ class Layout:
     def as_grid(self, local: torch.Tensor) -> torch.Tensor:
         """`local` with one padded row for each rank."""
         ranks = self.topology.shard_size
+        if self.is_replicated:
+            return local.expand(ranks, 1)
+        if self.dim:
+            return self.by_rank(local.contiguous()).reshape(ranks, self.padded_numel)
         padding = ranks * self.padded_numel - local.numel()
         if padding:
             local = torch.cat([local.reshape(-1), local.new_zeros(padding)])
         return local.reshape(ranks, self.padded_numel)
 
+    def by_rank(self, grid: torch.Tensor) -> torch.Tensor:
+        """A view of the memory of a local tensor, whose first index is the rank that holds an element."""
+        if not self.dim:
+            return grid
+        return grid.view(math.prod(self.shard_shape[: self.dim]), self.topology.shard_size, -1).transpose(
+            0, 1
+        )
+
     def from_grid(self, grid: torch.Tensor) -> torch.Tensor:
-        """The inverse of `as_grid`, as a view."""
+        """The local tensor, as a view of a grid that was filled through `by_rank`."""
         return grid.view(-1)[: self.local_shape.numel()].view(self.local_shape)
 
     def distribute(self, local: torch.Tensor) -> torch.Tensor:
@@ -89,7 +126,10 @@ class Layout:
         """The inverse of `distribute`. A gradient may first have to be summed over the other ranks."""
         if self._split is None or not isinstance(tensor, DTensor):
             return tensor
-        local = tensor.redistribute(*self._split).to_local()
+        mesh, placements = self._split
+        # The sum over data-parallel ranks is the engine's to take.
+        wanted = [tensor.placements[i] if i in self._data_axes else p for i, p in enumerate(placements)]
+        local = tensor.redistribute(mesh, wanted).to_local()
         return local.wait() if hasattr(local, "wait") else local
 
     def whole(self, local: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .clipping import clip_grad_norm_
-from .forward import run_forward
+from .forward import ForwardPass, run_forward
 from .shard import find_shard
 from .state import load_full_state_dict, make_whole
 from .tree import settle, unit_of, units_in
@@ -18,6 +18,7 @@ from .unit import Unit
 
 class ShardedModule(nn.Module):
     _fsdp_unit: Unit
+    _fsdp_forward_pass: ForwardPass
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -32,10 +33,26 @@ class ShardedModule(nn.Module):
             unit.config.check_order = enabled
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        forward_pass = self._fsdp_unit.forward_pass
+        forward_pass = self._fsdp_forward_pass
         if not forward_pass.is_running:
             forward_pass.backward_pass.recover()
         super().zero_grad(set_to_none)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Casts and `to_empty` act on the shards. After a move they return to where the policy wants them."""
+        self._fsdp_forward_pass.settle()
+        attributes = {shard: dict(vars(shard.param)) for shard in self._fsdp_unit.shards}
+        super()._apply(fn, recurse)
+        own_tables = {id(module._parameters) for module in self.modules()}
+        for shard, slots in self._fsdp_unit.slots.items():
+            for table, name in [slot for slot in slots if id(slot[0]) in own_tables][-1:]:
+                vars(table[name]).update(attributes[shard])  # PyTorch may have put a new parameter there.
+                shard.adopt(table[name])
+        return self
+
+
+class WholeStateModule(ShardedModule):
+    """Its state is that of the unsharded model, since plain shards would mean nothing to anyone else."""
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
         """The unsharded model's state, on the CPU of every rank. Collective.
@@ -67,34 +84,22 @@ class ShardedModule(nn.Module):
 
     def _cut_to_shards(self, state_dict: dict[str, Any], prefix: str) -> None:
         """The tensors are still whole if the load started at an unsharded module around this one."""
-        self._fsdp_unit.forward_pass.settle()
+        self._fsdp_forward_pass.settle()
         for name, param in self.state_dict(prefix=prefix, keep_vars=True).items():
             shard = find_shard(param)
             if shard and name in state_dict and state_dict[name].shape == shard.layout.whole_shape:
                 state_dict[name] = shard.layout.shard_of(state_dict[name])
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """Casts and `to_empty` act on the shards. After a move they return to where the policy wants them."""
-        unit = self._fsdp_unit
-        unit.forward_pass.settle()
-        super()._apply(fn, recurse)
-        for shard, slots in unit.slots.items():
-            table, name = slots[-1]
-            shard.store(table[name].detach())  # PyTorch may have put a new parameter there.
-            shard.refill_slots()
-        return self
-
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     """Gather the module's unit for this method as for `forward`. Does nothing to an unsharded module."""
-    unit = unit_of(module)
-    if unit is None:
+    if unit_of(module) is None:
         return
     if not callable(method := getattr(module, method_name, None)):
         raise ValueError(f"{type(module)} does not have a method {method_name}")
 
     @wraps(method)
     def gathered(*args: Any, **kwargs: Any) -> Any:
-        return run_forward(unit, method, args, kwargs)
+        return run_forward(module, method, args, kwargs)
 
     setattr(module, method_name, gathered)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from .shard import ShardedParameter, find_shard
@@ -20,7 +21,7 @@ def is_elementwise(key: str, shape: torch.Size | None, param_shape: torch.Size) 
     return key not in _COUNTERS and shape == param_shape
 
 
-def _names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
+def group_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
     names = {param: name for name, param in named_parameters(model).items()}
     try:
         return [[names[param] for param in group["params"]] for group in optimizer.param_groups]
@@ -28,11 +29,13 @@ def _names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
         raise ValueError("The optimizer holds a parameter that is not one of this model's.") from None
 
 
-def own_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """`optimizer.state_dict()` by name. Its tensors are the optimizer's own."""
-    groups = _names(model, optimizer)
+def own_optimizer_state(
+    model: nn.Module, optimizer: Optimizer, state: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """`state`, by default `optimizer.state_dict()`, by name. Its tensors are the optimizer's own."""
+    groups = group_names(model, optimizer)
     names = [name for group in groups for name in group]
-    state = optimizer.state_dict()
+    state = optimizer.state_dict() if state is None else state
     return {
         "state": {names[index]: dict(entries) for index, entries in state["state"].items()},
         "param_groups": [
@@ -41,9 +44,18 @@ def own_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any
     }
 
 
+def is_sharded(key: str, value: object, shard: ShardedParameter) -> bool:
+    """Whether an entry of an optimizer's own state is sharded with its parameter."""
+    shape = shard.layout.whole_shape if isinstance(value, DTensor) else shard.param.shape
+    return is_elementwise(key, getattr(value, "shape", None), shape)
+
+
 def full_optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """The state with whole tensors, on the CPU of every rank. Collective."""
-    own = own_optimizer_state(model, optimizer)
+    return whole_optimizer_state(model, own_optimizer_state(model, optimizer))
+
+
+def whole_optimizer_state(model: nn.Module, own: Mapping[str, Any]) -> dict[str, Any]:
     params = named_parameters(model)
     whole = {name: dict.fromkeys(entries) for name, entries in own["state"].items()}
     for key in sorted({key for entries in whole.values() for key in entries}):
@@ -51,8 +63,7 @@ def full_optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[st
         pieces: dict[ShardedParameter, torch.Tensor] = {
             shard: value
             for name, value in values.items()
-            if (shard := find_shard(params[name]))
-            and is_elementwise(key, getattr(value, "shape", None), shard.param.shape)
+            if (shard := find_shard(params[name])) and is_sharded(key, value, shard)
         }
         gathered = gather_whole(model, pieces.get)
         for name, value in values.items():
@@ -62,6 +73,8 @@ def full_optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[st
 
 
 def _cpu_copy(value: Any) -> Any:
+    if isinstance(value, DTensor):  # Such as statistics of a parameter's rows.
+        value = value.full_tensor()
     return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
@@ -72,7 +85,7 @@ def optimizer_mismatches(
     shapes: Mapping[str, Mapping[str, torch.Size | None]],
 ) -> list[str]:
     """Why a saved state, whose entries have these whole shapes, does not fit; empty if it does."""
-    groups = _names(model, optimizer)
+    groups = group_names(model, optimizer)
     if [set(group["params"]) for group in param_groups] != [set(names) for names in groups]:
         return ["the optimizer's parameter groups hold other parameters"]
     params = named_parameters(model)
@@ -98,25 +111,30 @@ def load_full_optimizer_state_dict(model: nn.Module, optimizer: Optimizer, state
         for name, entries in state["state"].items()
     }
     refuse_together(model, optimizer_mismatches(model, optimizer, state["param_groups"], shapes))
+    load_optimizer_pieces(model, optimizer, optimizer_pieces(model, state), state["param_groups"])
+
+
+def optimizer_pieces(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    """This rank's part of the entries of a whole or sharded state, by name."""
     params = named_parameters(model)
 
     def piece(name: str, key: str, value: Any) -> Any:
         shard = find_shard(params[name])
-        if shard and is_elementwise(key, shapes[name][key], shard.layout.whole_shape):
-            value = shard.layout.shard_of(value).contiguous()
+        if shard and is_elementwise(key, getattr(value, "shape", None), shard.layout.whole_shape):
+            value = shard.unwrap(value) if isinstance(value, DTensor) else shard.layout.shard_of(value)
+            return shard.wrap(_cpu_copy(value.contiguous()))
         return _cpu_copy(value)  # The optimizer would otherwise train the caller's tensors.
 
-    pieces = {
+    return {
         name: {key: piece(name, key, value) for key, value in entries.items()}
         for name, entries in state["state"].items()
     }
-    load_optimizer_pieces(model, optimizer, pieces, state["param_groups"])
 
 
 def load_optimizer_pieces(
     model: nn.Module, optimizer: Optimizer, pieces: dict[str, Any], param_groups: list[dict[str, Any]]
 ) -> None:
-    groups = zip(param_groups, _names(model, optimizer), strict=True)
+    groups = zip(param_groups, group_names(model, optimizer), strict=True)
     optimizer.load_state_dict(
         {"state": pieces, "param_groups": [{**group, "params": names} for group, names in groups]}
     )

@@ -8,6 +8,7 @@ with zeros, from one that no rank used, whose gradient stays `None`.
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -26,6 +27,8 @@ class Reduction:
 
     What both streams touch is allocated on the compute stream and kept here until that stream has
     waited, so that the allocator cannot hand it out too early.
+
+    A *partial* reduction stops at the shard group. The next whole one takes its sum to the replicas.
     """
 
     def __init__(
@@ -34,45 +37,74 @@ class Reduction:
         grads: Sequence[torch.Tensor | None],
         dtype: torch.dtype,
         config: UnitConfig,
+        topology: Topology,
+        *,
+        is_partial: bool = False,
     ) -> None:
-        self._shards = shards
+        self.shards = shards
         self._config = config
-        self._used = [grad is not None for grad in grads]
-        self._widths = [*(shard.layout.padded_numel for shard in shards), len(shards)]
-        self._offloaded = shards[0].param.device != config.device
+        self._is_partial = is_partial
+        self._topology = replace(topology, replicate_group=None) if is_partial else topology
+        pairs = zip(shards, grads, strict=True)
+        self._used = [
+            grad is not None or shard.partial_sum is not None or config.zeros_for_unused
+            for shard, grad in pairs
+        ]
+        self._flag_count = 0 if config.zeros_for_unused else len(shards)
+        self._widths = [*(shard.layout.padded_numel for shard in shards), self._flag_count]
+        self._offloaded = shards[0].param.device != config.device and not is_partial
         self._grid = self._pack(grads, dtype)
 
     def _pack(self, grads: Sequence[torch.Tensor | None], dtype: torch.dtype) -> torch.Tensor:
-        topology = self._config.topology
-        grid = torch.empty(topology.shard_size, sum(self._widths), dtype=dtype, device=topology.device)
+        topology = self._topology
+        grid = topology.buffer(topology.reduce_comm, (topology.shard_size, sum(self._widths)), dtype)
         *bands, flags = grid.split_with_sizes(self._widths, dim=1)
         flags.fill_(1)
-        for index, (shard, grad, band) in enumerate(zip(self._shards, grads, bands, strict=True)):
+        for index, (shard, grad, band) in enumerate(zip(self.shards, grads, bands, strict=True)):
             if grad is None:
                 band.zero_()
-                flags[:, index].zero_()
             else:
                 band.copy_(shard.layout.as_grid(grad))
+            if shard.partial_sum is not None:
+                band[topology.shard_rank].add_(shard.partial_sum)
+                shard.partial_sum = None
+            if not self._used[index]:
+                flags[:, index].zero_()
         return grid
 
     def start(self, stream: SideStream) -> None:
         self._stream = stream
-        dtype = widest(shard.param.dtype for shard in self._shards)
-        self._mean = self._result = self._grid.new_empty(self._grid.shape[1], dtype=dtype)
+        config, topology = self._config, self._topology
+        dtype = widest(shard.param.dtype for shard in self.shards)
+        if config.after_reduce or config.reduce_hook:
+            dtype = self._grid.dtype  # Users' hooks are promised the dtype of the reduction.
+        self._mean = self._result = topology.buffer(topology.reduce_comm, self._grid.shape[1:], dtype)
         stream.wait_for_compute()
         with stream.current():
-            _average(self._mean, self._grid, self._config.topology)
-            if self._config.gradient_divisor is not None:
-                self._mean.mul_(self._config.topology.size / self._config.gradient_divisor)
+            if config.reduce_hook is not None:
+                config.reduce_hook(self._grid, self._mean)
+            else:
+                _average(self._mean, self._grid, topology)
+            if not self._is_partial:
+                self._adjust(stream)
             if self._offloaded:
                 self._result = torch.empty(self._mean.shape, dtype=dtype, pin_memory=self._config.pins_memory)
                 self._result.copy_(self._mean, non_blocking=self._config.pins_memory)
+        self._done = stream.mark()
+
+    def _adjust(self, stream: SideStream) -> None:
+        config = self._config
+        if config.gradient_divisor is not None:
+            self._mean.mul_(self._topology.size / config.gradient_divisor)
+        if config.after_reduce is not None:
+            with stream.detour(config.after_reduce_stream):
+                config.after_reduce(self._mean[: self._mean.numel() - self._flag_count])
 
     def wait(self) -> None:
         if self._offloaded:
             self._stream.block_host()  # It is the host that reads an offloaded gradient.
         else:
-            self._stream.block_compute()
+            self._stream.block_compute(self._done)
 
     def deliver(self) -> list[ShardedParameter]:
         """Add the averages to the shards' gradients, and return the shards that got one."""
@@ -80,8 +112,10 @@ class Reduction:
         # Reading the flags stalls the host, so do it only if this rank cannot answer by itself.
         used = self._used if all(self._used) else flags.tolist()
         delivered = []
-        for shard, band, is_used in zip(self._shards, bands, used, strict=True):
-            if is_used:
+        for shard, band, is_used in zip(self.shards, bands, used, strict=True):
+            if is_used and self._is_partial:
+                shard.partial_sum = band * self._topology.size
+            elif is_used:
                 shape = shard.layout.shard_shape
                 shard.add_grad(band[: shape.numel()].view(shape))
                 delivered.append(shard)

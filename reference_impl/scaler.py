@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from .shard import find_shard
+from .shard import find_shard, local_grad
 
 
 class ShardedGradScaler:
@@ -44,8 +44,8 @@ class ShardedGradScaler:
             )
         params = [param for group in optimizer.param_groups for param in group["params"]]
         for param in params:
-            if param.grad is not None:
-                param.grad.div_(self._scale)
+            if (grad := local_grad(param)) is not None:
+                grad.div_(self._scale)
         self._overflowed[optimizer] = _any_rank_overflowed(params)
 
     def step(self, optimizer: Optimizer) -> Any:
@@ -76,8 +76,8 @@ def _any_rank_overflowed(params: list[torch.Tensor]) -> bool:
     device = layouts[0].topology.device if layouts else params[0].device
     flag = torch.zeros(1, dtype=torch.int32, device=device)
     for param in params:
-        if param.grad is not None:
-            flag += param.grad.isfinite().all().logical_not().to(device)
+        if (grad := local_grad(param)) is not None:
+            flag += grad.isfinite().all().logical_not().to(device)
     # Replicas hold equal gradients, and so come to the same answer by themselves.
     for group in dict.fromkeys(group for layout in layouts for group in layout.groups):
         dist.all_reduce(flag, dist.ReduceOp.MAX, group=group)

@@ -1,12 +1,16 @@
 """A parameter at rest: this rank's rows of it, and their gradient."""
 
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .config import UnitConfig
+from .dtensors import Distribution, local_part
 from .layout import Layout
 
 # A place where a module keeps a parameter: its table of parameters, and the name in that table.
@@ -19,6 +23,20 @@ def find_shard(tensor: object) -> "ShardedParameter | None":
     return getattr(tensor, _MARK, None)
 
 
+def local_grad(param: torch.Tensor) -> torch.Tensor | None:
+    """The elements of a parameter's gradient that this rank holds."""
+    return local_part(param.grad) if param.grad is not None and find_shard(param) else param.grad
+
+
+@dataclass(frozen=True)
+class Split:
+    """How one parameter is to be sharded. Without a `distribution` the shard is a plain tensor."""
+
+    layout: Layout
+    distribution: Distribution | None = None
+    mesh: DeviceMesh | None = None  # Of the data-parallel ranks alone.
+
+
 class ShardedParameter:
     """Shrinks a parameter to this rank's shard.
 
@@ -26,17 +44,40 @@ class ShardedParameter:
     attributes. Units that share a tied parameter share one `ShardedParameter`.
     """
 
-    def __init__(self, param: nn.Parameter, config: UnitConfig) -> None:
+    def __init__(self, param: nn.Parameter, owner: nn.Module, config: UnitConfig, split: Split) -> None:
         self.param = param
-        self.layout = Layout(param, config.topology)
+        self.owner = weakref.ref(owner)
+        self.layout = split.layout
+        self.distribution = split.distribution
+        self.mesh = split.mesh
         self.slots: list[Slot] = []
         self.stand_ins: list[tuple[nn.Parameter, list[Slot]]] = []
-        self._config = config
+        self.partial_sum: torch.Tensor | None = (
+            None  # Summed over the shard group, and not yet over replicas.
+        )
+        self.config = config
         self._unsynced: torch.Tensor | None = None
         self._grad_seen: tuple[torch.Tensor, int] | None = None
         self.mark(param)
         param.grad = None
         self.store(self.layout.shard_of(param.detach()), copy=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a parameter is no shard, and must not take the process groups along."""
+        return type(None), ()
+
+    @property
+    def local(self) -> torch.Tensor:
+        return self.unwrap(self.param)
+
+    def wrap(self, data: torch.Tensor) -> torch.Tensor:
+        """A tensor of the shard's shape, in the form in which users see the shard."""
+        return data if self.distribution is None else self.distribution.wrap(data)
+
+    def unwrap(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The inverse of `wrap`."""
+        data = local_part(tensor)
+        return data if data.dim() else data.view(1)
 
     def mark(self, tensor: torch.Tensor) -> None:
         """Make `find_shard(tensor)` lead here."""
@@ -45,19 +86,44 @@ class ShardedParameter:
     def store(self, data: torch.Tensor, *, copy: bool = False) -> None:
         """Make `data` the shard, on the device where shards live."""
         grad, self.param.grad = self.param.grad, None
-        data = self._place(data, copy=copy)
-        if isinstance(self.param, DTensor) or not torch._has_compatible_shallow_copy_type(self.param, data):
+        data = self.wrap(self._place(data, copy=copy))
+        is_subclass = isinstance(self.param, DTensor) or isinstance(data, DTensor)
+        if is_subclass or not torch._has_compatible_shallow_copy_type(self.param, data):
             self._replace_param(data)
         else:
             self.param.data = data
         if grad is not None:
-            self.param.grad = self._place(grad.to(data.dtype), copy=False)
+            self.param.grad = self.wrap(self._place(self.unwrap(grad).to(data.dtype), copy=False))
+
+    def adopt(self, param: nn.Parameter) -> None:
+        """Take for the shard what a cast, a move or a load has left in one of its slots."""
+        if self.distribution is None:
+            self.store(param.detach())
+        else:
+            self.param = param
+            self.mark(param)
+            if not param.is_meta and self.local.device != self.config.shard_device:
+                self.store(self.local.detach())
+            elif not param.is_meta and self.config.pins_memory:
+                param._local_tensor = local_part(param).pin_memory()  # type: ignore[attr-defined]
+        self.refill_slots()
+
+    def adopt_replacement(self) -> None:
+        """Users may assign another DTensor that is sharded in the same way."""
+        if self.distribution is None or self.stand_ins:
+            return
+        for table, name in self.slots:
+            found = table.get(name)
+            if (found is not self.param or find_shard(found) is not self) and self.distribution.describes(
+                found
+            ):
+                self.adopt(table[name])
 
     def _place(self, data: torch.Tensor, *, copy: bool) -> torch.Tensor:
         if data.is_meta:
             return data.clone()
-        data = data.to(self._config.shard_device, copy=copy).contiguous()
-        return data.pin_memory() if self._config.pins_memory else data
+        data = data.to(self.config.shard_device, copy=copy).contiguous()
+        return data.pin_memory() if self.config.pins_memory else data
 
     def _replace_param(self, data: torch.Tensor) -> None:
         old, self.param = self.param, nn.Parameter(data, self.param.requires_grad)
@@ -76,17 +142,27 @@ class ShardedParameter:
 
     def add_grad(self, grad: torch.Tensor) -> None:
         """Accumulate a gradient that has been averaged over the ranks."""
-        grad = grad.to(self.param.device, self.param.dtype)
+        grad = grad.to(self.param.device, self._grad_dtype())
         if self.param.grad is None:
-            self.param.grad = grad
+            self.param.grad = self.wrap(grad)
         else:
-            self.param.grad.data.add_(grad)  # Through `.data`, or `take_unsynced` would see a zeroing.
+            self.unwrap(self.param.grad).data.add_(
+                grad
+            )  # Through `.data`, or `take_unsynced` would see a zeroing.
+
+    def _grad_dtype(self) -> torch.dtype:
+        low = self.config.precision.param_dtype
+        if low is None or not self.config.keeps_low_precision_grads:
+            return self.param.dtype
+        self.param.grad_dtype = None  # Any will do.
+        return low
 
     def keep_unsynced(self, grad: torch.Tensor) -> None:
         """Hold this rank's own full gradient until a backward that synchronises."""
         self._unsynced = grad
         # `optimizer.zero_grad()` must discard it, but only knows `param.grad`: leave one there to watch.
-        watched = torch.zeros_like(self.param) if self.param.grad is None else self.param.grad.data
+        before = self.param.grad
+        watched = self.wrap(torch.zeros_like(self.local) if before is None else self.unwrap(before).data)
         self.param.grad = watched
         self._grad_seen = (watched, watched._version)
 
@@ -96,13 +172,22 @@ class ShardedParameter:
             return None
         grad, (watched, version) = self._unsynced, self._grad_seen
         self._unsynced = self._grad_seen = None
-        zeroed = self.param.grad is not watched or (watched._version != version and not watched.any())
+        zeroed = self.param.grad is not watched or (
+            watched._version != version and not local_part(watched).any()
+        )
         return None if zeroed else grad
+
+
+def copy_attributes(new: torch.Tensor, old: torch.Tensor) -> None:
+    """All but those by which a tensor subclass holds its data."""
+    for name, value in vars(old).items():
+        if type(old) is nn.Parameter or not isinstance(value, torch.Tensor):
+            vars(new).setdefault(name, value)
 
 
 def inherit(new: nn.Parameter, old: torch.Tensor) -> None:
     """Give `new` the attributes and hooks of the parameter that it replaces."""
-    vars(new).update(vars(old))
+    copy_attributes(new, old)
     if old._backward_hooks:
         new._backward_hooks = old._backward_hooks
     if old._post_accumulate_grad_hooks:

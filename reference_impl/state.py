@@ -25,6 +25,14 @@ def own_state(model: nn.Module) -> dict[str, Any]:
     return {name: shard.param if (shard := find_shard(value)) else value for name, value in state.items()}
 
 
+def local_state(model: nn.Module) -> dict[str, Any]:
+    """`own_state` with each shard as a plain tensor."""
+    return {
+        name: shard.local if (shard := find_shard(value)) else value
+        for name, value in own_state(model).items()
+    }
+
+
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     settle(model)
     return {
@@ -40,7 +48,7 @@ def gather_whole(
     wholes: dict[ShardedParameter, torch.Tensor] = {}
     for unit in units_in(model):
         picked = {
-            shard: tensor
+            shard: shard.unwrap(tensor)
             for shard in unit.shards
             if shard not in wholes and (tensor := select(shard)) is not None
         }
@@ -77,7 +85,7 @@ def full_gradients(model: nn.Module) -> dict[str, torch.Tensor | None]:
     """The whole, reduced gradient of each parameter, on the CPU of every rank."""
 
     def grad_or_zeros(shard: ShardedParameter) -> torch.Tensor:
-        return torch.zeros_like(shard.param) if shard.param.grad is None else shard.param.grad
+        return torch.zeros_like(shard.local) if shard.param.grad is None else shard.param.grad
 
     def whole_grad(param: nn.Parameter) -> torch.Tensor | None:
         if param.grad is None:
@@ -139,9 +147,14 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any], *, strict: 
 
 
 def load_pieces(model: nn.Module, pieces: dict[str, Any], *, strict: bool = True) -> Any:
-    """Load tensors that have the shapes of `own_state`, through the modules' usual hooks."""
-    if any(isinstance(value, torch.Tensor) and value.is_meta for value in own_state(model).values()):
+    """Load tensors that have the shapes of `local_state`, through the modules' usual hooks."""
+    own = own_state(model)
+    if any(isinstance(value, torch.Tensor) and value.is_meta for value in own.values()):
         raise RuntimeError("The model is on the meta device. Call to_empty(device=...) before loading.")
+    pieces = {
+        name: shard.wrap(value) if (shard := find_shard(own.get(name))) else value
+        for name, value in pieces.items()
+    }
     return nn.Module.load_state_dict(model, pieces, strict=strict)
 
 
@@ -154,7 +167,7 @@ def local_state_dict(model: nn.Module) -> dict[str, Any]:
     """A CPU copy of this rank's part of the model. Only the same rank of the same mesh can load it."""
     tensors = {
         name: value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
-        for name, value in own_state(model).items()
+        for name, value in local_state(model).items()
     }
     return {"format": LOCAL_STATE_FORMAT, "positions": _positions(model), "model": tensors}
 
@@ -165,7 +178,7 @@ def load_local_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     elif state["positions"] != _positions(model):
         problems = [f"it was saved at [rank, size] {state['positions']}, not {_positions(model)}"]
     else:
-        expected = {name: shape_of(value) for name, value in own_state(model).items()}
+        expected = {name: shape_of(value) for name, value in local_state(model).items()}
         problems = mismatches(expected, {name: shape_of(value) for name, value in state["model"].items()})
     refuse_together(model, problems)
     load_pieces(model, dict(state["model"]))

@@ -15,6 +15,7 @@ class SideStream:
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device
+        self._head_start: torch.Event | None = None
         self.is_real = device is not None and device.type != "cpu"
 
     @cached_property
@@ -34,15 +35,52 @@ class SideStream:
         finally:
             torch.accelerator.set_stream(compute)
 
+    def start_next_after(self, event: torch.Event | None) -> None:
+        """The next `wait_for_compute` waits only for `event`, and not for what was issued after it."""
+        self._head_start = event
+
     def wait_for_compute(self) -> None:
+        event, self._head_start = self._head_start, None
+        if self.is_real and event is not None:
+            event.wait(self._stream)
+        else:
+            self.catch_up()
+
+    def catch_up(self) -> None:
         if self.is_real:
             self._stream.wait_stream(torch.accelerator.current_stream(self._device))
 
-    def block_compute(self) -> None:
-        """Make later computation wait for everything issued here so far."""
-        if self.is_real:
-            torch.accelerator.current_stream(self._device).wait_stream(self._stream)
+    def mark(self) -> torch.Event | None:
+        return self._stream.record_event() if self.is_real else None
+
+    def block_compute(self, mark: torch.Event | None) -> None:
+        """Make later computation wait for what was issued here before `mark`."""
+        if mark is not None:
+            torch.accelerator.current_stream(self._device).wait_event(mark)
+
+    @contextmanager
+    def detour(self, stream: torch.Stream | None) -> Iterator[None]:
+        """While this stream is current: carry on with its work on the user's `stream`."""
+        if stream is None or not self.is_real:
+            yield
+            return
+        stream.wait_stream(self._stream)
+        torch.accelerator.set_stream(stream)
+        try:
+            yield
+        finally:
+            torch.accelerator.set_stream(self._stream)
+            self._stream.wait_stream(stream)
 
     def block_host(self) -> None:
         if self.is_real:
             self._stream.synchronize()
+
+
+class Streams:
+    """The side streams of one model, or of several that share them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.gather = SideStream(device)
+        self.reduce = SideStream(device)
+        self.order = SideStream(device)

@@ -1,11 +1,12 @@
 """Show the modules their full parameters for a while, outside forward and backward."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
 
+from .forward import ForwardPass
 from .gather import gather_now
 from .shard import ShardedParameter
 from .unit import Unit
@@ -13,25 +14,30 @@ from .unit import Unit
 
 @contextmanager
 def summon(
-    units: Sequence[Unit], *, writeback: bool, rank0_only: bool, offload_to_cpu: bool, with_grads: bool
+    units: Mapping[Unit, ForwardPass],
+    *,
+    writeback: bool,
+    rank0_only: bool,
+    offload_to_cpu: bool,
+    with_grads: bool,
 ) -> Iterator[None]:
     if writeback and rank0_only:
         raise NotImplementedError("writeback=True and rank0_only=True is not supported: pass writeback=False")
-    for unit in units:
-        if unit.forward_pass.is_running:
+    for unit, forward_pass in units.items():
+        if forward_pass.is_running:
             raise AssertionError("Cannot manually unshard parameters during forward/backward")
-        if unit in unit.forward_pass.summoned:
+        if unit in forward_pass.summoned:
             raise AssertionError("Cannot manually unshard parameters when already unsharding parameters")
     seen: set[ShardedParameter] = set()  # A tied parameter is summoned once, with its first unit.
     with ExitStack() as stack:
-        for unit in units:
-            unit.forward_pass.settle()
+        for unit, forward_pass in units.items():
+            forward_pass.settle()
             shards = [shard for shard in unit.shards if shard not in seen]
             seen.update(shards)
             copies = _gather_copies(shards, offload_to_cpu, with_grads)
             if rank0_only and unit.config.topology.shard_rank != 0:
                 copies = {}
-            stack.enter_context(_standing_in(unit, copies, writeback, with_grads))
+            stack.enter_context(_standing_in(unit, forward_pass, copies, writeback, with_grads))
         yield
 
 
@@ -56,7 +62,11 @@ def _gather_copies(
 
 @contextmanager
 def _standing_in(
-    unit: Unit, copies: dict[ShardedParameter, nn.Parameter], writeback: bool, with_grads: bool
+    unit: Unit,
+    forward_pass: ForwardPass,
+    copies: dict[ShardedParameter, nn.Parameter],
+    writeback: bool,
+    with_grads: bool,
 ) -> Iterator[None]:
     def save_edits() -> None:
         if writeback:
@@ -66,12 +76,12 @@ def _standing_in(
         shard.mark(copy)
         shard.stand_ins.append((copy, shard.slots))
         shard.refill_slots()
-    unit.forward_pass.summoned[unit] = save_edits
+    forward_pass.summoned[unit] = save_edits
     try:
         yield
     finally:
-        del unit.forward_pass.summoned[unit]
-        unit.forward_pass.settle()
+        del forward_pass.summoned[unit]
+        forward_pass.settle()
         for shard, copy in copies.items():
             shard.remove_stand_in(copy)
         if writeback:

@@ -1,7 +1,9 @@
 """Which ranks split a parameter, which hold copies of the pieces, and the collectives between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,14 +15,29 @@ _REDUCE_SCATTER = (
     "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 )
 
+# Process groups are never freed, so all units share those that are derived from a shard group.
+_derived: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]] = WeakKeyDictionary()
+
 
 @dataclass(frozen=True)
 class Topology:
-    """Parameters are split over `shard_group` and replicated over `replicate_group`; either may be absent."""
+    """Parameters are split over `shard_group` and replicated over `replicate_group`; either may be absent.
+
+    The other attributes change how the data travels, and not where it lies.
+
+    Attributes:
+        gather_comm, reduce_comm: The user's own collectives, each with a method `allocate`.
+        reduce_group: Has the ranks of `shard_group`, and carries the reductions in its place.
+        allocates_in_group: Take the collectives' buffers from the backend, if it offers any.
+    """
 
     device: torch.device
     shard_group: dist.ProcessGroup | None
     replicate_group: dist.ProcessGroup | None = None
+    gather_comm: Any = field(default=None, compare=False)
+    reduce_comm: Any = field(default=None, compare=False)
+    reduce_group: dist.ProcessGroup | None = field(default=None, compare=False)
+    allocates_in_group: bool = field(default=False, compare=False)
 
     @classmethod
     def of_mesh(cls, mesh: DeviceMesh) -> "Topology":
@@ -47,17 +64,43 @@ class Topology:
         """The number of ranks whose gradients are averaged."""
         return self.shard_size * (1 if self.replicate_group is None else self.replicate_group.size())
 
+    def derived_group(self, size: int) -> dist.ProcessGroup:
+        """Another process group, of the `size` neighbours in the shard group among which this rank is."""
+        assert self.shard_group is not None
+        first = self.shard_rank - self.shard_rank % size
+        ranks = tuple(dist.get_process_group_ranks(self.shard_group)[first : first + size])
+        groups = _derived.setdefault(self.shard_group, {})
+        if ranks not in groups:
+            groups[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
+        return groups[ranks]
+
+    def among_neighbours(self, size: int) -> "Topology":
+        return replace(self, shard_group=self.derived_group(size), replicate_group=None)
+
+    def buffer(self, comm: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Memory for a collective, from where `comm` or the backend wants it."""
+        numel = torch.Size(shape).numel()
+        if comm is not None:
+            return comm.allocate((numel,), dtype=dtype, device=self.device).view(shape)
+        if self.allocates_in_group and self.shard_group is not None:
+            backend: Any = self.shard_group._get_backend(self.device)
+            if backend.supports_tensor_alloc(self.device):
+                return backend.allocate_tensor(numel, dtype=dtype, device=self.device).view(shape)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def all_gather(self, grid: torch.Tensor) -> None:
         """Fill each row of `grid` from the rank of that index, in place."""
         if self.shard_group is not None:
-            getattr(dist, _ALL_GATHER)(grid.view(-1), grid[self.shard_rank], group=self.shard_group)
+            gather = self.gather_comm or getattr(dist, _ALL_GATHER)
+            gather(grid.view(-1), grid[self.shard_rank], group=self.shard_group)
 
     def reduce_scatter(self, total: torch.Tensor, grid: torch.Tensor) -> None:
         """Sum this rank's row of every rank's `grid`, replicas included, into `total`."""
         if self.shard_group is None:
             total.copy_(grid[0])
         else:
-            getattr(dist, _REDUCE_SCATTER)(total, grid.view(-1), group=self.shard_group)
+            scatter = self.reduce_comm or getattr(dist, _REDUCE_SCATTER)
+            scatter(total, grid.view(-1), op=dist.ReduceOp.SUM, group=self.reduce_group or self.shard_group)
         if self.replicate_group is not None:
             dist.all_reduce(total, group=self.replicate_group)
 

@@ -4,7 +4,7 @@ Units are made from the leaves up. Each takes the parameters that no unit inside
 becomes the root of those units until another is made around it.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -12,11 +12,13 @@ from torch import nn
 from .config import UnitConfig
 from .forward import ForwardPass
 from .initialization import InitFn, broadcast, materialize
+from .layout import Layout
 from .schedule import Schedule
-from .shard import ShardedParameter, Slot, find_shard
+from .shard import ShardedParameter, Slot, Split, find_shard
 from .unit import Unit
 
 _UNIT = "_fsdp_unit"
+_FORWARD_PASS = "_fsdp_forward_pass"  # Shared by all units under one root.
 _CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
 
 
@@ -25,12 +27,12 @@ def unit_of(module: nn.Module) -> Unit | None:
 
 
 def units_in(model: nn.Module) -> list[Unit]:
-    return [unit for module in model.modules() if (unit := unit_of(module)) is not None]
+    return list(dict.fromkeys(unit for module in model.modules() if (unit := unit_of(module)) is not None))
 
 
 def settle(model: nn.Module) -> None:
     """Return every unit of `model` to its shards, unless a pass is running."""
-    for forward_pass in {unit.forward_pass for unit in units_in(model)}:
+    for forward_pass in {vars(module)[_FORWARD_PASS] for module in model.modules() if unit_of(module)}:
         forward_pass.settle()
 
 
@@ -39,26 +41,36 @@ def original_name(name: str) -> str:
 
 
 def make_unit(
-    module: nn.Module,
+    members: Sequence[nn.Module],
     config: UnitConfig,
     *,
     ignored: Collection[torch.Tensor] = frozenset(),
     init: InitFn | None = None,
     sync: bool = False,
+    split: Callable[[nn.Parameter], Split] | None = None,
 ) -> Unit:
-    """Shard `module`. `init` materialises what is on the meta device; `sync` takes rank 0's values."""
-    settle(module)
-    modules = list(dict.fromkeys(_own_modules(module)))
-    params = _free_parameter_slots(module, ignored)
+    """Shard `members` as one unit.
+
+    `init` materialises what is on the meta device, and `sync` takes rank 0's values. `split` says how to
+    shard a parameter; by default into plain rows.
+    """
+    for member in members:
+        settle(member)
+    modules = list(dict.fromkeys(module for member in members for module in _own_modules(member)))
+    params = _free_parameter_slots(members, ignored)
     buffers = [slot for owner in modules for slot in _slots(owner._buffers, ignored)]
     originals = _initialize(modules, params + buffers, config, init, sync)
+    # All are decided before any parameter changes, so that a refusal leaves the modules as they were.
+    splits = [_split_of(slot, config, split) for slot in params]
+    owners = {id(module._parameters): module for member in members for module in member.modules()}
     slots: dict[ShardedParameter, list[Slot]] = {}
-    for slot, original in zip(params, originals[: len(params)], strict=True):
-        slots.setdefault(_shard(slot, original, config), []).append(slot)
-    unit = Unit(slots, config)
+    for slot, original, chosen in zip(params, originals[: len(params)], splits, strict=True):
+        slots.setdefault(_shard(slot, original, owners[id(slot[0])], config, chosen), []).append(slot)
+    unit = Unit(slots, config, len(members))
     _place_buffers(unit, buffers)
-    vars(module)[_UNIT] = unit
-    _become_root(module, config.device)
+    for member in members:
+        vars(member)[_UNIT] = unit
+    _become_root(members, config.device)
     return unit
 
 
@@ -74,8 +86,8 @@ def _slots(table: dict, ignored: Collection[torch.Tensor]) -> list[Slot]:
     return [(table, name) for name, tensor in table.items() if tensor is not None and tensor not in ignored]
 
 
-def _free_parameter_slots(root: nn.Module, ignored: Collection[torch.Tensor]) -> list[Slot]:
-    """The slots that some path from `root` reaches without passing a unit that has taken them."""
+def _free_parameter_slots(roots: Sequence[nn.Module], ignored: Collection[torch.Tensor]) -> list[Slot]:
+    """The slots that some path from `roots` reaches without passing a unit that has taken them."""
     free: dict[tuple[int, str], Slot] = {}
 
     def visit(module: nn.Module, taken: set[tuple[int, str]]) -> None:
@@ -87,7 +99,8 @@ def _free_parameter_slots(root: nn.Module, ignored: Collection[torch.Tensor]) ->
         for child in module.children():
             visit(child, taken)
 
-    visit(root, set())
+    for root in roots:
+        visit(root, set())
     return list(free.values())
 
 
@@ -108,11 +121,20 @@ def _initialize(
     return originals
 
 
-def _shard(slot: Slot, original: torch.Tensor, config: UnitConfig) -> ShardedParameter:
+def _split_of(slot: Slot, config: UnitConfig, split: Callable[[nn.Parameter], Split] | None) -> Split:
     table, name = slot
-    shard = find_shard(table[name]) or ShardedParameter(table[name], config)
-    if shard.layout.topology != config.topology:
+    if (shard := find_shard(table[name])) is None:
+        return Split(Layout(table[name], config.topology)) if split is None else split(table[name])
+    if shard.config.topology != config.topology:
         raise ValueError(f"The tied parameter {name!r} is in two units with different meshes. Give them one.")
+    return Split(shard.layout)
+
+
+def _shard(
+    slot: Slot, original: torch.Tensor, owner: nn.Module, config: UnitConfig, split: Split
+) -> ShardedParameter:
+    table, name = slot
+    shard = find_shard(table[name]) or ShardedParameter(table[name], owner, config, split)
     shard.mark(original)  # A later unit finds a tie through the tensor that its own module still holds.
     shard.slots.append(slot)
     shard.refill_slots()
@@ -134,9 +156,13 @@ def _place_buffers(unit: Unit, slots: list[Slot]) -> None:
             table[name] = placed
 
 
-def _become_root(root: nn.Module, device: torch.device) -> None:
-    names = {unit: name for name, module in root.named_modules() if (unit := unit_of(module)) is not None}
-    schedule = Schedule(list(names), device)
-    forward_pass = ForwardPass(schedule)
-    for unit, name in names.items():
-        unit.name, unit.schedule, unit.forward_pass = original_name(name), schedule, forward_pass
+def _become_root(roots: Sequence[nn.Module], device: torch.device) -> None:
+    modules = [(name, module) for root in roots for name, module in root.named_modules() if unit_of(module)]
+    names: dict[Unit, list[str]] = {}
+    for name, module in modules:
+        names.setdefault(vars(module)[_UNIT], []).append(original_name(name))
+    forward_pass = ForwardPass(Schedule(list(names), device))
+    for _, module in modules:
+        vars(module)[_FORWARD_PASS] = forward_pass
+    for unit, parts in names.items():
+        unit.name = ", ".join(filter(None, parts))

@@ -9,10 +9,12 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .config import BackwardPrefetch, UnitConfig
 from .forward import run_forward
-from .hints import BackwardPrefetch
 from .initialization import InitFn, reset_parameters
-from .module import ShardedModule
+from .layout import Layout
+from .module import WholeStateModule
+from .shard import Split
 from .summon import summon
 from .tree import make_unit, units_in
 from .wrapper_options import (
@@ -27,7 +29,7 @@ from .wrapper_options import (
 from .wrapping import Policy, wrap_children
 
 
-class FullyShardedDataParallel(ShardedModule):
+class FullyShardedDataParallel(WholeStateModule):
     """Makes `module` a unit, and with `auto_wrap_policy` some of its submodules, with the same settings.
 
     The wrapper adds nothing to the names of parameters, buffers and state. Parameters always keep
@@ -35,6 +37,7 @@ class FullyShardedDataParallel(ShardedModule):
     """
 
     module: nn.Module
+    _ignored_params: frozenset[torch.Tensor] = frozenset()
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class FullyShardedDataParallel(ShardedModule):
         self.process_group = groups[0] if isinstance(groups, tuple) else groups
         self._ignored_modules = _ignored_within(module, ignored_modules or ())
         ignored = {t for owner in self._ignored_modules for t in (*owner.parameters(), *owner.buffers())}
+        self._ignored_params = self._ignored_params | ignored
         if auto_wrap_policy is not None:
             _check_policy(auto_wrap_policy, module)
             wrapper = partial(
@@ -77,18 +81,25 @@ class FullyShardedDataParallel(ShardedModule):
                 device_id=self.compute_device,
                 sync_module_states=sync_module_states,
             )
-            wrap_children(module, auto_wrap_policy, wrapper, self._ignored_modules, ignored)
+            self._wrap_children(module, auto_wrap_policy, wrapper)
         self.module = module
         self.training = module.training
         config = unit_config(
             groups, self.compute_device, self.sharding_strategy, self.mixed_precision, self.cpu_offload
         )
+        init, split = param_init_fn or reset_parameters, partial(self._split, config)
         make_unit(
-            self, config, ignored=ignored, init=param_init_fn or reset_parameters, sync=sync_module_states
+            [self], config, ignored=self._ignored_params, init=init, sync=sync_module_states, split=split
         )
 
+    def _split(self, config: UnitConfig, param: nn.Parameter) -> Split:
+        return Split(Layout(param, config.topology))
+
+    def _wrap_children(self, module: nn.Module, policy: Policy, wrapper: Callable[..., nn.Module]) -> None:
+        wrap_children(module, policy, wrapper, self._ignored_modules, self._ignored_params)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return run_forward(self._fsdp_unit, self.module, args, kwargs)
+        return run_forward(self, self.module, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -165,7 +176,7 @@ class FullyShardedDataParallel(ShardedModule):
         """
         wrappers = FullyShardedDataParallel.fsdp_modules(module, root_only=not recurse)
         return summon(
-            [wrapper._fsdp_unit for wrapper in wrappers],
+            {wrapper._fsdp_unit: wrapper._fsdp_forward_pass for wrapper in wrappers},
             writeback=writeback,
             rank0_only=rank0_only,
             offload_to_cpu=offload_to_cpu,

@@ -22,7 +22,7 @@ class ShardingStrategy(Enum):
     _HYBRID_SHARD_ZERO2 = auto()
 
 
-_HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
+HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
 _RESHARDING = (ShardingStrategy.FULL_SHARD, ShardingStrategy.HYBRID_SHARD)
 
 
@@ -52,7 +52,7 @@ def choose_groups(groups: Groups | None, mesh: DeviceMesh | None, strategy: Shar
         if not dist.is_initialized():
             raise ValueError("Default process group has not been initialized. Call init_process_group first.")
         groups = dist.group.WORLD
-    if isinstance(groups, tuple) != (strategy in _HYBRID):
+    if isinstance(groups, tuple) != (strategy in HYBRID):
         raise ValueError(
             "Hybrid sharding needs a 2-D device_mesh or a (shard, replicate) pair as process_group, "
             f"and the other strategies need one group; got {strategy} with {groups}."

@@ -24,7 +24,7 @@ from fsdp_conformance.trial.job import Mode
 from fsdp_conformance.trial.layout import destroy_layout
 from fsdp_conformance.trial.setup import Setup
 from fsdp_conformance.trial.sharding import Direct
-from fsdp_conformance.trial.timing import check_timing_independence
+from fsdp_conformance.trial.timing import Mark, check_timing_independence, may_overtake
 from fsdp_conformance.trial.trial import Trial
 
 D = TypeVar("D", bound=Drive)
@@ -98,6 +98,14 @@ class FSDPTest(RankTestCase):
         """
         adapter = None if wrap is None else Direct(wrap)
         check_timing_independence(self.context, model, Setup(**setup), scenario, adapter)
+
+    def overlaps(self, scenario: Callable[[Mark, Mark], object]) -> bool:
+        """`scenario` calls its two arguments in turn, each on some stream. May the second run first?"""
+        return may_overtake(self.context, scenario)
+
+    def collectives_so_far(self) -> list[Collective]:
+        """Those of this case. For a hook that wants to know what has been issued by its time."""
+        return [collective for collective in self.context.trace.collectives if collective.kind != "exchange"]
 
     def destroy_groups(self, drive: Drive) -> None:
         """Drop the model, and destroy the process group that `groups=` made for it."""

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from fsdp_conformance.adapters.namespace import torch_has
 from fsdp_conformance.authoring.marks import marks_of
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.locations import SUITES
@@ -34,10 +35,19 @@ class Case:
     missing_extra: str | None
     #: The module for which it needs an extra.
     extra_module: str | None = None
+    #: The name in PyTorch's API that it is about, and that the installed PyTorch does not have.
+    missing_api: str | None = None
 
     @property
     def is_bundled(self) -> bool:
         return bool(self.suite) and _real_folder(self.address.file) == SUITES
+
+    @property
+    def lacks(self) -> str | None:
+        """What must be installed for it to be part of a run."""
+        if self.missing_api:
+            return f"a torch that has {self.missing_api}"
+        return self.missing_extra and f"the extra [{self.missing_extra}]"
 
     def in_spec(self, version: int) -> bool:
         """Someone's own cases belong to every version."""
@@ -74,6 +84,7 @@ def describe(case_class: Any, method_name: str, node_id: str | None = None) -> C
         log_switch=marks.get("log_switch", False),
         missing_extra=extra if extra and not find_spec(extra_module.partition(".")[0]) else None,
         extra_module=extra_module,
+        missing_api=next((name for name in marks.get("api", ()) if not torch_has(name)), None),
     )
 
 

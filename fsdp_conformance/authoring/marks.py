@@ -73,6 +73,11 @@ def needs_extra(extra: str, module: str) -> Callable[[T], T]:
     return _mark(extra=(extra, module))
 
 
+def needs_api(*names: str) -> Callable[[T], T]:
+    """Part of a run only where the installed PyTorch has these, such as "FSDPModule.reset_iter_state"."""
+    return _mark(api=names)
+
+
 def allow_time(factor: float) -> Callable[[T], T]:
     """Gives the case `factor` times the run's timeout."""
     return _mark(slowness=factor)

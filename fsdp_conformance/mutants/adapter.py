@@ -7,6 +7,7 @@ import linecache
 import sys
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import PurePosixPath
 from types import CodeType
 from typing import Any
 
@@ -17,8 +18,9 @@ def patched_adapter(name: str, sources: Mapping[str, str]) -> Any:
     """`sources` gives the new text of some files, by file name."""
     package = f"reference_impl_{name}"
     sys.meta_path.insert(0, _CopyFinder(package, sources))
-    adapter = importlib.import_module(f"{package}.adapter").ReferenceAdapter()
-    adapter.name, adapter.api_modules = name, (package,)
+    module = importlib.import_module(f"{package}.adapter")
+    adapter = module.ReferenceAdapter()
+    adapter.name, adapter.api_modules = name, module.api_of(package)
     return adapter
 
 
@@ -33,7 +35,8 @@ class _CopyFinder(importlib.abc.MetaPathFinder):
         package, _, module = fullname.partition(".")
         if package != self._package:
             return None
-        name = f"{module or '__init__'}.py"
+        path = module.replace(".", "/")
+        name = str(PurePosixPath(path, "__init__.py")) if engine_file(path).is_dir() else f"{path}.py"
         if name not in self._sources:
             return importlib.util.spec_from_file_location(fullname, engine_file(name))
         # A path that does not exist, so that tracebacks show the changed text and not the file's.

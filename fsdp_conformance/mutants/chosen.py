@@ -23,9 +23,9 @@ class Finding:
 def hunt(bench: Bench, mutant: Entry, cases: Sequence[Case]) -> Finding:
     """Run the cases of the mutant's clause until one catches it."""
     own = breadth_first(case for case in cases if mutant.clause in (clause.id for clause in case.clauses))
-    if own and all(case.missing_extra for case in own):
-        return Finding("left-out", f"its cases need the extra [{own[0].missing_extra}]")
-    own = [case for case in own if not case.missing_extra]
+    if own and all(case.lacks for case in own):
+        return Finding("left-out", f"its cases need {own[0].lacks}")
+    own = [case for case in own if not case.lacks]
     missed: list[CaseResult] = []
     for case in sorted(own, key=lambda case: mutant.hint not in case.id):
         result = bench.run(mutant.adapter, case)

@@ -59,10 +59,11 @@ _NEAREST_SUITES = {
 def all_changes() -> dict[str, Change]:
     """By a name that depends on the change and not on its line, and so outlasts other edits."""
     changes, seen = {}, Counter[str]()
-    for path in sorted(engine_file("__init__.py").parent.glob("*.py")):
+    root = engine_file("")
+    for path in sorted(root.rglob("*.py")):
         if path.name == "minimal.py":  # an engine of its own
             continue
-        for change in changes_in(path.name, path.read_text(encoding="utf-8")):
+        for change in changes_in(path.relative_to(root).as_posix(), path.read_text(encoding="utf-8")):
             key = f"{change.file} {change.function} {change.old} {change.new}"
             seen[key] += 1
             changes[PREFIX + _digest(f"{key} {seen[key]}")[:8]] = change

@@ -18,6 +18,11 @@ class Collective:
     #: Issuing it did not make the rank wait.
     is_async: bool = field(default=False, compare=False)
 
+    @property
+    def scatters_sums(self) -> bool:
+        """Whether it is one of the ways to give each rank its part of a sum."""
+        return self.kind in ("reduce_scatter", "all_to_all", "reduce")
+
     def __str__(self) -> str:
         members = ",".join(map(str, self.ranks)) if len(self.ranks) <= 8 else f"{len(self.ranks)} ranks"
         data = f" {self.nbytes} B {self.dtype}" if self.dtype else ""

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,16 +108,27 @@ class Oracle:
         return passes
 
     def backward(self, losses: Sequence[Tensor], retain_graph: bool) -> None:
+        self._average(
+            [partial((loss * self.loss_scale).backward, retain_graph=retain_graph) for loss in losses]
+        )
+
+    def accumulate_by(self, passes: Callable[..., object], batches: Sequence[Batch]) -> None:
+        dtype = self.arithmetic.precision.param or self.arithmetic.master
+        placed = [batch.to(self.arithmetic.device, dtype) for batch in batches]
+        self._average([partial(passes, self.model, *batch.args, **batch.kwargs) for batch in placed])
+
+    def _average(self, backwards: Sequence[Callable[[], object]]) -> None:
+        """Run each rank's backward, and add the mean of their gradients to the masters'."""
         totals: dict[str, Tensor] = {}
         reduce_dtypes = {name: self.arithmetic.precision_at(name).reduce for name in self.working}
-        for rank, loss in enumerate(losses):
+        for rank, backward in enumerate(backwards):
             self._mount(rank)
             with torch.autograd.set_multithreading_enabled(False):  # the device's thread only costs time
-                (loss * self.loss_scale).backward(retain_graph=retain_graph)
+                backward()
             for name, parameter in self.working.items():
                 if (gradient := parameter.grad) is not None:
                     dtype = reduce_dtypes[name]
-                    share = (gradient if dtype is None else gradient.to(dtype)) / len(losses)
+                    share = (gradient if dtype is None else gradient.to(dtype)) / len(backwards)
                     totals[name] = totals[name] + share if name in totals else share
                     parameter.grad = None
         for name, total in totals.items():

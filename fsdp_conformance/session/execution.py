@@ -48,7 +48,7 @@ class Execution:
         self.recording = recording
         self.clauses = spec_clauses(options.settings.spec)
         self.deselected: list[Case] = []
-        #: Deselected for want of an extra.
+        #: Deselected for want of an extra, or of a newer torch.
         self.left_out: list[Case] = []
         self.run: RunInfo | None = None
         self.selection: Selection | None = None
@@ -92,7 +92,7 @@ class Execution:
         collected_suites = {case.suite for case in cases.values() if case and case.suite}
         self.selection = Selection(self.options, {*suite_names(), *collected_suites})
         if unwanted := [item for item, case in cases.items() if not self.selection.wants(case)]:
-            self.left_out = [case for item in unwanted if (case := cases[item]) and case.missing_extra]
+            self.left_out = [case for item in unwanted if (case := cases[item]) and case.lacks]
             self.config.hook.pytest_deselected(items=unwanted)
             items[:] = [item for item, case in cases.items() if self.selection.wants(case)]
 
@@ -126,8 +126,8 @@ class Execution:
 
     def pytest_report_collectionfinish(self) -> list[str]:
         lines = [] if self.run is None else header_lines(self.run)
-        for extra, count in Counter(case.missing_extra for case in self.left_out).items():
-            lines.append(f"left out: {count} cases that need the extra [{extra}]")
+        for lack, count in Counter(case.lacks for case in self.left_out).items():
+            lines.append(f"left out: {count} cases that need {lack}")
         return lines
 
     @pytest.hookimpl(wrapper=True)
@@ -165,7 +165,7 @@ class Execution:
         for case in cases:
             absent.pop(case.id, None)
         own_cases_narrowed = not is_conformance_run and (self.deselected or self.config.option.file_or_dir)
-        if own_cases_narrowed or any(case.missing_extra is None for case in absent.values()):
+        if own_cases_narrowed or any(case.lacks is None for case in absent.values()):
             self.run.selection = selection.describe(self.config)
         self.run.expectations = str(self.options.expect or "")
         self.expectations = self.expectations and self.expectations.for_run(self.run)

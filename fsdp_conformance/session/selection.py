@@ -25,12 +25,12 @@ class Selection:
 
     def wants(self, case: Case | None) -> bool:
         """`None` stands for a test that is no case at all."""
-        if case is not None and not case.in_spec(self.spec):
+        if case is not None and (case.missing_api or not case.in_spec(self.spec)):
             return False
         if self.only_user_model:
             return case is not None and case.address.class_name == _USER_MODEL_CLASS
         if not (self.suites or self.profiles):
-            return case is None or case.missing_extra is None
+            return case is None or case.lacks is None
         if case is None or (self.suites and case.suite not in self.suites):
             return False
         return not self.profiles or any(clause.profile in self.profiles for clause in case.clauses)

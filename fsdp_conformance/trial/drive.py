@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -47,6 +47,8 @@ class Drive:
         rank.require(*setup.features())
         self.rank, self.setup = rank, setup
         self.adapter = adapter or rank.ready_adapter()
+        if setup.through is not None:
+            self.adapter = setup.through.adapter(self.adapter)
         if lacking := sorted(
             str(d).removeprefix("torch.") for d in setup.low_dtypes - set(self.adapter.dtypes)
         ):
@@ -80,12 +82,8 @@ class Drive:
         **kwargs: Any,
     ) -> Forward:
         """Run the next batch. Other keywords go to the model; any of them may be `PerRank`."""
-        batch = self._preloaded.pop(self.clock, None) or self._on_device(
-            self._draw(self.layout.place, self.clock)
-        )
-        batch = _with_arguments(batch, self.layout.place, weight, kwargs)
+        batch = _with_arguments(self._next_batch(), self.layout.place, weight, kwargs)
         batch = batch.requiring_grad() if input_grad else batch
-        self.clock += 1
         with self._seeded_for(batch):
             if method is None:
                 output = self.sharded(*batch.args, **batch.kwargs)
@@ -121,6 +119,12 @@ class Drive:
         """Forward and backward for one microbatch."""
         with self.microbatch(last=last, sync=sync):
             self.backward(self.forward(**forward))
+
+    def accumulate_by(self, passes: Callable[..., object], *, last: bool = True, sync: bool = True) -> None:
+        """One microbatch, for which `passes(module, *inputs)` runs the forwards and backwards itself."""
+        batch = self._next_batch()
+        with self.microbatch(last=last, sync=sync):
+            passes(self.sharded.module, *batch.args, **batch.kwargs)
 
     def step(self, *, zero: bool = True) -> Any:
         """Clip, update and clear the gradients. Returns the norm before clipping, if any."""
@@ -248,6 +252,10 @@ class Drive:
         for dtype in sorted(self.setup.low_dtypes, key=str):
             value = cast_floats(cast_floats(value, dtype), torch.float32)
         return value
+
+    def _next_batch(self) -> Batch:
+        clock, self.clock = self.clock, self.clock + 1
+        return self._preloaded.pop(clock, None) or self._on_device(self._draw(self.layout.place, clock))
 
     def _draw(self, place: int, clock: int) -> Batch:
         seed = zlib.crc32(f"{self.rank.job.seed} {self.layout.feeds[place]} {clock}".encode())

@@ -12,6 +12,7 @@ from fsdp_conformance.oracle.optimizers import MOMENTUM_SGD, OptimizerRecipe
 from fsdp_conformance.oracle.policies import Clip, Precision
 from fsdp_conformance.oracle.workload import Workload, is_callable
 from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.trial.drop_in import DropIn
 
 
 class Units(Enum):
@@ -59,6 +60,8 @@ class Setup:
     compile: bool = False
     #: Another number gives other initial weights.
     variant: int = 0
+    #: One of PyTorch's APIs, to drive the implementation through in its adapter's place.
+    through: DropIn | None = None
 
     @property
     def precisions(self) -> list[Precision]:
@@ -99,7 +102,8 @@ class Setup:
             Feature.FROZEN: self.frozen,
             Feature.COMPILE: self.compile,
         }
-        return [feature for feature, needed in needs.items() if needed]
+        api = [] if self.through is None else [self.through.feature]
+        return [feature for feature, needed in needs.items() if needed] + api
 
     def unit_names(self, workload: Workload) -> tuple[str, ...]:
         """Innermost first, and otherwise in the model's own order."""

@@ -1,9 +1,11 @@
 """Finds results that depend on timing: with the device's race checker, or else by delaying its streams."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from fsdp_conformance.adapters.interface import Adapter
@@ -15,7 +17,10 @@ from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.setup import Setup
 
 Scenario = Callable[[Drive], object]
+Mark = Callable[[], None]
 _RACES_SHOWN = 3
+#: Enough delays in a row to outlast the issuing of a small model's pass.
+_LONG_DELAY = 100
 
 
 def check_timing_independence(
@@ -33,6 +38,33 @@ def check_timing_independence(
     if log.races:
         shown = "\n\n".join(map(str, log.races[:_RACES_SHOWN]))
         raise Mismatch(f"{len(log.races)} race(s) on rank {rank.index}:\n{shown}")
+
+
+def may_overtake(rank: Rank, scenario: Callable[[Mark, Mark], object]) -> bool:
+    """Whether nothing makes the second mark wait for the first. Only the first call of each counts."""
+    recording = rank.hooks.record_races()
+    probe = torch.zeros(1, device=rank.device)
+    rank.hooks.synchronize()
+    events: list[torch.Event] = []
+
+    def mark(position: int) -> None:
+        if len(events) != position:
+            return
+        if recording is not None:
+            probe.add_(1)
+        elif position == 0:
+            for _ in range(_LONG_DELAY):
+                rank.hooks.delay()
+        events.append(torch.accelerator.current_stream().record_event())
+
+    with recording or nullcontext() as log:
+        scenario(partial(mark, 0), partial(mark, 1))
+    if len(events) < 2:
+        raise Mismatch("the implementation never called the collective that it was given")
+    if log is not None:
+        return any(__file__ in str(race) for race in log.races)
+    events[1].synchronize()
+    return not events[0].query()
 
 
 def _check_with_delays(rank: Rank, setup: Setup, play: Callable[[Setup], dict[str, Tensor]]) -> None:

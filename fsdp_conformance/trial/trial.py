@@ -1,6 +1,6 @@
 """Trains the implementation and the oracle in lockstep, and compares them as it goes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -81,6 +81,12 @@ class Trial(Drive):
             by_rank = zip(*(forward.oracles[index].losses for forward in forwards), strict=True)
             with self._randomness.replaying() if oracle is self.exact else nullcontext():
                 oracle.backward([total(losses) for losses in by_rank], retain_graph)
+
+    def accumulate_by(self, passes: Callable[..., object], *, last: bool = True, sync: bool = True) -> None:
+        batches = self._batches(self.clock, 1.0, {})
+        super().accumulate_by(passes, last=last, sync=sync)
+        for oracle in self.oracles:
+            oracle.accumulate_by(passes, batches)
 
     def zero_grad(self, *, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none=set_to_none)

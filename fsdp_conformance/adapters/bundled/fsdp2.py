@@ -47,24 +47,29 @@ class FSDP2Adapter(Adapter):
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
         api = self.api
         for unit in (*plan.units, model):
-            precision = plan.precision_of(unit)
-            output = precision.output if unit is model else None
-            # A unit in full precision must ask for it, or its inputs stay in its neighbour's dtype.
-            param = precision.param or (torch.float32 if plan.unit_precision else None)
-            api.fully_shard(
-                unit,
-                mesh=plan.mesh,
-                reshard_after_forward=plan.reshard_after_forward,
-                mp_policy=api.MixedPrecisionPolicy(param, precision.reduce, output),
-                offload_policy=api.CPUOffloadPolicy(plan.device.type != "cpu")
-                if plan.offload
-                else api.OffloadPolicy(),
-            )
+            self._shard_unit(unit, self._options(unit, model, plan))
         for method in plan.forward_methods:
             api.register_fsdp_forward_method(model, method)
         if plan.placement is Placement.META:
             materialize(model, plan)
         return FSDP2Sharded(model, make_optimizer(model), plan)
+
+    def _shard_unit(self, unit: nn.Module, options: dict[str, Any]) -> None:
+        self.api.fully_shard(unit, **options)
+
+    def _options(self, unit: nn.Module, model: nn.Module, plan: Plan) -> dict[str, Any]:
+        api, precision = self.api, plan.precision_of(unit)
+        output = precision.output if unit is model else None
+        # A unit in full precision must ask for it, or its inputs stay in its neighbour's dtype.
+        param = precision.param or (torch.float32 if plan.unit_precision else None)
+        return {
+            "mesh": plan.mesh,
+            "reshard_after_forward": plan.reshard_after_forward,
+            "mp_policy": api.MixedPrecisionPolicy(param, precision.reduce, output),
+            "offload_policy": api.CPUOffloadPolicy(plan.device.type != "cpu")
+            if plan.offload
+            else api.OffloadPolicy(),
+        }
 
 
 def materialize(model: nn.Module, plan: Plan) -> None:

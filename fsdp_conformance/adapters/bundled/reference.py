@@ -1,4 +1,4 @@
-"""The adapter for this project's own engine, through its composable face."""
+"""The adapter for this project's own engine, through the `fully_shard` of `reference_impl.fsdp`."""
 
 import importlib
 from collections.abc import Iterator, Mapping
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from fsdp_conformance.adapters.bundled.lightning.options import strategy_options
 from fsdp_conformance.adapters.interface import Adapter, Sharded
+from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan, Wrapping
 from fsdp_conformance.adapters.wrapping import wrap_by_hand
 from fsdp_conformance.oracle.policies import Clip
@@ -22,6 +23,10 @@ from fsdp_conformance.spec.refusals import Refusal
 
 #: Claimed only where it can be judged, so that `gate --profile all` passes without the extra.
 _LIGHTNING = {Feature.LIGHTNING, Feature.LIGHTNING_OPTIONS}
+
+
+def api_of(engine: str) -> tuple[str, ...]:
+    return (f"{engine}.fsdp", f"{engine}.fsdp.wrap", f"{engine}.fsdp.sharded_grad_scaler", engine)
 
 
 class ReferenceSharded(Sharded):
@@ -46,10 +51,10 @@ class ReferenceSharded(Sharded):
         return self.engine.ShardedGradScaler(init_scale=initial_scale)
 
     def full_state(self) -> Mapping[str, Tensor]:
-        return self.module.state_dict()
+        return self.engine.full_state_dict(self.module)
 
     def load_full_state(self, state: Mapping[str, Tensor]) -> None:
-        self.module.load_state_dict(state)
+        self.engine.load_full_state_dict(self.module, state)
 
     def full_grads(self) -> Mapping[str, Tensor | None]:
         return self.engine.full_gradients(self.module)
@@ -77,22 +82,26 @@ class ReferenceAdapter(Adapter):
     name = "reference"
     libraries = ("fsdp-conformance",)
     features = frozenset(Feature) - (set() if find_spec("lightning") else _LIGHTNING)
-    refusals = (Refusal("RankDivergenceError", "The ranks have diverged"),)
-    api_modules: tuple[str, ...] = (engine_module(),)
+    refusals = (
+        Refusal("RankDivergenceError", "The ranks have diverged"),
+        Refusal(RuntimeError, "holds parameters from before fully_shard"),
+    )
+    api_modules: tuple[str, ...] = api_of(engine_module())
+    offload_needs_cpu_backend = True  # for PyTorch's norms and checks of offloaded DTensors
     log_switch: Mapping[str, str] = {"REFERENCE_FSDP_LOG": "1"}
 
     @property
     def engine(self) -> ModuleType:
-        return importlib.import_module(self.api_modules[0])
+        return importlib.import_module(self.api_modules[0].removesuffix(".fsdp"))
 
     def preload(self) -> None:
-        importlib.import_module(self.api_modules[0])
+        Namespace(self.api_modules)
 
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
-        engine = self.engine
+        engine, api = self.engine, Namespace(self.api_modules)
         for unit in (*plan.units, model):
             precision = plan.precision_of(unit)
-            engine.fully_shard(
+            api.fully_shard(
                 unit,
                 mesh=plan.mesh,
                 reshard_after_forward=plan.reshard_after_forward and (None if unit is model else True),

@@ -5,10 +5,12 @@ from fsdp_conformance.spec.clauses import (
     basics,
     devices,
     distribution,
+    fully_shard,
     graphs,
     numerics,
     state,
     trainers,
+    wrapper,
 )
 from fsdp_conformance.spec.versions import NEWEST
 
@@ -16,6 +18,17 @@ SPEC_VERSION = str(NEWEST)
 
 CLAUSES = {
     clause.id: clause
-    for chapter in (basics, numerics, graphs, state, distribution, devices, trainers, apis)
+    for chapter in (
+        basics,
+        numerics,
+        graphs,
+        state,
+        distribution,
+        devices,
+        trainers,
+        apis,
+        fully_shard,
+        wrapper,
+    )
     for clause in chapter.CLAUSES
 }

@@ -1,0 +1,175 @@
+"""The effect of each argument and method of `fully_shard`."""
+
+from functools import partial
+
+from fsdp_conformance.spec.clause import Clause, Level
+from fsdp_conformance.spec.features import Feature
+
+_clause = partial(Clause, feature=Feature.FSDP2_API)
+
+CLAUSES = (
+    _clause(
+        "dtensors.placements",
+        "Parameters, gradients and the entries of `state_dict()` are DTensors of the whole shape on the "
+        "given mesh: replicated over its first dimension if it has two, sharded by rows over its last, "
+        "and over the tensor-parallel mesh as before.",
+        "Optimizers, clipping and checkpoints know where a shard belongs only from that.",
+    ),
+    _clause(
+        "dtensors.other-dimension",
+        "`shard_placement_fn` shards each parameter along the dimension that it returns, and the model "
+        "trains correctly.",
+        "Experts and float8 recipes are sharded by columns.",
+    ),
+    _clause(
+        "dtensors.own-mesh",
+        "A parameter for which `shard_placement_fn` returns a mesh is sharded, gathered and averaged over "
+        "that mesh.",
+        "Experts live on another mesh than the rest of their block.",
+    ),
+    _clause(
+        "dtensors.mesh-dims",
+        "With `dp_mesh_dims`, parameters are sharded and averaged over exactly the named dimensions of "
+        "their mesh.",
+        "A wrong dimension averages over ranks that hold other parts of the model.",
+    ),
+    _clause(
+        "dtensors.assign",
+        "`load_state_dict(assign=True)` makes the given DTensors the parameters that are gathered and "
+        "trained, also in a model on the meta device.",
+        "It is how large models are loaded without a second copy.",
+    ),
+    _clause(
+        "dtensors.recipes",
+        "`torch.distributed.checkpoint`, `torch.amp.GradScaler`, `torch.nn.utils.clip_grad_norm_`, and "
+        "foreach and fused optimizers give plain PyTorch's results.",
+        "Given plain shards, each of them runs and is silently wrong.",
+    ),
+    _clause(
+        "unit_lists.one-unit",
+        "The modules of a list are gathered by one collective and reduced by one.",
+        "Small layers are grouped to save collectives.",
+    ),
+    _clause(
+        "unit_lists.any-calls",
+        "A list trains correctly when only some of its modules run, when one runs twice or out of order, "
+        "when they share a parameter, and when one is called by itself with a backward of its own.",
+        "A chunked loss calls the output layer apart from the model.",
+    ),
+    _clause(
+        "extensions.protocol",
+        "For a tensor subclass with `fsdp_pre_all_gather` and `fsdp_post_all_gather`, what the first "
+        "returns is gathered, and what the second returns is computed with, in every step.",
+        "Float8 training sends quantized weights this way.",
+    ),
+    _clause(
+        "extensions.misuse",
+        "A subclass with only one of the two methods, or that does not pad an uneven shard, raises "
+        "AssertionError.",
+        "The ranks would gather different sizes.",
+    ),
+    _clause(
+        "extensions.mixed-dtypes",
+        "Frozen integer and float8 parameters reach their module bit for bit, beside trainable ones in "
+        "the same unit.",
+        "Quantized fine-tuning keeps them there.",
+    ),
+    _clause(
+        "controls.reshard-group",
+        "With a number as `reshard_after_forward`, backward gathers among that many neighbours.",
+        "It keeps the second gather inside a node.",
+    ),
+    _clause(
+        "controls.stay-whole",
+        "After `set_reshard_after_backward(False)` the next microbatch gathers nothing, and after "
+        "`set_reshard_after_forward(False)` the backward does not. `recurse=False` confines a setter to "
+        "one unit.",
+        "They trade memory for traffic.",
+    ),
+    _clause(
+        "controls.deferred-all-reduce",
+        "With `set_requires_all_reduce(False)` a backward sends nothing between replicas, and a later one "
+        "sends the sum of all.",
+        "The link between replicas is the slow one.",
+    ),
+    _clause(
+        "controls.divide-factor",
+        "A gradient divide factor takes the place of the number of ranks, at every size of the shard and "
+        "replica groups, in every dtype.",
+        "Each size takes another path.",
+    ),
+    _clause(
+        "controls.unused",
+        "With `set_reduce_scatter_unused_params`, ranks may use different parameters, and one that none "
+        "used gets a zero gradient.",
+        "Experts depend on it.",
+    ),
+    _clause(
+        "controls.unshard",
+        "`unshard(async_op=True)` starts the gather, `wait()` shows the whole parameters, and the next "
+        "forward does not gather them again.",
+        "It hides the first gather of a step.",
+    ),
+    _clause(
+        "controls.prefetch-lists",
+        "The modules in a unit's prefetch lists are gathered before that unit computes, and not again.",
+        "Users overlap more than one gather this way.",
+    ),
+    _clause(
+        "controls.unshard-in-backward",
+        "After `set_unshard_in_backward(False)` a unit is not gathered in backward.",
+        "An embedding's backward does not read its weight.",
+    ),
+    _clause(
+        "controls.input-cast",
+        "With `cast_forward_inputs=False` a unit gets its inputs as they are. Shards are pinned as "
+        "`CPUOffloadPolicy` says.",
+        "Some inputs need their precision.",
+    ),
+    _clause(
+        "controls.modes",
+        "A model gives the right results under `torch.inference_mode`, with forward-mode autograd, and "
+        "after `reset_iter_state`, and trains on afterwards.",
+        "Each leaves other state behind than a training step.",
+    ),
+    _clause(
+        "controls.bad-arguments",
+        "Arguments that PyTorch refuses raise the same type of exception.",
+        "A program that works only here is not portable, and one that ignores them is wrong.",
+    ),
+    _clause(
+        "transport.custom",
+        "Custom all-gathers and reduce-scatters allocate the buffers and move the data. `share_comm_ctx` "
+        "puts those of several roots on the same streams.",
+        "Vendors plug in their own transport here.",
+    ),
+    _clause(
+        "transport.all-reduce-hook",
+        "The all-reduce hook gets each unit's reduced gradients, on the given stream if any, and its "
+        "changes count.",
+        "Users build their own hybrid sharding with it.",
+    ),
+    _clause(
+        "transport.reductions",
+        "`set_reduce_scatter_max_input_buffers` is the number of reductions that may be in flight, and "
+        "`set_separate_reduce_scatter_group` moves them to one other process group.",
+        "Both keep backward from waiting for a reduction.",
+    ),
+    _clause(
+        "transport.overlap",
+        "After `set_post_optim_event` the first gather does not wait for work issued after the event, and "
+        "after `set_is_last_backward(False)` computation does not wait for the last reduction.",
+        "Overlap is all that these two are for.",
+        Level.SHOULD,
+    ),
+    _clause(
+        "transport.sums",
+        "With `set_force_sum_reduction_for_comms` every reduce-scatter is a plain sum.",
+        "Some transports can do nothing else.",
+    ),
+    _clause(
+        "transport.event",
+        "Gathers wait for the event of `set_post_optim_event`, and for computation again once none is given.",
+        "The event replaces the wait that protects the weights.",
+    ),
+)

@@ -1,0 +1,80 @@
+"""The effect of each argument and method of `FullyShardedDataParallel`."""
+
+from functools import partial
+
+from fsdp_conformance.spec.clause import Clause
+from fsdp_conformance.spec.features import Feature
+
+_clause = partial(Clause, feature=Feature.FSDP1_API)
+
+CLAUSES = (
+    _clause(
+        "wrapper_state.types",
+        "Under each state-dict type, a state loads back exactly. A full state has whole tensors; the "
+        "others hold only this rank's part. The type is the same for all units, and its context restores "
+        "the one before.",
+        "Each type is another code path to a checkpoint.",
+    ),
+    _clause(
+        "wrapper_state.configs",
+        "`offload_to_cpu` puts a model's or optimizer's state on the CPU, and `rank0_only` leaves that of "
+        "the other ranks empty.",
+        "Without them a large model's state does not fit.",
+    ),
+    _clause(
+        "wrapper_state.optimizer",
+        "Every pair of functions that saves and loads optimizer state resumes training exactly, in a new "
+        "optimizer.",
+        "Lost momentum shows only as a worse model.",
+    ),
+    _clause(
+        "wrapper_state.rekey",
+        "`rekey_optim_state_dict` translates between a saved state and the optimizer of an unsharded "
+        "model, both ways.",
+        "Training moves between sharded and unsharded runs.",
+    ),
+    _clause(
+        "wrapper_state.recipes",
+        "`torch.distributed.checkpoint`, `ShardedGradScaler`, and foreach and fused optimizers give plain "
+        "PyTorch's results.",
+        "Programs use them as PyTorch's manual says.",
+    ),
+    _clause(
+        "wrapper_options.comm-hook",
+        "A communication hook replaces the reduction of every unit, and gets its state, in the reduce dtype.",
+        "Gradient compression is built on it.",
+    ),
+    _clause(
+        "wrapper_options.apply",
+        "`apply` shows its function whole parameters, and keeps the changes.",
+        "Models are initialised with it.",
+    ),
+    _clause(
+        "wrapper_options.prefetch",
+        "`backward_prefetch` starts the next gather before a unit's gradients are computed, before they "
+        "are reduced, or not early at all. `forward_prefetch` starts it before a unit's forward.",
+        "The choice trades memory for overlap.",
+    ),
+    _clause(
+        "wrapper_options.precision",
+        "Under a wrapping policy, batch norms compute in float32. `keep_low_precision_grads` leaves "
+        "gradients in the low precision, and the two options on inputs decide which units cast theirs.",
+        "Statistics in 16 bits are too coarse.",
+    ),
+    _clause(
+        "wrapper_options.own-groups",
+        "Hybrid sharding without groups or a mesh shards within a node and averages over all ranks.",
+        "It is the default way to ask for it.",
+    ),
+    _clause(
+        "wrapper_options.selection",
+        "`CustomPolicy` wraps the modules that it selects, with their own arguments, and `ignored_states` "
+        "stay whole and unreduced. `fsdp_modules` and `check_is_root` tell the units apart.",
+        "They decide what is sharded, and how.",
+    ),
+    _clause(
+        "wrapper_options.bad-arguments",
+        "Arguments and calls that PyTorch refuses raise the same type of exception.",
+        "A program that works only here is not portable, and one that ignores them is wrong.",
+    ),
+)

@@ -1,0 +1,156 @@
+"""The methods that PyTorch's `fully_shard` gives a module. `UnitConfig` explains most of the settings."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..composable import ComposableModule
+from ..schedule import Schedule
+from ..tree import settle
+from ..unit import CARRIED, Unit
+
+
+class UnshardHandle:
+    def __init__(self, schedule: Schedule, unit: Unit) -> None:
+        self._pending = [(schedule, unit)]
+
+    def wait(self) -> None:
+        """Put the full parameters into the module."""
+        while self._pending:
+            schedule, unit = self._pending.pop()
+            schedule.acquire(unit, CARRIED)
+            unit.carry()
+            schedule.protect_host_shards()
+
+
+class FSDPModule(ComposableModule):
+    """Its parameters and its state are DTensors."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        settle(self)
+        return super().state_dict(*args, **kwargs)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        result = super().load_state_dict(state_dict, strict, assign)
+        settle(self)  # Adopts what `assign` has put into the modules.
+        return result
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._fsdp_forward_pass.settle()
+        super()._load_from_state_dict(*args)
+
+    def unshard(self, async_op: bool = False) -> UnshardHandle | None:
+        """Gather this unit's parameters, until `reshard()` or the end of its next forward. Collective."""
+        schedule, unit = self._fsdp_forward_pass.schedule, self._fsdp_unit
+        if not self._fsdp_forward_pass.is_running:
+            unit.reset(carrying=True)
+        schedule.start_gather(unit)
+        handle = UnshardHandle(schedule, unit)
+        if async_op:
+            return handle
+        handle.wait()
+        return None
+
+    def reset_iter_state(self) -> None:
+        """Forget a forward or backward that was cut short. The next forward would do so too."""
+        if self._fsdp_forward_pass.schedule.units[0] is not self._fsdp_unit:
+            raise RuntimeError("reset_iter_state must be called on the root FSDP module")
+        settle(self)
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        if not isinstance(reshard_after_forward, bool):
+            raise ValueError(f"reshard_after_forward should be a bool, got {type(reshard_after_forward)}")
+        super().set_reshard_after_forward(reshard_after_forward, recurse)
+
+    def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
+        for unit in self._units(recurse):
+            unit.config.reshard_after_backward = reshard_after_backward
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        self._fsdp_unit.config.unshard_in_backward = unshard_in_backward
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """With `False`, backward returns while its last reductions are still on their way."""
+        self._fsdp_forward_pass.schedule.is_last_backward = is_last_backward
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """With `False`, gradients are summed over the shard group, and over the replicas only later."""
+        for unit in self._units(recurse):
+            unit.syncs_replicas = requires_all_reduce
+
+    def set_modules_to_forward_prefetch(self, modules: list["FSDPModule"]) -> None:
+        self._fsdp_unit.prefetch_in_forward = [module._fsdp_unit for module in check_sharded(modules)]
+
+    def set_modules_to_backward_prefetch(self, modules: list["FSDPModule"]) -> None:
+        self._fsdp_unit.prefetch_in_backward = [module._fsdp_unit for module in check_sharded(modules)]
+
+    def set_post_optim_event(self, event: torch.Event) -> None:
+        """The next gather waits for this event, and not for all that was issued before it."""
+        self._fsdp_forward_pass.schedule.streams.gather.start_next_after(event)
+
+    def set_custom_all_gather(self, comm: Any) -> None:
+        self._unit_of_one_mesh("set_custom_all_gather").reroute(gather_comm=comm)
+
+    def set_custom_reduce_scatter(self, comm: Any) -> None:
+        self._unit_of_one_mesh("set_custom_reduce_scatter").reroute(reduce_comm=comm)
+
+    def set_all_reduce_hook(
+        self, hook: Callable[[torch.Tensor], None], *, stream: torch.Stream | None = None
+    ) -> None:
+        config = self._unit_of_one_mesh("set_all_reduce_hook").config
+        if stream is not None and config.topology.replicate_group is not None:
+            raise ValueError("stream cannot be set when using native HSDP")
+        config.after_reduce, config.after_reduce_stream = hook, stream
+
+    def set_reduce_scatter_divide_factor(self, factor: float) -> None:
+        self.set_gradient_divide_factor(factor)
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Always met: the engine's collectives sum, and it divides afterwards."""
+
+    def set_reduce_scatter_unused_params(
+        self, reduce_scatter_unused_params: bool, *, recurse: bool = True
+    ) -> None:
+        for unit in self._units(recurse):
+            unit.config.zeros_for_unused = reduce_scatter_unused_params
+
+    def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
+        if type(max_input_buffers) is not int:
+            raise TypeError(f"max_input_buffers must be an int, got {type(max_input_buffers).__name__}")
+        if max_input_buffers < 1:
+            raise ValueError(f"max_input_buffers must be a positive int, got {max_input_buffers}")
+        for unit in self._units(recurse):
+            unit.config.reductions_in_flight = max_input_buffers
+
+    def set_separate_reduce_scatter_group(self, enable: bool = True, *, recurse: bool = True) -> None:
+        """Reduce on another process group than the gathers', so that the two can overlap. Collective."""
+        for unit in self._units(recurse):
+            unit.separate_reductions(enable)
+
+    def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
+        if any(route.gather_comm or route.reduce_comm for route in self._fsdp_unit.routes.values()):
+            raise AssertionError("cannot call set_allocate_memory_from_process_group() when a comm is custom")
+        self._fsdp_unit.reroute(allocates_in_group=enable)
+
+    def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
+        raise NotImplementedError(
+            "The reference engine has no symmetric memory, which needs NCCL on linked GPUs. Leave this call "
+            "out, or pass collectives that use it to set_custom_all_gather and set_custom_reduce_scatter."
+        )
+
+    def _unit_of_one_mesh(self, method: str) -> Unit:
+        if len(self._fsdp_unit.routes) > 1:
+            raise ValueError(
+                f"{method} is not supported with multiple param groups: the unit has several meshes"
+            )
+        return self._fsdp_unit
+
+
+def check_sharded(modules: list[FSDPModule]) -> list[FSDPModule]:
+    for module in modules:
+        if not isinstance(module, FSDPModule):
+            raise ValueError(f"Expects FSDPModule but got {type(module)}. Apply fully_shard to it first.")
+    return modules

@@ -1,0 +1,362 @@
+"""What each setting of `fully_shard`, and each method of its modules, changes."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard
+
+from fsdp_conformance import (
+    PLAIN_SGD,
+    UNIT_SGD,
+    Collective,
+    FSDPTest,
+    FullyShard,
+    PerRank,
+    Precision,
+    conforms,
+    grid,
+    needs_api,
+    needs_devices,
+)
+from fsdp_conformance.models import MLP, Experts, Stack, Summed, TiedLM
+
+WIDTHS = (8, 12, 4, 16, 20)
+#: The size of each layer's gather, by which it is known.
+LAYER_OF = {4 * (a * b + b): index for index, (a, b) in enumerate(pairwise(WIDTHS))}
+LAYERS = partial(Stack, WIDTHS)
+
+
+def gathered(seen: list[Collective]) -> list[int | None]:
+    return [LAYER_OF.get(c.nbytes) for c in seen if c.kind == "all_gather"]
+
+
+def on_each_unit(change: Callable[[Any], object]) -> FullyShard:
+    return FullyShard(configure=lambda model: [change(m) for m in model.modules() if hasattr(m, "unshard")])
+
+
+class TestGathers(FSDPTest):
+    @grid(size=(1, 2, 3, 6), world_size=(6,))
+    @conforms("controls.reshard-group")
+    def test_reshard_to_neighbours(self, size: int) -> None:
+        trial = self.start(MLP, through=FullyShard({"reshard_after_forward": size}))
+        forward = trial.forward()
+        with self.collectives() as seen:
+            trial.backward(forward)
+        first = self.rank - self.rank % size
+        due = {tuple(range(first, first + size))} if size > 1 else set()
+        self.assertEqual({c.ranks for c in seen if c.kind == "all_gather"}, due)
+        trial.step()
+        trial.train(1)
+
+    @grid(recurse=(False, True))
+    @conforms("controls.stay-whole")
+    def test_whole_after_backward(self, recurse: bool) -> None:
+        trial = self.start(LAYERS, through=FullyShard())
+        trial.model.set_reshard_after_backward(False, recurse=recurse)
+        trial.model.layers[1].set_reshard_after_backward(False)
+        trial.accumulate(last=False)
+        trial.model.set_reshard_after_backward(True)
+        with self.collectives(may_be_empty=True) as seen:
+            forward = trial.forward()
+        self.assertEqual(gathered(seen), [] if recurse else [0, 2, 3])
+        trial.backward(forward)
+        trial.step()
+        trial.train(1)
+
+    @grid(recurse=(False, True))
+    @conforms("controls.stay-whole")
+    def test_whole_after_forward(self, recurse: bool) -> None:
+        drive = self.drive(LAYERS, through=FullyShard())
+        drive.model.set_reshard_after_forward(False, recurse=recurse)
+        drive.model.layers[1].set_reshard_after_forward(False)
+        forward = drive.forward()
+        with self.collectives() as seen:
+            drive.backward(forward)
+        self.assertEqual(gathered(seen), [] if recurse else [3, 2, 0])
+
+    @conforms("controls.unshard")
+    def test_asynchronous_unshard(self) -> None:
+        trial = self.start(LAYERS, through=FullyShard())
+        trial.train(1)
+        due = trial.state()["layers.0.weight"]
+        with self.collectives(may_be_empty=True) as started:
+            handle = trial.model.layers[0].unshard(async_op=True)
+            trial.model.layers[2].unshard(async_op=True)  # The forward has to wait for this one.
+        handle.wait()
+        self.compare.identical("unsharded", {"weight": trial.model.layers[0].weight}, {"weight": due})
+        with self.collectives() as later:
+            trial.evaluate()
+        found = (isinstance(handle, self.api.UnshardHandle), gathered(started), gathered(later))
+        self.assertEqual(found, (True, [0, 2], [1, 3]))
+        trial.train(2)
+
+    @conforms("controls.prefetch-lists")
+    def test_prefetch_lists(self) -> None:
+        drive = self.drive(LAYERS, through=FullyShard())
+        layers, before_compute = drive.model.layers, []
+        layers[0].set_modules_to_forward_prefetch([layers[2], layers[1]])
+        layers[3].set_modules_to_backward_prefetch([layers[0], layers[2], layers[1]])
+
+        def note(*_: object) -> None:
+            before_compute.append(gathered(self.collectives_so_far()))
+
+        layers[0].register_forward_pre_hook(note)
+        layers[3].register_forward_pre_hook(lambda layer, _: layer.weight.register_hook(note) and None)
+        drive.train(1)
+        self.assertEqual(before_compute, [[0, 2, 1], [0, 2, 1, 3, 3, 0, 2, 1]])
+
+    @conforms("controls.unshard-in-backward")
+    def test_embedding_is_not_gathered_in_backward(self) -> None:
+        counts = []
+        for unshards in (True, False):
+            trial = self.start(partial(TiedLM, False), units=["embedding", "blocks.0"], through=FullyShard())
+            trial.model.embedding.set_unshard_in_backward(unshards)
+            with self.collectives() as seen:
+                trial.accumulate()
+            counts.append(len(gathered(seen)))
+            trial.step()
+            trial.train(1)
+        self.assertEqual(counts[0] - counts[1], 1)
+
+
+class TestReductions(FSDPTest):
+    world_size = 4
+
+    @grid(dtype=(torch.float32, torch.bfloat16))
+    @conforms("controls.deferred-all-reduce")
+    def test_replicas_sum_in_the_last_microbatch(self, dtype: torch.dtype) -> None:
+        precision = Precision(None if dtype == torch.float32 else dtype)
+        trial = self.start(LAYERS, through=FullyShard(), replicas=2, precision=precision)
+        for _ in range(2):
+            sent = []
+            for last in (False, False, True):
+                trial.model.set_requires_all_reduce(last)
+                with self.collectives() as seen:
+                    trial.accumulate(last=last)
+                sent.append(any(c.ranks in ((0, 2), (1, 3)) and "float" in c.dtype for c in seen))
+            self.assertEqual(sent, [False, False, True])
+            trial.step()
+        trial.check_weights()
+
+    @grid(
+        [{"world_size": 1}, {}, *({"replicas": count} for count in (1, 2, 4))],
+        dtype=(torch.float32, torch.float16),
+    )
+    @conforms("controls.divide-factor")
+    def test_divide_factor(self, dtype: torch.dtype, replicas: int | None = None) -> None:
+        def check(factor: float, only_sums: bool) -> None:
+            def configure(unit: Any) -> None:
+                unit.set_gradient_divide_factor(factor)
+                unit.set_force_sum_reduction_for_comms(only_sums)
+
+            drive = self.drive(
+                Summed,
+                through=on_each_unit(configure),
+                replicas=replicas,
+                precision=Precision(dtype),
+                optimizer=UNIT_SGD,
+            )
+            drive.train(1, weight=PerRank(lambda place: 2.0**place))
+            drive.check_all_weights_equal(-(2**self.world_size - 1) / factor)
+
+        for factor in (2.0, 4.0, 16.0):
+            for only_sums in (False, True):
+                check(factor, only_sums)
+
+    @conforms("controls.divide-factor")
+    def test_older_name_of_the_divide_factor(self) -> None:
+        through = on_each_unit(lambda unit: unit.set_reduce_scatter_divide_factor(8.0))
+        drive = self.drive(Summed, through=through, optimizer=UNIT_SGD)
+        drive.train(1)
+        drive.check_all_weights_equal(-0.5)
+
+    @conforms("controls.unused")
+    @needs_api("FSDPModule.set_reduce_scatter_unused_params")
+    def test_unused_parameters(self) -> None:
+        through = FullyShard(configure=lambda model: model.set_reduce_scatter_unused_params(True))
+        trial = self.start(partial(Experts, (5, 9, 13)), through=through, optimizer=PLAIN_SGD)
+        trial.accumulate(expert=PerRank(lambda place: place % 2))
+        self.assertEqual(len(trial.gradients()), len(trial.parameter_bytes))
+        trial.step()
+        trial.train(2, expert=PerRank(lambda place: place % 3))
+
+
+class TestModes(FSDPTest):
+    @grid(cast=(False, True))
+    @conforms("controls.input-cast")
+    def test_inputs(self, cast: bool) -> None:
+        drive = self.drive(
+            Summed,
+            through=FullyShard(
+                {"mp_policy": self.api.MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=cast)}
+            ),
+        )
+        self.assertEqual(drive.forward().output.dtype, torch.bfloat16 if cast else torch.float32)
+
+    @grid(pin=(False, True))
+    @conforms("controls.input-cast")
+    @needs_devices(1)
+    def test_pinning(self, pin: bool) -> None:
+        trial = self.start(
+            MLP,
+            through=FullyShard({"offload_policy": self.api.CPUOffloadPolicy(pin_memory=pin)}),
+            offload=True,
+        )
+        trial.train(2)
+        self.assertEqual({p.to_local().is_pinned() for p in trial.model.parameters()}, {pin})
+
+    @conforms("controls.modes")
+    def test_inference_mode(self) -> None:
+        trial = self.start(MLP, through=FullyShard())
+        for _ in range(2):
+            with torch.inference_mode():
+                trial.evaluate()
+            trial.train(1)
+
+    @grid(way=("dual", "jvp"))
+    @conforms("controls.modes")
+    @needs_api("FSDPModule.reset_iter_state")  # Both came with torch 2.13.
+    def test_forward_mode(self, way: str) -> None:
+        def train_on_tangent(model: Any, x: Tensor) -> None:
+            if way == "jvp":
+                tangent = torch.func.jvp(model, (x,), (x.cos(),))[1]
+            else:
+                with forward_ad.dual_level():
+                    output, tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos())))
+                    tangent = tangent + output
+            tangent.square().mean().backward()
+
+        trial = self.start(MLP, through=FullyShard(), optimizer=PLAIN_SGD)
+        trial.accumulate_by(train_on_tangent)
+        trial.step()
+        trial.train(1)
+
+    @grid(where=("forward", "backward"))
+    @conforms("controls.modes")
+    @needs_api("FSDPModule.reset_iter_state")
+    def test_reset_after_an_exception(self, where: str) -> None:
+        def interrupt(*_: object) -> None:
+            raise TimeoutError
+
+        trial = self.start(MLP, through=FullyShard())
+        layer = trial.model.blocks[1].down
+        hook = (
+            layer.register_forward_hook(interrupt)
+            if where == "forward"
+            else layer.register_full_backward_pre_hook(interrupt)
+        )
+        with suppress(TimeoutError):
+            trial.model(torch.ones(1, 7, device=self.device)).sum().backward()
+        hook.remove()
+        trial.model.reset_iter_state()
+        self.assertTrue(all(hasattr(parameter, "placements") for parameter in trial.model.parameters()))
+        trial.zero_grad()
+        trial.train(2)
+
+
+def layer() -> nn.Module:
+    return nn.Linear(3, 5)
+
+
+def reset_inner(api: Any, mesh: Any) -> None:
+    model = api.fully_shard(nn.Sequential(api.fully_shard(layer(), mesh=mesh(2))), mesh=mesh(2))
+    model(torch.ones(3, device=model[0].weight.device))
+    model[0].reset_iter_state()
+
+
+def run_on_meta(api: Any, mesh: Any) -> None:
+    api.fully_shard(layer().to("meta"), mesh=mesh(2))(torch.ones(3))
+
+
+#: name -> the exception, and a function of the API and of `mesh(*shape)` that deserves it
+MISUSES: dict[str, tuple[type[Exception], Callable[[Any, Any], object]]] = {
+    "three_dimensions": (ValueError, lambda api, mesh: api.fully_shard(layer(), mesh=mesh(1, 1, 2))),
+    "reshard_to_zero": (
+        ValueError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), reshard_after_forward=0),
+    ),
+    "reshard_to_text": (
+        ValueError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), reshard_after_forward="yes"),
+    ),
+    "set_reshard_to_number": (
+        ValueError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2)).set_reshard_after_forward(2),
+    ),
+    "uneven_columns": (
+        NotImplementedError,
+        lambda api, mesh: api.fully_shard(
+            layer(), mesh=mesh(2), shard_placement_fn=lambda p: Shard(p.dim() - 1)
+        ),
+    ),
+    "absent_dimension": (
+        AssertionError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), shard_placement_fn=lambda p: Shard(2)),
+    ),
+    "prefetch_plain_module": (
+        ValueError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2)).set_modules_to_forward_prefetch([layer()]),
+    ),
+    "share_with_plain_module": (ValueError, lambda api, mesh: api.share_comm_ctx([layer()])),
+    "absent_method": (
+        ValueError,
+        lambda api, mesh: api.register_fsdp_forward_method(api.fully_shard(layer(), mesh=mesh(2)), "absent"),
+    ),
+    "hook_stream_with_replicas": (
+        ValueError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2, 1)).set_all_reduce_hook(
+            print, stream=object()
+        ),
+    ),
+    "still_on_meta": (RuntimeError, run_on_meta),
+}
+NEWER_MISUSES: dict[str, tuple[type[Exception], Callable[[Any, Any], object]]] = {
+    "replicate_as_placement": (
+        ValueError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), shard_placement_fn=lambda p: Replicate()),
+    ),
+    "no_dimension": (ValueError, lambda api, mesh: api.DataParallelMeshDims()),
+    "unknown_dimension": (
+        ValueError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), dp_mesh_dims=api.DataParallelMeshDims("z")),
+    ),
+    "plain_parameters": (
+        ValueError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), dp_mesh_dims=api.DataParallelMeshDims("a")),
+    ),
+    "no_buffers": (
+        ValueError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2)).set_reduce_scatter_max_input_buffers(0),
+    ),
+    "buffers_as_bool": (
+        TypeError,
+        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2)).set_reduce_scatter_max_input_buffers(True),
+    ),
+    "reset_inner_unit": (RuntimeError, reset_inner),
+}
+
+
+class TestArguments(FSDPTest):
+    def check(self, error: type[Exception], misuse: Callable[[Any, Any], object]) -> None:
+        def mesh(*shape: int) -> Any:
+            return init_device_mesh(self.device.type, shape, mesh_dim_names=tuple("abc"[: len(shape)]))
+
+        self.assertRaises(error, misuse, self.api, mesh)
+
+    @grid(misuse=MISUSES)
+    @conforms("controls.bad-arguments")
+    def test_refused(self, misuse: str) -> None:
+        self.check(*MISUSES[misuse])
+
+    @grid(misuse=NEWER_MISUSES)
+    @conforms("controls.bad-arguments")
+    @needs_api("DataParallelMeshDims", "FSDPModule.set_reduce_scatter_max_input_buffers")
+    def test_newer_refused(self, misuse: str) -> None:
+        self.check(*NEWER_MISUSES[misuse])

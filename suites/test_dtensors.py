@@ -1,0 +1,199 @@
+"""The DTensors that `fully_shard` makes, and what PyTorch's own tools do with them."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+from fsdp_conformance import (
+    ADAMW,
+    Checkpoint,
+    Clip,
+    Format,
+    FSDPTest,
+    FullyShard,
+    PerRank,
+    Precision,
+    conforms,
+    grid,
+    needs_api,
+    recipe,
+)
+from fsdp_conformance.models import MLP, Spiked, Stack, TensorParallel
+
+MESHES: dict[str, dict[str, int]] = {
+    "flat": {},
+    "hybrid": {"replicas": 2},
+    "tensor_parallel": {"tensor_parallel": 2},
+}
+#: name -> the keywords of `DataParallelMeshDims`, for a mesh with the dimensions a and b
+MESH_DIMS: dict[str, dict[str, Any]] = {
+    "shard_both": {"shard": ("a", "b")},
+    "hybrid": {"shard": "b", "replicate": "a"},
+    "replicate_only": {"replicate": ("a", "b")},
+    "beside_tensor_parallel": {"shard": "a"},
+}
+OPTIMIZERS = {
+    "foreach": recipe(torch.optim.AdamW, lr=0.02, eps=0.25, foreach=True),
+    "fused": recipe(torch.optim.AdamW, lr=0.02, eps=0.25, fused=True),
+}
+
+
+def even_stack() -> Stack:
+    return Stack((8, 12, 4, 16))
+
+
+class Weighted(nn.Module):
+    """Each rank's gradient is exactly its input."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight: Any = nn.Parameter(torch.arange(24.0).view(8, 3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight.to_local() * x
+
+
+class TestDTensors(FSDPTest):
+    world_size = 4
+
+    def check_distribution(self, tensor: Any, whole: Tensor, ranks: list[Any], placements: list[Any]) -> None:
+        self.assertIsInstance(tensor, DTensor)
+        found = [tensor.device_mesh.mesh.tolist(), [getattr(p, "dim", None) for p in tensor.placements]]
+        self.assertEqual(found, [ranks, placements])
+        self.compare.identical("whole", {"tensor": tensor.detach().full_tensor()}, {"tensor": whole})
+
+    @grid(mesh=MESHES)
+    @conforms("dtensors.placements")
+    def test_placements(self, mesh: str) -> None:
+        trial = self.start(TensorParallel, through=FullyShard(), **MESHES[mesh])
+        trial.accumulate()
+        ranks = [0, 1, 2, 3] if mesh == "flat" else [[0, 1], [2, 3]]
+        for name, split_dim in (("blocks.0.up.weight", 0), ("blocks.1.down.weight", 1)):
+            dims = {"flat": [0], "hybrid": [None, 0], "tensor_parallel": [0, split_dim]}[mesh]
+            parameter = trial.model.get_parameter(name)
+            self.check_distribution(parameter, trial.origin[name], ranks, dims)
+            self.check_distribution(trial.model.state_dict()[name], trial.origin[name], ranks, dims)
+            self.check_distribution(parameter.grad, trial.gradients()[name], ranks, dims)
+        trial.check_gradients(trial.gradients())
+
+    @grid([{"dim": 1, "mesh": "flat"}, {"dim": -1, "mesh": "hybrid"}], dtype=(torch.float32, torch.bfloat16))
+    @conforms("dtensors.other-dimension")
+    def test_other_dimension(self, dim: int, mesh: str, dtype: torch.dtype) -> None:
+        by_columns = FullyShard({"shard_placement_fn": lambda p: Shard(dim) if p.dim() == 2 else None})
+        precision = Precision(None if dtype == torch.float32 else dtype)
+        trial = self.start(even_stack, through=by_columns, precision=precision, **MESHES[mesh])
+        count = trial.layout.mesh.shape[-1]
+        own = trial.origin["layers.0.weight"].chunk(count, 1)[self.rank % count]
+        self.compare.identical(
+            "shard of", {"weight": trial.model.layers[0].weight.to_local()}, {"weight": own}
+        )
+        trial.train(2, syncs=(False, True))
+
+    @conforms("dtensors.own-mesh")
+    @needs_api("ShardPlacementResult")
+    def test_parameters_on_their_own_mesh(self) -> None:
+        mesh = init_device_mesh(self.device.type, (2, 2), mesh_dim_names=("copies", "experts"))
+        own = self.api.HSDPMeshInfo(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
+
+        def place(parameter: nn.Parameter) -> Any:
+            return self.api.ShardPlacementResult(Shard(1), own) if parameter.dim() == 2 else None
+
+        trial = self.start(even_stack, through=FullyShard({"shard_placement_fn": place}))
+        for name, ranks, dims in (("weight", [[0, 1], [2, 3]], [None, 1]), ("bias", [0, 1, 2, 3], [0])):
+            self.check_distribution(
+                trial.model.layers[1].get_parameter(name), trial.origin[f"layers.1.{name}"], ranks, dims
+            )
+        trial.train(3, syncs=(True, True))
+
+    @grid(dims=MESH_DIMS)
+    @conforms("dtensors.mesh-dims")
+    @needs_api("DataParallelMeshDims")
+    def test_named_dimensions(self, dims: str) -> None:
+        mesh = init_device_mesh(self.device.type, (2, 2), mesh_dim_names=("a", "b"))
+        model, split = Weighted(), dims == "beside_tensor_parallel"
+        whole = model.weight.detach().clone()
+        model.weight = nn.Parameter(
+            distribute_tensor(whole, mesh, [Replicate(), Shard(0) if split else Replicate()])
+        )
+        mesh = model.weight.device_mesh  # DTensor's caches may have put an equal one there.
+        self.api.fully_shard(model, mesh=mesh, dp_mesh_dims=self.api.DataParallelMeshDims(**MESH_DIMS[dims]))
+        model(torch.full((), 2.0**self.rank, device=self.device)).sum().backward()
+        means = torch.tensor([2.5, 5.0] if split else [3.75, 3.75]).repeat_interleave(4)
+        rows = {"hybrid": 4, "replicate_only": 8}.get(dims, 2)
+        found = {
+            "weight": model.weight.full_tensor(),
+            "gradient": model.weight.grad.full_tensor(),
+            "shard": model.weight.to_local() * 0,
+        }
+        due = {"weight": whole, "gradient": means[:, None].expand(8, 3), "shard": torch.zeros(rows, 3)}
+        self.compare.identical("the", found, due)
+
+    @grid(meta=(False, True), world_size=(3,))
+    @conforms("dtensors.assign")
+    def test_assigned_state_is_trained(self, meta: bool) -> None:
+        def shard(model: Any) -> nn.Module:
+            mesh = init_device_mesh(self.device.type, (self.world_size,))
+            state = {
+                name: distribute_tensor(t.clone(), mesh, [Shard(0)]) for name, t in model.state_dict().items()
+            }
+            model.to("meta") if meta else model.apply(
+                lambda module: [p.data.zero_() for p in module.parameters()]
+            )
+            for unit in (*model.blocks, model):
+                self.api.fully_shard(unit, mesh=mesh)
+            if not meta:
+                model(torch.ones(1, 7, device=self.device)).sum().backward()
+            model.load_state_dict(state, assign=True)
+            return model
+
+        self.start_wrapped(MLP, shard).train(3)
+
+
+class TestRecipes(FSDPTest):
+    world_size = 3
+
+    @conforms("dtensors.recipes")
+    def test_distributed_checkpoint(self) -> None:
+        trial = self.start(MLP, through=FullyShard(), optimizer=ADAMW)
+        trial.train(2)
+        resumed = self.start(MLP, through=FullyShard(), optimizer=ADAMW, variant=1)
+        Checkpoint.of(trial, Format.SHARDED).restore(resumed)
+        resumed.train(2)
+
+    @conforms("dtensors.recipes")
+    def test_full_state_from_the_first_rank(self) -> None:
+        source, trial = (self.start(MLP, through=FullyShard(), variant=variant) for variant in (1, 0))
+        state = get_model_state_dict(
+            source.model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
+        )
+        with trial.loading(source.origin):
+            set_model_state_dict(
+                trial.model, state, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+            )
+        trial.train(2)
+
+    @grid(order=(2.0, math.inf))
+    @conforms("dtensors.recipes")
+    def test_clipping(self, order: float) -> None:
+        self.start(partial(Stack, (9, 9, 9)), through=FullyShard(), clip=Clip(0.05, order)).train(2)
+
+    @conforms("dtensors.recipes")
+    def test_overflow_in_one_shard(self) -> None:
+        trial = self.start(Spiked, through=FullyShard(), loss_scale=8.0)
+        trial.train(1, spike=PerRank(lambda place: math.inf if place == 0 else 0.0), element=4)
+        trial.train(2)
+
+    @grid(kind=OPTIMIZERS)
+    @conforms("dtensors.recipes")
+    def test_optimizer(self, kind: str) -> None:
+        self.start(MLP, through=FullyShard(), optimizer=OPTIMIZERS[kind]).train(3)

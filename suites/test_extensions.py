@@ -1,0 +1,184 @@
+"""Parameters of other kinds: tensor subclasses that shape their own gather, and quantized weights."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard
+from torch.utils._pytree import tree_map_only
+
+from fsdp_conformance import (
+    Drive,
+    Feature,
+    FSDPTest,
+    Precision,
+    conforms,
+    fake_world,
+    grid,
+    needs_devices,
+    needs_features,
+)
+from fsdp_conformance.models import Stack
+
+#: The operators after which a tensor is still a parameter's data.
+_STRUCTURAL = {
+    "detach",
+    "alias",
+    "clone",
+    "_to_copy",
+    "empty_like",
+    "new_zeros",
+    "slice",
+    "split",
+    "view",
+    "_pin_memory",
+}
+
+
+class Boxed(Tensor):
+    """Holds a plain tensor, and behaves like it."""
+
+    inner: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, inner: Tensor) -> "Boxed":  # type: ignore[no-untyped-def]
+        return Tensor._make_wrapper_subclass(
+            cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=inner.device
+        )
+
+    def __init__(self, inner: Tensor) -> None:
+        self.inner = inner
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        plain_args, plain_kwargs = tree_map_only(Boxed, lambda boxed: boxed.inner, (args, kwargs or {}))
+        result = operator(*plain_args, **plain_kwargs)
+        name = operator.overloadpacket.__name__
+        if name.endswith("_") and result is not None:
+            return args[0]
+        return tree_map_only(Tensor, cls, result) if name in _STRUCTURAL else result
+
+    def __tensor_flatten__(self) -> Any:
+        return ["inner"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, tensors: dict[str, Tensor], *_: Any) -> "Boxed":
+        return cls(tensors["inner"])
+
+
+class Widened(Boxed):
+    """Travels as two float64 halves that differ, so that each must arrive in its own place."""
+
+    def fsdp_pre_all_gather(self, mesh: Any) -> Any:
+        wide = self.inner.double()
+        return (wide * 3, wide * -2), "metadata"
+
+    def fsdp_post_all_gather(
+        self, outputs: Any, metadata: Any, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        whole = {"metadata": outputs[0] + outputs[1]}[metadata].to(dtype)
+        if out is None:
+            return whole, (whole,)
+        out.data.copy_(whole.flatten()[: out.numel()].view(out.shape))
+        return None
+
+
+class Padded(Widened):
+    """With the longer signature, which lets it pad an uneven shard."""
+
+    def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: nn.Module, policy: Any) -> Any:  # type: ignore[override]
+        rows = math.ceil(module.out_features / mesh.size())  # type: ignore[operator]
+        wide = self.inner.new_zeros(rows, stride[0], dtype=torch.float64)
+        wide[: len(self.inner), : size[1]] = self.inner.to(policy.param_dtype)
+        return (wide * 3, wide * -2), "metadata"
+
+
+class Unpadded(Widened):
+    def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: nn.Module, policy: Any) -> Any:  # type: ignore[override]
+        return (self.inner[:0], self.inner[:0]), "metadata"
+
+
+class OneSided(Boxed):
+    fsdp_pre_all_gather = Widened.fsdp_pre_all_gather
+
+
+class Quantized(nn.Linear):
+    """Notes the frozen `codes` that it is shown."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(5, 7)
+        self.codes = nn.Parameter(torch.arange(35).view(7, 5).to(dtype), requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.shown = self.codes.clone()
+        return super().forward(x)
+
+
+class TestExtensions(FSDPTest):
+    def shard(self, kind: type[Boxed], model: Any, **keywords: Any) -> nn.Module:
+        mesh = init_device_mesh(self.device.type, (self.world_size,))
+        for layer in model.layers:
+            layer.weight = nn.Parameter(kind(layer.weight.detach()))
+            self.api.fully_shard(layer, mesh=mesh, **keywords)
+        return self.api.fully_shard(model, mesh=mesh, **keywords)
+
+    @grid(
+        [
+            {"kind": Widened},
+            {"kind": Widened, "by_columns": True},
+            {"kind": Padded, "world_size": 3},
+            {"kind": Padded, "dtype": torch.bfloat16},
+        ]
+    )
+    @conforms("extensions.protocol")
+    def test_trains(
+        self, kind: type[Boxed], by_columns: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
+        keywords = {
+            "mp_policy": self.api.MixedPrecisionPolicy(dtype),
+            "shard_placement_fn": lambda p: Shard(p.dim() - 1) if by_columns else None,
+        }
+        trial = self.start_wrapped(Stack, partial(self.shard, kind, **keywords), precision=Precision(dtype))
+        trial.train(3)
+        with self.collectives() as seen:
+            trial.evaluate()
+        self.assertGreaterEqual(sum(c.nbytes for c in seen if c.kind == "all_gather"), 2 * 2 * 64 * 8)
+
+    @conforms("extensions.protocol")
+    @needs_devices(1)
+    def test_timing(self) -> None:
+        def train(drive: Drive) -> None:
+            drive.preload(3)
+            drive.train(3)
+
+        self.check_timing_independence(Stack, train, wrap=partial(self.shard, Padded))
+
+    @grid(kind=(OneSided, Unpadded))
+    @conforms("extensions.misuse")
+    @needs_features(Feature.FAKE_WORLD)
+    @fake_world()
+    def test_misuse(self, kind: type[Boxed]) -> None:
+        """On the last rank alone: only one with a short shard can tell."""
+        model = Stack((8, 1)).to(self.device)
+        with self.assertRaises(AssertionError):
+            self.shard(kind, model)(torch.ones(1, 8, device=self.device))
+
+    @grid(dtype=(torch.int8, torch.int64, torch.float8_e4m3fn), low=(False, True), world_size=(3,))
+    @conforms("extensions.mixed-dtypes")
+    def test_frozen_codes(self, dtype: torch.dtype, low: bool) -> None:
+        layer, mesh = Quantized(dtype).to(self.device), init_device_mesh(self.device.type, (self.world_size,))
+        # A policy casts every floating-point parameter, and no other.
+        codes = layer.codes.detach().to(
+            torch.bfloat16 if low and dtype.is_floating_point else dtype, copy=True
+        )
+        self.api.fully_shard(
+            layer, mesh=mesh, mp_policy=self.api.MixedPrecisionPolicy(torch.bfloat16 if low else None)
+        )
+        layer(torch.full((1, 5), 3.0 * self.rank, device=self.device)).sum().backward()
+        gradient: Any = layer.weight.grad
+        found = {"codes": layer.shown, "gradient": gradient.full_tensor()}
+        self.compare.identical("the", found, {"codes": codes, "gradient": torch.full((7, 5), 3.0)})

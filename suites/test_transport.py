@@ -1,0 +1,225 @@
+"""The user's own collectives and hooks under `fully_shard`, and the streams and buffers that they see."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fsdp_conformance import (
+    UNIT_SGD,
+    Drive,
+    FSDPTest,
+    FullyShard,
+    PerRank,
+    Precision,
+    conforms,
+    grid,
+    needs_api,
+    needs_devices,
+)
+from fsdp_conformance.models import Stack, Summed
+
+DEEP = partial(Stack, (16,) * 6)
+
+
+class Transport:
+    """Both an all-gather and a reduce-scatter. Notes what it is called with."""
+
+    def __init__(self, before: Callable[[], object] = lambda: None) -> None:
+        self.before = before
+        self.buffers: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.used_own_buffers: list[bool] = []
+        self.operations: list[Any] = []
+        self.groups: list[Any] = []
+        self.inputs: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.most_inputs = 0
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        buffer = torch.empty(*size, dtype=dtype, device=device)
+        self.buffers.add(buffer.untyped_storage())
+        return buffer
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any = None, async_op: bool = False
+    ) -> Any:
+        self.before()
+        self.used_own_buffers += [t.untyped_storage() in self.buffers for t in (output_tensor, input_tensor)]
+        self.operations.append(op)
+        self.groups.append(group)
+        self.inputs.add(input_tensor.untyped_storage())
+        self.most_inputs = max(self.most_inputs, len(self.inputs))
+        if op is None:
+            return dist.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
+        return dist.reduce_scatter_tensor(output_tensor, input_tensor, op, group, async_op)
+
+
+def plugged(
+    gather: Transport, reduce: Transport, then: Callable[[Any], object] = lambda model: None
+) -> FullyShard:
+    def configure(model: Any) -> None:
+        for unit in model.layers:
+            unit.set_custom_all_gather(gather)
+            unit.set_custom_reduce_scatter(reduce)
+        then(model)
+
+    return FullyShard(configure=configure)
+
+
+def two_steps(drive: Drive) -> None:
+    drive.preload(4)
+    drive.train(2, syncs=(True, True))
+
+
+class TestTransport(FSDPTest):
+    @conforms("transport.custom")
+    def test_custom_collectives(self) -> None:
+        gather, reduce = Transport(), Transport()
+        self.start(DEEP, through=plugged(gather, reduce)).train(2)
+        self.assertEqual([set(each.used_own_buffers) for each in (gather, reduce)], [{True}, {True}])
+
+    @conforms("transport.sums")
+    def test_only_sums(self) -> None:
+        reduce = Transport()
+        through = plugged(
+            Transport(),
+            reduce,
+            lambda model: [unit.set_force_sum_reduction_for_comms(True) for unit in model.layers],
+        )
+        self.start(DEEP, through=through).train(1)
+        self.assertEqual([operation == dist.ReduceOp.SUM for operation in reduce.operations], [True] * 5)
+
+    @conforms("transport.custom")
+    def test_memory_from_the_process_group(self) -> None:
+        through = FullyShard(
+            configure=lambda model: [
+                unit.set_allocate_memory_from_process_group_for_comm(True) for unit in model.layers
+            ]
+        )
+        self.start(DEEP, through=through).train(2)
+
+    @grid(shared=(False, True))
+    @conforms("transport.custom")
+    @needs_devices(1)
+    def test_roots_share_streams(self, shared: bool) -> None:
+        streams: set[int] = set()
+        transport = Transport(lambda: streams.add(torch.accelerator.current_stream().stream_id))
+        trials = [self.start(Stack, through=plugged(transport, Transport()), variant=n) for n in range(2)]
+        self.api.share_comm_ctx([trial.model for trial in trials] if shared else [])
+        for trial in trials:
+            trial.accumulate()
+        streams.clear()
+        for trial in trials:
+            trial.step()
+            trial.accumulate()
+        self.assertEqual(len(streams), 1 if shared else 2)
+
+    @grid([{}, {"replicas": 2}], dtype=(torch.float32, torch.bfloat16), world_size=(4,))
+    @conforms("transport.all-reduce-hook")
+    def test_hook_changes_the_gradients(self, dtype: torch.dtype, replicas: int | None = None) -> None:
+        through = FullyShard(
+            configure=lambda model: model.layers[0].set_all_reduce_hook(
+                lambda mean: mean.add_(mean.element_size())
+            )
+        )
+        drive = self.drive(
+            Summed, through=through, replicas=replicas, precision=Precision(dtype), optimizer=UNIT_SGD
+        )
+        drive.train(1, weight=PerRank(lambda place: 2.0 * place))
+        due = {
+            "layers.0.weight": torch.full((7, 3), -3.0 - dtype.itemsize),
+            "last.weight": torch.full((7, 3), -3.0),
+        }
+        self.compare.identical("weight", drive.state(), due)
+
+    @conforms("transport.all-reduce-hook")
+    @needs_devices(1)
+    def test_hook_on_its_own_stream(self) -> None:
+        stream, seen = torch.Stream(self.device), set()
+
+        def hook(mean: Tensor) -> None:
+            seen.add(torch.accelerator.current_stream().stream_id)
+            mean.mul_(0.5)
+
+        through = FullyShard(
+            configure=lambda model: [unit.set_all_reduce_hook(hook, stream=stream) for unit in model.layers]
+        )
+        self.check_timing_independence(Stack, two_steps, through=through)
+        self.assertEqual(seen, {stream.stream_id})
+
+    @grid(limit=(1, 3))
+    @conforms("transport.reductions")
+    @needs_api("FSDPModule.set_reduce_scatter_max_input_buffers")
+    @needs_devices(1)
+    def test_reductions_in_flight(self, limit: int) -> None:
+        reduce = Transport()
+        through = plugged(
+            Transport(), reduce, lambda model: model.set_reduce_scatter_max_input_buffers(limit)
+        )
+        self.start(DEEP, through=through).train(2, syncs=(True, True))
+        self.assertEqual(reduce.most_inputs, limit)
+        self.check_timing_independence(DEEP, two_steps, through=through)
+
+    @conforms("transport.reductions")
+    @needs_api("FSDPModule.set_separate_reduce_scatter_group")
+    def test_reductions_on_their_own_group(self) -> None:
+        gather, reduce = Transport(), Transport()
+        trial = self.start(DEEP, through=plugged(gather, reduce))
+        counts = []
+        for enable in (True, False):
+            trial.model.set_separate_reduce_scatter_group(enable)
+            gather.groups, reduce.groups = [], []
+            trial.train(1)
+            counts.append((len(set(reduce.groups)), len({*gather.groups, *reduce.groups})))
+        self.assertEqual(counts, [(1, 2), (1, 1)])
+
+    @grid(event=(False, True))
+    @conforms("transport.overlap")
+    @needs_devices(1)
+    def test_gather_overtakes_work_after_the_step(self, event: bool) -> None:
+        gather = Transport()
+        drive = self.drive(Stack, through=plugged(gather, Transport()))
+        two_steps(drive)
+        drive.preload(1)
+
+        def scenario(other_work: Callable[[], None], first_gather: Callable[[], None]) -> None:
+            if event:
+                drive.model.set_post_optim_event(torch.accelerator.current_stream().record_event())
+            other_work()
+            gather.before = first_gather
+            drive.forward()
+
+        self.assertEqual(self.overlaps(scenario), event)
+
+    @grid(last=(False, True))
+    @conforms("transport.overlap")
+    @needs_devices(1)
+    def test_computation_overtakes_the_last_reduction(self, last: bool) -> None:
+        reduce = Transport()
+        drive = self.drive(partial(Stack, (8, 8)), through=plugged(Transport(), reduce))
+        drive.preload(2)
+
+        def scenario(reduction: Callable[[], None], computation: Callable[[], None]) -> None:
+            drive.model.set_is_last_backward(last)
+            reduce.before = reduction
+            drive.accumulate(last=False)
+            computation()
+            drive.model.set_is_last_backward(True)
+            drive.accumulate()
+
+        self.assertEqual(self.overlaps(scenario), not last)
+
+    @conforms("transport.event")
+    @needs_devices(1)
+    def test_gather_waits_for_the_event(self) -> None:
+        def train(drive: Drive) -> None:
+            drive.preload(4)
+            for step in range(4):
+                drive.train(1)
+                if step < 2:
+                    drive.model.set_post_optim_event(torch.accelerator.current_stream().record_event())
+
+        self.check_timing_independence(Stack, train, through=FullyShard())

@@ -1,0 +1,244 @@
+"""What each option and method of the wrapper class changes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fsdp_conformance import UNIT_SGD, FSDPTest, PerRank, Precision, Wrapper, conforms, grid, needs_devices
+from fsdp_conformance.models import MLP, Block, ConvNet, Stack, Summed
+
+#: prefetch -> the gathers issued in backward when the last unit computes, and when it reduces
+BACKWARD_PREFETCHES = {"BACKWARD_PRE": (2, 2), "BACKWARD_POST": (1, 2), "none": (1, 1)}
+
+
+def note_dtypes(modules: dict[str, nn.Module]) -> dict[str, torch.dtype]:
+    """The dtype of each module's input, once it has run."""
+    dtypes: dict[str, torch.dtype] = {}
+    for name, module in modules.items():
+        module.register_forward_hook(lambda _, args, __, name=name: dtypes.__setitem__(name, args[0].dtype))
+    return dtypes
+
+
+class WrapperTest(FSDPTest):
+    def fsdp(self, module: nn.Module, **options: Any) -> Any:
+        return self.api.FullyShardedDataParallel(module, device_id=self.device, **options)
+
+
+class TestWrapperOptions(WrapperTest):
+    @grid(strategy=("FULL_SHARD", "NO_SHARD"), dtype=(torch.float32, torch.bfloat16))
+    @conforms("wrapper_options.comm-hook")
+    def test_communication_hook(self, strategy: str, dtype: torch.dtype) -> None:
+        def sum_and_add(state: float, gradient: Tensor, shard: Tensor | None = None) -> None:
+            gradient.add_(state * gradient.element_size())
+            dist.all_reduce(gradient) if shard is None else dist.reduce_scatter_tensor(shard, gradient)
+
+        through = Wrapper(
+            {"sharding_strategy": self.api.ShardingStrategy[strategy]},
+            lambda model: model.register_comm_hook(4.0, sum_and_add),
+        )
+        drive = self.drive(Summed, through=through, precision=Precision(dtype), optimizer=UNIT_SGD)
+        drive.train(1, weight=PerRank(lambda place: place + 1.0))
+        drive.check_all_weights_equal(-3 - 8 * dtype.itemsize)
+
+    @conforms("wrapper_options.apply")
+    def test_apply(self) -> None:
+        def number(module: nn.Module) -> None:
+            if isinstance(module, nn.Linear):
+                module.weight.data.copy_(
+                    torch.linspace(-1, 1, module.weight.numel()).view_as(module.weight) / 2
+                )
+
+        trial, plain = self.start(MLP, through=Wrapper()), MLP()
+        plain.load_state_dict(trial.origin)
+        with trial.loading(plain.apply(number).state_dict()):
+            trial.sharded.module.apply(number)
+        trial.train(2)
+
+    @grid(prefetch=BACKWARD_PREFETCHES)
+    @conforms("wrapper_options.prefetch")
+    def test_backward_prefetch(self, prefetch: str) -> None:
+        mode = getattr(self.api.BackwardPrefetch, prefetch, None)
+        drive = self.drive(partial(Stack, (8,) * 4), through=Wrapper({"backward_prefetch": mode}))
+        issued: list[int] = []
+        drive.model.layers[2].module.register_forward_hook(
+            lambda _, __, output: (
+                output.register_hook(lambda _: issued.append(len(self.collectives_so_far())))
+                and output.clone()
+            )
+        )
+        forward = drive.forward()
+        start = len(self.collectives_so_far())
+        with self.collectives() as seen:
+            drive.backward(forward)
+        moments = (issued[0] - start, [c.scatters_sums for c in seen].index(True))
+        self.assertEqual(
+            tuple(sum(c.kind == "all_gather" for c in seen[:moment]) for moment in moments),
+            BACKWARD_PREFETCHES[prefetch],
+        )
+
+    @grid(prefetch=(False, True))
+    @conforms("wrapper_options.prefetch")
+    def test_forward_prefetch(self, prefetch: bool) -> None:
+        drive = self.drive(partial(Stack, (8,) * 4), through=Wrapper({"forward_prefetch": prefetch}))
+        drive.train(1)
+        start, issued = len(self.collectives_so_far()), []
+        for layer in drive.model.layers:
+            layer.module.register_forward_pre_hook(
+                lambda *_: issued.append(
+                    sum(c.kind == "all_gather" for c in self.collectives_so_far()[start:])
+                )
+            )
+        drive.forward()
+        self.assertEqual(issued, [2, 3, 3] if prefetch else [1, 2, 3])
+
+    @grid(exempt=(False, True))
+    @conforms("wrapper_options.precision")
+    def test_batch_norms(self, exempt: bool) -> None:
+        model: Any = ConvNet()
+        dtypes = note_dtypes({"norm": model.stages[0][1], "next": model.stages[0][2]})
+        precision = self.api.MixedPrecision(
+            torch.bfloat16,
+            buffer_dtype=torch.bfloat16,
+            **({} if exempt else {"_module_classes_to_ignore": ()}),
+        )
+        wrapped = self.fsdp(
+            model, mixed_precision=precision, auto_wrap_policy=self.api.ModuleWrapPolicy({nn.Sequential})
+        )
+        wrapped(torch.ones(2, 3, 5, 5, device=self.device)).sum().backward()
+        self.assertEqual(
+            dtypes, {"norm": torch.float32 if exempt else torch.bfloat16, "next": torch.bfloat16}
+        )
+
+    @grid(keep=(False, True))
+    @conforms("wrapper_options.precision")
+    def test_low_precision_gradients(self, keep: bool) -> None:
+        model = self.fsdp(
+            Block(), mixed_precision=self.api.MixedPrecision(torch.bfloat16, keep_low_precision_grads=keep)
+        )
+        model(torch.ones(1, 11, device=self.device)).sum().backward()
+        found = {p.grad.dtype for p in model.parameters() if p.grad is not None}
+        self.assertEqual(found, {torch.bfloat16 if keep else torch.float32})
+
+    @grid([{"root": False, "inner": False}, {"root": True, "inner": False}, {"root": False, "inner": True}])
+    @conforms("wrapper_options.precision")
+    def test_input_casts(self, root: bool, inner: bool) -> None:
+        def unit(module: nn.Module, casts: bool) -> nn.Module:
+            return self.fsdp(
+                module,
+                mixed_precision=self.api.MixedPrecision(
+                    torch.bfloat16, cast_forward_inputs=casts, cast_root_forward_inputs=root
+                ),
+            )
+
+        model: Any = Summed()
+        dtypes = note_dtypes({"root": model, "inner": model.layers[0]})
+        model.layers[0] = unit(model.layers[0], inner)
+        unit(model, False)(torch.ones(7, 3, device=self.device))
+        self.assertEqual(
+            [dtypes[name] == torch.bfloat16 for name in ("root", "inner")], [root, root or inner]
+        )
+
+    @grid(world_size=(4,))
+    @conforms("wrapper_options.own-groups")
+    @needs_devices(4)
+    def test_hybrid_groups_of_its_own(self) -> None:
+        options = {
+            "sharding_strategy": self.api.ShardingStrategy.HYBRID_SHARD,
+            "auto_wrap_policy": self.api.ModuleWrapPolicy({Block}),
+        }
+        with mock.patch.object(torch.get_device_module(self.device), "device_count", return_value=2):
+            trial = self.start_wrapped(MLP, partial(self.fsdp, **options))
+        with self.collectives() as seen:
+            trial.accumulate()
+        self.assertEqual(
+            {c.ranks for c in seen if c.kind == "all_gather"}, {(0, 1) if self.rank < 2 else (2, 3)}
+        )
+        trial.step()
+        trial.train(1)
+
+    @conforms("wrapper_options.selection")
+    def test_custom_policy(self) -> None:
+        strategies = self.api.ShardingStrategy
+
+        def wrap(model: Any) -> nn.Module:
+            choices = {model.blocks[0]: True, model.blocks[2]: {"sharding_strategy": strategies.NO_SHARD}}
+            return self.fsdp(
+                model, auto_wrap_policy=self.api.CustomPolicy(lambda module: choices.get(module, False))
+            )
+
+        trial = self.start_wrapped(MLP, wrap)
+        trial.train(2)
+        root, units_in = trial.sharded.module, self.api.FullyShardedDataParallel.fsdp_modules
+        found = [
+            (unit.check_is_root(), unit.sharding_strategy.name)
+            for unit in (*units_in(root), *units_in(root, root_only=True))
+        ]
+        self.assertEqual(
+            found, [(True, "FULL_SHARD"), (False, "FULL_SHARD"), (False, "NO_SHARD"), (True, "FULL_SHARD")]
+        )
+
+    @grid(by=("parameter", "module"))
+    @conforms("wrapper_options.selection")
+    def test_ignored_states(self, by: str) -> None:
+        model: Any = Summed().to(self.device)
+        weight = model.layers[0].weight
+        ignored = [weight] if by == "parameter" else [model.layers[0]]
+        wrapped = self.fsdp(
+            model, ignored_states=ignored, auto_wrap_policy=self.api.ModuleWrapPolicy({type(model.last)})
+        )
+        wrapped(torch.ones(7, 3, device=self.device)).sum().mul(self.rank + 1).backward()
+        found = {} if weight.grad is None else {"weight": weight.grad}
+        self.compare.identical("own gradient", found, {"weight": torch.full((7, 3), self.rank + 1.0)})
+
+
+def inner_unit(test: WrapperTest) -> Any:
+    root = test.fsdp(nn.Sequential(test.fsdp(Block())))
+    root(torch.ones(11, device=test.device)).sum().backward()
+    return root.module[0]
+
+
+def hook_twice(test: WrapperTest) -> None:
+    model = test.fsdp(Block())
+    for _ in range(2):
+        model.register_comm_hook(None, print)
+
+
+#: name -> the exception, and what deserves it
+MISUSES: dict[str, tuple[type[Exception], Callable[[WrapperTest], object]]] = {
+    "no_sync_inside": (RuntimeError, lambda test: inner_unit(test).no_sync().__enter__()),
+    "clip_inside": (RuntimeError, lambda test: inner_unit(test).clip_grad_norm_(1.0)),
+    "hook_inside": (AssertionError, lambda test: inner_unit(test).register_comm_hook(None, print)),
+    "hook_twice": (AssertionError, hook_twice),
+    "hook_not_callable": (ValueError, lambda test: test.fsdp(Block()).register_comm_hook(None, 1)),
+    "both_kinds_of_ignoring": (
+        ValueError,
+        lambda test: test.fsdp(Block(), ignored_modules=[], ignored_states=[]),
+    ),
+    "mixed_ignored_states": (
+        ValueError,
+        lambda test: test.fsdp(b := Block(), ignored_states=[b.up, b.down.bias]),
+    ),
+    "ignoring_a_wrapper": (ValueError, lambda test: test.fsdp(Block(), ignored_modules=[test.fsdp(Block())])),
+    "policy_returns_text": (
+        ValueError,
+        lambda test: test.fsdp(Block(), auto_wrap_policy=test.api.CustomPolicy(str)),
+    ),
+    "config_of_another_type": (
+        RuntimeError,
+        lambda test: (m := test.fsdp(Block())).set_state_dict_type(
+            m, test.api.StateDictType.FULL_STATE_DICT, test.api.LocalStateDictConfig()
+        ),
+    ),
+}
+
+
+class TestWrapperArguments(WrapperTest):
+    @grid(misuse=MISUSES)
+    @conforms("wrapper_options.bad-arguments")
+    def test_refused(self, misuse: str) -> None:
+        self.assertRaises(*MISUSES[misuse], self)

@@ -1,0 +1,183 @@
+"""The wrapper class's state-dict types, and its functions on optimizer state."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_conformance import (
+    ADAMW,
+    Checkpoint,
+    Format,
+    FSDPTest,
+    PerRank,
+    Trial,
+    Wrapper,
+    conforms,
+    grid,
+    needs_devices,
+    recipe,
+)
+from fsdp_conformance.models import MLP, Buffered, Spiked
+
+TYPES = ("FULL_STATE_DICT", "SHARDED_STATE_DICT", "LOCAL_STATE_DICT")
+OPTIMIZERS = {
+    "foreach": recipe(torch.optim.AdamW, lr=0.02, eps=0.25, foreach=True),
+    "fused": recipe(torch.optim.AdamW, lr=0.02, eps=0.25, fused=True),
+}
+Call = Callable[..., Any]
+#: name -> the state-dict type, and how to save and to load, given the wrapper class, model and optimizer
+PAIRS: dict[str, tuple[str, Call, Call]] = {
+    "full": (
+        TYPES[0],
+        lambda f, m, o: f.optim_state_dict(m, o),
+        lambda f, m, o, s: o.load_state_dict(f.optim_state_dict_to_load(m, o, s)),
+    ),
+    "sharded": (
+        TYPES[1],
+        lambda f, m, o: f.optim_state_dict(m, o, o.state_dict()),
+        lambda f, m, o, s: f.optim_state_dict_to_load(m, o, s, load_directly=True),
+    ),
+    "shard_full": (
+        TYPES[0],
+        lambda f, m, o: f.full_optim_state_dict(m, o, rank0_only=False),
+        lambda f, m, o, s: o.load_state_dict(f.shard_full_optim_state_dict(s, m, optim=o)),
+    ),
+    "scatter_full": (
+        TYPES[0],
+        lambda f, m, o: f.full_optim_state_dict(m, o) or None,
+        lambda f, m, o, s: o.load_state_dict(
+            f.scatter_full_optim_state_dict(s, m, optim_input=list(m.parameters()))
+        ),
+    ),
+    "flatten_sharded": (
+        TYPES[1],
+        lambda f, m, o: f.sharded_optim_state_dict(m, o),
+        lambda f, m, o, s: o.load_state_dict(f.flatten_sharded_optim_state_dict(s, m, o)),
+    ),
+}
+
+
+def pieces(value: Any) -> list[Tensor]:
+    """What this rank holds of a DTensor, a ShardedTensor or a plain tensor."""
+    if hasattr(value, "local_shards"):
+        return [shard.tensor for shard in value.local_shards()]
+    return [value.to_local() if hasattr(value, "to_local") else value]
+
+
+class TestWrapperState(FSDPTest):
+    world_size = 3
+
+    @property
+    def fsdp(self) -> Any:
+        return self.api.FullyShardedDataParallel
+
+    def wrapped(self, model: Any = MLP, orig: bool = True, **setup: Any) -> Trial:
+        return self.start(model, through=Wrapper({"use_orig_params": orig}), optimizer=ADAMW, **setup)
+
+    def of_type(self, trial: Trial, name: str, *configs: Any) -> Any:
+        return self.fsdp.state_dict_type(trial.sharded.module, self.api.StateDictType[name], *configs)
+
+    @grid([{"kind": kind, "orig": orig} for kind in TYPES for orig in (False, True)][:-1])
+    @conforms("wrapper_state.types")
+    def test_round_trip(self, kind: str, orig: bool) -> None:
+        source, trial = self.wrapped(Buffered, orig), self.wrapped(Buffered, orig, variant=1)
+        source.train(1)
+        with self.of_type(source, kind):
+            state = source.sharded.module.state_dict()
+        held = sum(piece.nbytes for value in state.values() for piece in pieces(value))
+        self.assertEqual(held >= source.model_bytes, kind == "FULL_STATE_DICT")
+        with trial.loading(source.state()), self.of_type(trial, kind):
+            trial.sharded.module.load_state_dict(state)
+        trial.train(2)
+
+    @conforms("wrapper_state.types")
+    def test_settings(self) -> None:
+        trial, kinds = self.wrapped(), self.api.StateDictType
+        model = trial.sharded.module
+        before = self.fsdp.set_state_dict_type(model, kinds.SHARDED_STATE_DICT)
+        with self.of_type(trial, "LOCAL_STATE_DICT"):
+            inside = self.fsdp.get_state_dict_type(model.module.blocks[0])
+        found = [
+            (s.state_dict_type, type(s.optim_state_dict_config))
+            for s in (before, inside, self.fsdp.get_state_dict_type(model))
+        ]
+        self.assertEqual(
+            found,
+            [
+                (kinds.FULL_STATE_DICT, self.api.FullOptimStateDictConfig),
+                (kinds.LOCAL_STATE_DICT, self.api.LocalOptimStateDictConfig),
+                (kinds.SHARDED_STATE_DICT, self.api.ShardedOptimStateDictConfig),
+            ],
+        )
+
+    @grid([{"kind": "Full"}, {"kind": "Full", "first_only": True}, {"kind": "Sharded"}], to_cpu=(False, True))
+    @conforms("wrapper_state.configs")
+    @needs_devices(1)
+    def test_configs(self, kind: str, to_cpu: bool, first_only: bool = False) -> None:
+        trial = self.wrapped()
+        trial.train(1)
+        options = {"offload_to_cpu": to_cpu} | ({"rank0_only": True} if first_only else {})
+        configs = [getattr(self.api, f"{kind}{part}StateDictConfig")(**options) for part in ("", "Optim")]
+        with self.of_type(trial, f"{kind.upper()}_STATE_DICT", *configs):
+            weights = trial.sharded.module.state_dict()
+            state = self.fsdp.optim_state_dict(trial.sharded.module, trial.sharded.optimizer)
+        averages = [entries["exp_avg"] for entries in state.get("state", {}).values()]
+        places = [
+            {piece.device.type for value in values for piece in pieces(value)}
+            for values in (weights.values(), averages)
+        ]
+        due = set() if first_only and self.rank else {"cpu" if to_cpu else self.device.type}
+        self.assertEqual(places, [due, due])
+
+    @grid(pair=PAIRS, orig=(False, True))
+    @conforms("wrapper_state.optimizer")
+    def test_optimizer_resumes(self, pair: str, orig: bool) -> None:
+        kind, save, load = PAIRS[pair]
+        source, trial = self.wrapped(orig=orig), self.wrapped(orig=orig, variant=1)
+        source.train(2)
+        with self.of_type(source, kind):
+            state = save(self.fsdp, source.sharded.module, source.sharded.optimizer)
+        trial.load(source.state())
+        with self.of_type(trial, kind):
+            load(self.fsdp, trial.sharded.module, trial.sharded.optimizer, state)
+        for oracle, earlier in zip(trial.oracles, source.oracles, strict=True):
+            oracle.load_optimizer_state(earlier.optimizer_state())
+        trial.train(2)
+
+    @conforms("wrapper_state.rekey")
+    def test_rekey(self) -> None:
+        trial, keys = self.wrapped(orig=False), self.api.OptimStateKeyType
+        trial.train(2)
+        model, optimizer, plain = trial.sharded.module, trial.sharded.optimizer, MLP()
+        by_name = self.fsdp.full_optim_state_dict(model, optimizer, rank0_only=False)
+        by_id = self.fsdp.rekey_optim_state_dict(copy.deepcopy(by_name), keys.PARAM_ID, plain)
+        due = {name: entries["exp_avg"] for name, entries in by_name["state"].items()}
+        names = dict(enumerate(name for name, _ in plain.named_parameters()))
+        self.compare.identical(
+            "state by position of", {names.get(i, ""): e["exp_avg"] for i, e in by_id["state"].items()}, due
+        )
+        again = self.fsdp.rekey_optim_state_dict(by_id, keys.PARAM_NAME, plain)
+        self.compare.identical("state by name of", {n: e["exp_avg"] for n, e in again["state"].items()}, due)
+
+    @grid(orig=(False, True))
+    @conforms("wrapper_state.recipes")
+    def test_distributed_checkpoint(self, orig: bool) -> None:
+        source, trial = self.wrapped(orig=orig), self.wrapped(orig=orig, variant=1)
+        source.train(2)
+        Checkpoint.of(source, Format.SHARDED).restore(trial)
+        trial.train(2)
+
+    @conforms("wrapper_state.recipes")
+    def test_overflow_in_one_shard(self) -> None:
+        trial = self.wrapped(Spiked, loss_scale=8.0)
+        trial.train(1, spike=PerRank(lambda place: math.inf if place == 0 else 0.0), element=4)
+        trial.train(2)
+
+    @grid(kind=OPTIMIZERS)
+    @conforms("wrapper_state.recipes")
+    def test_optimizer(self, kind: str) -> None:
+        self.start(MLP, through=Wrapper(), optimizer=OPTIMIZERS[kind]).train(3)
