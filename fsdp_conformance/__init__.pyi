@@ -40,6 +40,8 @@ from .oracle.workload import ModelFactory as ModelFactory
 from .oracle.workload import Workload as Workload
 from .oracle.workload import floats as floats
 from .oracle.workload import tokens as tokens
+from .programs.covering import stored_programs as stored_programs
+from .programs.program import Program as Program
 from .spec.clause import Clause as Clause
 from .spec.clause import Level as Level
 from .spec.features import BEHAVIOURS as BEHAVIOURS

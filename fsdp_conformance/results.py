@@ -57,6 +57,29 @@ class RankReport:
 
 
 @dataclass
+class Cause:
+    """The fewest choices of a generated program with which it still fails, or is refused."""
+
+    choices: list[str]  # "recompute=reentrant", "route=twice"; none if the simplest program fails
+    verdict: Verdict
+    message: str
+    silent: bool | None = None
+    declared: bool = False
+    difference: Difference | None = None
+    #: The reason of the entry in the expectations file that allows it.
+    expected_reason: str = ""
+
+
+@dataclass
+class Pairs:
+    """What became of the pairs of a generated program's choices. Those that are not listed were judged."""
+
+    declined: list[str]  # not claimed, refused, or not possible on this device
+    hidden: list[str]  # by a failure
+    choices: list[str]
+
+
+@dataclass
 class CaseResult:
     """The outcome of one case."""
 
@@ -84,6 +107,9 @@ class CaseResult:
     declared: bool = False
     #: For `fail` and `warn`: whether the result was wrong with no error. Null in the first release's reports.
     silent: bool | None = None
+    #: For a generated program. The fields above describe the first cause.
+    causes: list[Cause] = field(default_factory=list)
+    pairs: Pairs | None = None
 
 
 @dataclass
@@ -126,6 +152,8 @@ class RunInfo:
     #: Why the run ended early (Ctrl-C, -x, a lost node); empty if it finished.
     interrupted: str = ""
     expectations: str = ""  # the path given to --fsdp-expect
+    #: How many choices of generated programs were made to meet: 2 for pairs, 3 for triples.
+    strength: int = 2
 
 
 @dataclass

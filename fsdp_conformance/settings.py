@@ -27,3 +27,5 @@ class Settings:
     spec: int = NEWEST
     #: How many cases may run at once.
     jobs: int = 1
+    #: 2 to run generated programs for all pairs of choices, 3 for all triples.
+    strength: int = 2

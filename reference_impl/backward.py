@@ -144,6 +144,8 @@ class BackwardPass:
         self._is_unfinished = False
         if not builds_graph:
             for unit in schedule.units:
+                if unit.config.reshard_after_backward:
+                    unit.release(CARRIED)
                 unit.release_keepers(but=CARRIED)
         schedule.run_gradient_hooks()
 

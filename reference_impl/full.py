@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from .gather import Band
 from .shard import ShardedParameter, Slot, copy_attributes, find_shard
@@ -98,7 +99,7 @@ class FullParameter:
         earlier = self.shard.take_unsynced()
         if grad is None:
             return earlier
-        grad = self.shard.layout.local(grad)
+        grad = self.shard.layout.local(grad.to(dtype) if isinstance(grad, DTensor) else grad)
         if grad.is_sparse:
             grad = grad.to_dense()
         return grad if earlier is None else earlier.to(dtype).add_(grad)

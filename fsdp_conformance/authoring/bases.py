@@ -1,7 +1,7 @@
 """The bases of conformance cases: ranks, plus the implementation under test and the means to watch it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.authoring.testcase import RankTestCase
-from fsdp_conformance.errors import Mismatch, NotRun
+from fsdp_conformance.errors import HarnessError, Mismatch, NotRun
 from fsdp_conformance.judging.blame import blame
 from fsdp_conformance.judging.diagnosis import name_ranks
 from fsdp_conformance.models import Stack
@@ -18,6 +18,8 @@ from fsdp_conformance.observe.memory import MemoryMeter
 from fsdp_conformance.observe.records import Collective
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.workload import ModelFactory, load_model_factory
+from fsdp_conformance.programs.monitors import run_program
+from fsdp_conformance.programs.program import Program
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.drive import Drive
 from fsdp_conformance.trial.job import Mode
@@ -73,6 +75,15 @@ class FSDPTest(RankTestCase):
     def drive_unsharded(self, model: ModelFactory, **setup: Any) -> Drive:
         """Like `drive` in plain PyTorch, for a baseline."""
         return self._closing(Drive(self.context, model, Setup(**setup), Direct(lambda module: module)))
+
+    def run_program(self, program: Program | str) -> None:
+        """Run a generated program, such as "recompute=around route=twice", under all the monitors."""
+        text = str(program) if self.context.job.program is None else self.context.job.program
+        chosen = Program.parse(text)
+        if chosen.world_size != self.world_size:
+            raise HarnessError(f"this program needs world_size = {chosen.world_size}")
+        self.addCleanup((closing := ExitStack()).close)
+        run_program(self.context, chosen, closing)
 
     def memory_meter(self) -> MemoryMeter:
         """A meter whose baseline includes what the device's libraries allocate on first use."""

@@ -12,6 +12,7 @@ from fsdp_conformance.adapters.namespace import torch_has
 from fsdp_conformance.authoring.marks import marks_of
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.locations import SUITES
+from fsdp_conformance.programs.program import Program
 from fsdp_conformance.spec.clause import Clause, Level
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.versions import in_version
@@ -37,6 +38,8 @@ class Case:
     extra_module: str | None = None
     #: The name in PyTorch's API that it is about, and that the installed PyTorch does not have.
     missing_api: str | None = None
+    #: What a generated case runs. The runner shrinks it if it fails.
+    program: Program | None = None
 
     @property
     def is_bundled(self) -> bool:
@@ -71,11 +74,14 @@ def describe(case_class: Any, method_name: str, node_id: str | None = None) -> C
     extra, extra_module = marks.get("extra", (None, None))
     mode = marks.get("mode", case_class._mode)
     features = {clause.feature for clause in clauses if clause.feature} | set(marks.get("features", ()))
+    program = _parameters(method).get("program")
+    program = program if isinstance(program, Program) else None
     return Case(
         id=case_id,
         suite=suite,
         address=CaseAddress(case_class.__module__, str(file), case_class.__qualname__, method_name),
-        world_size=_world_size(case_class, method_name, case_id),
+        world_size=_world_size(case_class, method_name, case_id) if program is None else program.world_size,
+        program=program,
         mode=mode,
         clauses=clauses,
         features=frozenset(features),
@@ -88,10 +94,23 @@ def describe(case_class: Any, method_name: str, node_id: str | None = None) -> C
     )
 
 
+def is_abstract(case_class: Any) -> bool:
+    """Whether it leaves the world size to its subclasses, which then run its tests."""
+    size = case_class.world_size
+    try:
+        size = case_class().world_size if isinstance(size, property) else size
+    except NotImplementedError:
+        size = None
+    return size is None and bool(case_class.__subclasses__())
+
+
 def _world_size(case_class: Any, method_name: str, case_id: str) -> int:
     size = _parameters(getattr(case_class, method_name)).get("world_size", case_class.world_size)
     if isinstance(size, property):
-        size = case_class(method_name).world_size
+        try:
+            size = case_class(method_name).world_size
+        except NotImplementedError:
+            size = None
     if not isinstance(size, int) or size < 1:
         raise SetupError(f"{case_id}: world_size is {size!r}. Make it a whole number of at least 1.")
     return size

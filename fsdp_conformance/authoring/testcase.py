@@ -4,6 +4,7 @@ import itertools
 import os
 import unittest
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -42,6 +43,62 @@ class RankTestCase(expecttest.TestCase):
     @property
     def device(self) -> "torch.device":
         return self.context.device
+
+    @property
+    def process_group(self) -> Any:
+        import torch.distributed as dist
+
+        return vars(self).get("process_group", dist.group.WORLD)
+
+    @process_group.setter
+    def process_group(self, group: Any) -> None:
+        vars(self)["process_group"] = group
+
+    def perThreadSetUp(self) -> None:
+        """Runs on each rank after `setUp`."""
+
+    def _callSetUp(self) -> None:
+        self.setUp()
+        if self._rank is not None:
+            self.perThreadSetUp()
+
+    def assertEqual(
+        self,
+        first: Any,
+        second: Any,
+        msg: Any = None,
+        *,
+        atol: float | None = None,
+        rtol: float | None = None,
+        exact_dtype: bool = True,
+        exact_device: bool = False,
+    ) -> None:
+        """Tensors, also inside containers, are compared as `torch.testing.assert_close` does."""
+        __tracebackhide__ = True
+        from fsdp_conformance.authoring.equality import assert_close, holds_tensors
+
+        if atol is None and rtol is None and not (holds_tensors(first) or holds_tensors(second)):
+            return super().assertEqual(first, second, msg)
+        with suppress(RuntimeError, ValueError):  # whatever unittest takes for equal stays so
+            if not exact_device and _is_scalar(first) and _is_scalar(second) and first == second:
+                return None
+        try:
+            assert_close(
+                first, second, exact_dtype=exact_dtype, exact_device=exact_device, atol=atol, rtol=rtol
+            )
+        except AssertionError as error:
+            self.fail(msg(str(error)) if callable(msg) else self._formatMessage(msg, str(error)))
+        return None
+
+    def assertNotEqual(self, first: Any, second: Any, msg: Any = None, **tolerance: Any) -> None:
+        __tracebackhide__ = True
+        from fsdp_conformance.authoring.equality import holds_tensors
+
+        if not (tolerance or holds_tensors(first) or holds_tensors(second)):
+            return super().assertNotEqual(first, second, msg)
+        with self.assertRaises(AssertionError, msg=msg or f"{first!r} == {second!r}"):
+            self.assertEqual(first, second, **tolerance)
+        return None
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's picklable `value`, by rank. All ranks must call it."""
@@ -91,3 +148,7 @@ class RankTestCase(expecttest.TestCase):
         from fsdp_conformance.ranks.standalone import run_on_ranks
 
         run_on_ranks(self)
+
+
+def _is_scalar(value: Any) -> bool:
+    return value.numel() == 1 if hasattr(value, "numel") else isinstance(value, (int, float))

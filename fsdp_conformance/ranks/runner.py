@@ -20,6 +20,7 @@ from fsdp_conformance.ranks.inbox import Inbox
 from fsdp_conformance.ranks.messages import Machine, Preload
 from fsdp_conformance.ranks.node import LocalNode, Node
 from fsdp_conformance.ranks.pool import Pool, must_share
+from fsdp_conformance.ranks.programs import ProgramJudge
 from fsdp_conformance.ranks.schedule import Schedule
 from fsdp_conformance.results import CaseResult
 from fsdp_conformance.settings import Settings
@@ -58,6 +59,7 @@ class Runner:
         self._schedule = Schedule(self._evaluate, inbox, settings.jobs)
         self._job_numbers = itertools.count()
         self._preloaded: set[str] = set()
+        self._programs: ProgramJudge | None = None
         for node in self.nodes:
             node.prepare(settings)
 
@@ -82,7 +84,7 @@ class Runner:
         self.settings = replace(self.settings, adapter=adapter, device=self.machine.device)
         self._schedule.plan([])
         self._pool.clear()
-        self._machines = []
+        self._machines, self._programs = [], None
         for node in self.nodes:
             node.prepare(self.settings)
 
@@ -141,6 +143,9 @@ class Runner:
             return replace(result, verdict=Verdict.NOT_RUN, message=str(reason)), Attempt([])
         self.preload([case])
         result.devices_shared = must_share(case, self.machines)
+        if case.program is not None:
+            self._programs = self._programs or ProgramJudge(self._play, self.settings, self.machine)
+            return (yield from self._programs.evaluate(case, result)), Attempt([])
         if case.level is Level.CORRECT_OR_REFUSED:
             return (yield from judge_refusable(partial(self._play, case), result))
         judge(attempt := (yield from self._play(case)), result)
@@ -175,12 +180,13 @@ class Runner:
             )
 
     def _play(
-        self, case: Case, trigger: bool | None = None, reads_last: bool = False
+        self, case: Case, trigger: bool | None = None, reads_last: bool = False, program: str | None = None
     ) -> Generator[bool | None, None, Attempt]:
         folder = os.path.join(self.machine.scratch, str(next(self._job_numbers)))
-        # From the id, so that a case draws the same numbers alone and in any company.
-        seed = zlib.crc32(f"{self.settings.seed} {case.id}".encode())
-        job = Job(case.id, case.address, seed, folder, tuple(sys.path), trigger, reads_last)
+        # From the id, so that a case draws the same numbers alone and in any company. Generated cases
+        # share what they find out about a program, so all of them draw alike.
+        seed = zlib.crc32(f"{self.settings.seed} {case.id if program is None else ''}".encode())
+        job = Job(case.id, case.address, seed, folder, tuple(sys.path), trigger, reads_last, program)
         while (team := self._pool.lend(case, self.machines, self.settings)) is None:
             yield True
         try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from fsdp_conformance.authoring.description import Case, describe
+from fsdp_conformance.authoring.description import Case, describe, is_abstract
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks.node import NodeLost
 from fsdp_conformance.ranks.processes import imports_frozen
@@ -32,6 +32,7 @@ _CASE = pytest.StashKey[Case]()
 #: The cases from this one on that may run side by side.
 _STRETCH = pytest.StashKey[tuple[list[Case], int]]()
 _RESULT = pytest.StashKey[CaseResult]()
+_ATTEMPTS_TO_SHRINK = 500
 
 
 class Execution:
@@ -54,6 +55,7 @@ class Execution:
         self.selection: Selection | None = None
         self._unsent_meta: dict[str, Any] | None = None
         self._bad_case: SetupError | None = None
+        self._abstract: set[pytest.Item] = set()
         self._collecting = ExitStack()
         self._collecting.enter_context(imports_frozen())
         config.add_cleanup(self._collecting.close)
@@ -66,23 +68,35 @@ class Execution:
         from fsdp_conformance.authoring.testcase import RankTestCase
 
         if isinstance(item, pytest.Function) and item.cls is not None and issubclass(item.cls, RankTestCase):
+            if is_abstract(item.cls):
+                self._abstract.add(item)
+                return
             try:
-                case = item.stash[_CASE] = describe(item.cls, item.name, item.nodeid)
+                case = describe(item.cls, item.name, item.nodeid)
             except SetupError as error:
                 self._bad_case = error
                 return
+            if not case.is_bundled:
+                modules = self.config.pluginmanager._getconftestmodules(item.path)
+                conftests = tuple((module.__name__, str(module.__file__)) for module in modules)
+                case = replace(case, address=replace(case.address, conftests=conftests))
+            item.stash[_CASE] = case
             if case.suite:
                 _rename(item, case.id)
                 item.extra_keyword_matches.add("suites")
             if self.config.pluginmanager.hasplugin("timeout") and not item.get_closest_marker("timeout"):
                 # The backstop: time for the case and for its control, each on new workers.
-                item.add_marker(pytest.mark.timeout(2 * self.options.settings.timeout * case.slowness + 120))
+                attempts = 2 if case.program is None else _ATTEMPTS_TO_SHRINK
+                item.add_marker(
+                    pytest.mark.timeout(attempts * self.options.settings.timeout * case.slowness + 120)
+                )
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         with stopping_on_bad_setup(self.config, items):
             if self._bad_case is not None:
                 raise self._bad_case
+            items[:] = [item for item in items if item not in self._abstract]
             self._select(items)
 
     def _select(self, items: list[pytest.Item]) -> None:

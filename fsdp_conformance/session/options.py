@@ -22,6 +22,7 @@ _VALUES = {
     "expect": ("FILE", "a TOML file of expected verdicts"),
     "timeout": ("SECONDS", f"the time limit for one case (default: {DEFAULT_TIMEOUT:g})"),
     "spec": ("N", f"only the cases that version N of the spec had (default: {NEWEST}, the newest)"),
+    "strength": ("N", "generated programs cover all pairs of choices (2, the default) or all triples (3)"),
     "jobs": ("N", "how many cases run at once (default: as cores, devices and memory allow)"),
     "seed": ("N", "the seed for models and data (default: 0)"),
     "model": ("MODULE:FACTORY", "check parity, memory and checkpoints on your own model"),
@@ -106,6 +107,7 @@ class Options:
                 )
             ),
             model=_target(config, "model"),
+            strength=_strength(_value(config, "strength")),
             spec=_spec(_value(config, "spec")),
             # pytest-xdist hands a worker one case at a time.
             jobs=1 if worker else _jobs(_value(config, "jobs")),
@@ -166,6 +168,12 @@ def _seed(text: str | None) -> int:
         return int(text or 0)
     except ValueError:
         raise SetupError(f"--fsdp-seed is {text!r}. Give a whole number.") from None
+
+
+def _strength(text: str | None) -> int:
+    if text not in (None, "2", "3"):
+        raise SetupError(f"--fsdp-strength is {text!r}. Give 2 for pairs, or 3 for triples.")
+    return int(text or 2)
 
 
 def _spec(text: str | None) -> int:

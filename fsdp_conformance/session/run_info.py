@@ -30,6 +30,7 @@ def describe_run(runner: Runner) -> RunInfo:
         nodes=len(runner.nodes),
         cuda_redirected=machine.cuda_redirected,
         isolated=settings.isolate,
+        strength=settings.strength,
     )
 
 
@@ -48,4 +49,5 @@ def repeat_command(runner: Runner, target: str, *, installed: bool) -> str:
     for flag, value in (("backend", settings.backend), ("seed", settings.seed), ("model", settings.model)):
         words += [f"--fsdp-{flag}", str(value)] if value else []
     words += ["--fsdp-spec", str(settings.spec)] if settings.spec < NEWEST else []
+    words += ["--fsdp-strength", str(settings.strength)] if settings.strength > 2 else []
     return shlex.join([*words, target])

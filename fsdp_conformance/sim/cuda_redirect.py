@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
+from torch.jit._builtins import _find_builtin, _register_builtin
 
 from fsdp_conformance.sim import device_module
 from fsdp_conformance.sim.names import BACKEND, DEVICE_TYPE
@@ -65,7 +66,10 @@ def _translating(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _translate_arguments_of(owner: Any, *names: str) -> None:
     for name in names:
-        setattr(owner, name, _translating(getattr(owner, name)))
+        original = getattr(owner, name)
+        setattr(owner, name, stand_in := _translating(original))
+        if operator := _find_builtin(original):  # TorchScript knows its operators by identity.
+            _register_builtin(stand_in, operator)
 
 
 def _replace(owner: Any, **stand_ins: Any) -> None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import accelerator
 
-from fsdp_conformance.sim.names import DEVICE_COUNT, DEVICE_TYPE
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.sim.names import DEVICE_COUNT, DEVICE_COUNT_VARIABLE, DEVICE_TYPE
 
 DeviceLike = torch.device | str | int | None
 
@@ -59,7 +61,12 @@ def _is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
-    return DEVICE_COUNT
+    text = os.environ.get(DEVICE_COUNT_VARIABLE, "").strip() or str(DEVICE_COUNT)
+    if not (text.isdecimal() and 1 <= int(text) <= DEVICE_COUNT):
+        raise SetupError(
+            f"{DEVICE_COUNT_VARIABLE} is {text!r}. Give a whole number from 1 to {DEVICE_COUNT}."
+        )
+    return int(text)
 
 
 def current_device() -> int:
@@ -164,6 +171,10 @@ def stream(stream: torch.Stream | None) -> StreamContext:
 
 def synchronize(device: DeviceLike = None) -> None:
     accelerator.synchronize(_index(device))
+
+
+def _sleep(cycles: int) -> None:
+    """Tests delay a stream to provoke a race. Here kernels take no time, and the checker needs no delay."""
 
 
 def is_current_stream_capturing() -> bool:

@@ -63,7 +63,8 @@ class Drive:
         workload = self._build(factory, meta=False)
         self._inputs, self._loss = workload.inputs, workload.loss
         self.parameter_bytes = {n: p.numel() * p.element_size() for n, p in workload.model.named_parameters()}
-        self._parameter_names = {name for name, _ in workload.model.named_parameters(remove_duplicate=False)}
+        self.parameter_names = {name for name, _ in workload.model.named_parameters(remove_duplicate=False)}
+        self.parameter_shapes = [p.shape or (1,) for p in workload.model.parameters()]
         self.unit_names = setup.unit_names(workload)
         self._before_sharding(workload)
         if setup.placement is Placement.META and not (setup.broadcast and self.layout.place == 0):
@@ -164,10 +165,11 @@ class Drive:
         for name in names_under([prefix], list(self.parameter_bytes)):
             self.sharded.set_requires_grad(name, requires_grad)
 
-    def preload(self, batches: int) -> None:
+    def preload(self, batches: int) -> list[Batch]:
         """Put the next batches on the device now: a blocking copy between steps would hide races."""
         for clock in range(self.clock, self.clock + batches):
             self._preloaded[clock] = self._on_device(self._draw(self.layout.place, clock))
+        return list(self._preloaded.values())
 
     def state(self) -> dict[str, Tensor]:
         """The full state on the CPU, on every rank. The ranks' parameters must agree bit for bit."""
@@ -274,7 +276,7 @@ class Drive:
         digests = {
             name: hashlib.blake2b(raw_bytes(tensor).numpy().data).digest()
             for name, tensor in own.items()
-            if name in self._parameter_names
+            if name in self.parameter_names
         }
         everyone = self.rank.exchange(digests if own else None)
         members = self.layout.members if self.rank.store is not None else (0,)

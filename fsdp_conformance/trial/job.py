@@ -44,6 +44,8 @@ class CaseAddress:
     file: str
     class_name: str
     method: str
+    #: The module name and file of each `conftest.py` that pytest has loaded for it, outermost first.
+    conftests: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,3 +59,5 @@ class Job:
     trigger: bool | None = None
     #: Read the state only when training is over: an earlier attempt raised in such a read.
     reads_last: bool = False
+    #: For a generated case: the program to run in place of its own.
+    program: str | None = None

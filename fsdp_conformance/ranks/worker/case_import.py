@@ -17,6 +17,7 @@ from fsdp_conformance.errors import HarnessError
 from fsdp_conformance.trial.job import CaseAddress
 
 _lock = threading.Lock()
+_conftests: set[str] = set()
 
 
 def import_case_class(address: CaseAddress, import_path: Sequence[str]) -> Any:
@@ -24,6 +25,10 @@ def import_case_class(address: CaseAddress, import_path: Sequence[str]) -> Any:
         raise HarnessError(f"ranks cannot import {address.class_name}; define it at the top of its module")
     with _lock:
         sys.path[:0] = [entry for entry in import_path if entry not in sys.path]
+        for name, file in address.conftests:
+            if file not in _conftests:
+                _load(name, file)
+                _conftests.add(file)
         # Under its own name, a script would run its tests again.
         name = "__fsdp_main__" if address.module == "__main__" else address.module
         module = sys.modules.get(name)

@@ -66,7 +66,7 @@ def _run_method(case_class: Any, rank: Rank, result: "_StreamingResult") -> None
 def _call_method(method: Callable[..., object], rank: Rank, result: "_StreamingResult") -> None:
     trigger = rank.job.trigger
     try:
-        returned = method() if trigger is None else method(trigger=trigger)
+        returned = method() if trigger is None or rank.job.program is not None else method(trigger=trigger)
     except BaseException as error:  # a distributed checkpoint's errors are no `Exception`s
         if not (trigger and blame(rank, error).by_implementation):
             raise

@@ -127,7 +127,7 @@ def prepare_process(adapter: Adapter, hooks: DeviceHooks) -> None:
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.set_flags(_allow_tf32=False)  # PyTorch's test modules forbid assigning it
 
 
 def _library_versions(adapter: Adapter) -> dict[str, str]:

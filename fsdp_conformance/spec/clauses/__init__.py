@@ -6,6 +6,7 @@ from fsdp_conformance.spec.clauses import (
     devices,
     distribution,
     fully_shard,
+    generated,
     graphs,
     numerics,
     state,
@@ -29,6 +30,7 @@ CLAUSES = {
         apis,
         fully_shard,
         wrapper,
+        generated,
     )
     for clause in chapter.CLAUSES
 }

@@ -1,0 +1,100 @@
+"""From a program that fails to the fewest choices that make it fail, and on past them to other faults."""
+
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Generic, TypeVar
+
+from fsdp_conformance.programs.program import Program
+from fsdp_conformance.results import CaseResult
+from fsdp_conformance.spec.verdicts import Verdict
+
+Y = TypeVar("Y")
+#: How many programs may stand in for one that fails. What they leave uncovered counts as hidden.
+_MOST_STAND_INS = 6
+
+Pair = tuple[str, ...]
+
+
+def pairs_of(program: Program) -> set[Pair]:
+    return set(combinations(sorted(program.choices), 2))
+
+
+@dataclass
+class Exploration:
+    #: Each is the smallest form of a failure, a refusal, or something that could not run.
+    causes: dict[Program, CaseResult] = field(default_factory=dict)
+    #: The programs that passed.
+    passed: list[tuple[Program, CaseResult]] = field(default_factory=list)
+
+
+@dataclass
+class Explorer(Generic[Y]):
+    """One for each run, so each cause is shrunk once. `run` judges one program, as a refusal if asked."""
+
+    run: Callable[[Program, bool], Generator[Y, None, CaseResult]]
+    _results: dict[Program, CaseResult] = field(default_factory=dict)
+    _causes: dict[Program, CaseResult] = field(default_factory=dict)
+
+    def explore(self, program: Program, found: Exploration) -> Generator[Y, None, None]:
+        """Run `program`. If it fails, cover its pairs again with programs that avoid the causes."""
+        open_pairs, candidate = pairs_of(program), program
+        for _ in range(_MOST_STAND_INS + 1):
+            result = yield from self._result(candidate)
+            if result.verdict is Verdict.PASS:
+                found.passed.append((candidate, result))
+                open_pairs -= pairs_of(candidate)
+            else:
+                if not self._within(candidate):
+                    smallest = yield from self._shrink(candidate)
+                    self._causes[smallest] = yield from self._judged(smallest)
+                found.causes |= {cause: self._causes[cause] for cause in self._within(candidate)}
+            candidate = _avoiding(program, self._within(program), open_pairs)
+            if not pairs_of(candidate) & open_pairs:
+                return
+
+    def _judged(self, cause: Program) -> Generator[Y, None, CaseResult]:
+        first = yield from self._result(cause)
+        if first.verdict is not Verdict.FAIL or first.silent or not cause.refusable:
+            return first
+        second = yield from self.run(cause, True)
+        return first if second.verdict is Verdict.PASS else second
+
+    def _within(self, program: Program) -> list[Program]:
+        return [c for c in self._causes if c.choices <= program.choices and c.sizes in (0, program.sizes)]
+
+    def _result(self, program: Program) -> Generator[Y, None, CaseResult]:
+        if program not in self._results:
+            self._results[program] = yield from self.run(program, False)
+        return self._results[program]
+
+    def _fails(self, program: Program) -> Generator[Y, None, bool]:
+        return (yield from self._result(program)).verdict is not Verdict.PASS
+
+    def _shrink(self, program: Program) -> Generator[Y, None, Program]:
+        """Leave out half of the choices, then a quarter, and so on, until no single one can go."""
+        if program.sizes and (yield from self._fails(Program(program.choices))):
+            program = Program(program.choices)
+        size = max(len(program.choices) // 2, 1)
+        while True:
+            before = program
+            # The mesh goes first: fewer ranks make all the later runs cheaper.
+            names = sorted(program.choices, key=lambda name: (not name.startswith("mesh="), name))
+            for start in range(0, len(names), size):
+                smaller = program.keeping(program.choices - set(names[start : start + size]))
+                if (yield from self._fails(smaller)):
+                    program = smaller
+            if size == 1 and program == before:
+                return program
+            size = max(min(size, len(program.choices)) // 2, 1)
+
+
+def _avoiding(program: Program, causes: Iterable[Program], open_pairs: set[Pair]) -> Program:
+    """As much of `program` as holds no cause, starting with the choices that are in the most open pairs."""
+    avoided = [cause.choices for cause in causes]
+    wanted = {pair for pair in open_pairs if not any(cause <= set(pair) for cause in avoided)}
+    chosen = set(min(wanted, default=()))
+    for name in sorted(program.choices, key=lambda name: (-sum(name in pair for pair in wanted), name)):
+        if wanted and not any(cause <= {*chosen, name} for cause in avoided):
+            chosen.add(name)
+    return program.keeping(chosen)

@@ -1,0 +1,263 @@
+"""Every choice that a program can make. One that is declared here is crossed with all the others.
+
+A choice is written `factor=value`, and a factor that a program does not name keeps its default. What a
+value does is in `model.py`, `setup.py`, `loop.py` or `drop_in.py`. docs/combinations.md says how to add one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fsdp_conformance.spec.features import Feature as F
+
+FULLY_SHARD, WRAPPER, EITHER = "fully_shard", "wrapper", "either"
+
+
+@dataclass(frozen=True)
+class Choice:
+    factor: str
+    value: str
+    needs: tuple[F, ...]
+    #: The factors and choices that it cannot go with: even plain PyTorch has no one answer for the two.
+    against: frozenset[str]
+    #: Choices without which it would do nothing. They count unless the program names their factor.
+    implies: tuple[str, ...]
+    #: An engine may refuse it together with any of these factors and choices; "always" means by itself.
+    refusable: frozenset[str]
+    #: The API of PyTorch's that it is part of, if any.
+    api: str
+    #: A name that older versions of PyTorch lack.
+    since: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.factor}={self.value}"
+
+
+def _choices(
+    factor: str,
+    values: str,
+    *needs: F,
+    against: str = "",
+    implies: str = "",
+    refusable: str = "",
+    api: str = "",
+    since: str = "",
+) -> Iterator[Choice]:
+    for value in values.split():
+        yield Choice(
+            factor,
+            value,
+            needs,
+            frozenset(against.split()),
+            tuple(implies.split()),
+            frozenset(refusable.split()),
+            api,
+            since,
+        )
+
+
+# PyTorch's own clipping, scaling and batched optimizers take no parameters from different meshes.
+_ONE_MESH = "clip scaling optimizer=foreach optimizer=fused"
+# Only SGD without momentum treats a zero gradient like none, and an engine may give either.
+_PLAIN_SGD = "optimizer"
+_SAVES_OPTIMIZER = "refreeze"  # An optimizer has no state for what has had no gradient.
+
+_MODEL = [
+    *_choices("inputs", "tokens", against="precision=raw_inputs"),
+    *_choices("inputs", "gradient", F.AUTOGRAD, against="tie=ends scaling passes=retained"),
+    *_choices("extra", "buffers tiny"),
+    *_choices("extra", "scalar", refusable="always"),
+    *_choices(
+        "extra", "batch_norm", against="precision scaling recompute checkpoint resume edit=load route=twice"
+    ),
+    *_choices("signature", "keywords dict dataclass unused_output", F.AUTOGRAD, against="hooks"),
+    *_choices("signature", "view", F.AUTOGRAD, against="hooks recompute"),
+    *_choices(
+        "tie",
+        "ends",
+        F.TIED,
+        implies="inputs=tokens",
+        against="frozen=stem precision=raw_inputs",
+        refusable="units start=meta start=meta_broadcast",
+    ),
+    *_choices("tie", "within", F.TIED, refusable="units=every start=meta start=meta_broadcast"),
+    *_choices("tie", "across", F.TIED, refusable="always", against="frozen=most precision=per_unit"),
+    *_choices("frozen", "unit", F.FROZEN, against="refreeze", refusable="units=root units=inner group"),
+    *_choices("frozen", "biases", F.FROZEN, against="refreeze", refusable="always"),
+    *_choices(
+        "frozen",
+        "stem most",
+        F.FROZEN,
+        against="refreeze recompute=reentrant recompute=reentrant_inside",
+        refusable="always",
+    ),
+    *_choices("route", "twice", F.TIED),
+    *_choices("route", "reordered", F.CONTROL_FLOW),
+    *_choices("route", "skipping", F.CONTROL_FLOW, against=_PLAIN_SGD),
+    *_choices("unused", "never", F.CONTROL_FLOW, against=_PLAIN_SGD),
+    *_choices(
+        "unused",
+        "first_microbatch last_microbatch",
+        F.CONTROL_FLOW,
+        F.NO_SYNC,
+        implies="microbatches=local",
+        against=_PLAIN_SGD,
+    ),
+    *_choices(
+        "unused", "on_some_ranks", F.CONTROL_FLOW, against=f"{_PLAIN_SGD} units=every", refusable="always"
+    ),
+    *_choices(
+        "recompute", "inside around across reentrant reentrant_inside selective offloaded", F.RECOMPUTE
+    ),
+    *_choices("recompute", "wrapper wrapper_inside composable", F.RECOMPUTE, against="signature=keywords"),
+    *_choices("hooks", "forward backward tensor", F.AUTOGRAD),
+]
+_SETUP = [
+    *_choices("mesh", "one three four"),
+    *_choices("mesh", "hybrid replicas two_by_three", F.HYBRID),
+    *_choices("mesh", "subgroups", F.SUBGROUPS, against="checkpoint=dcp_broadcast"),
+    *_choices(
+        "mesh", "tensor sequence", F.TENSOR_PARALLEL, against=f"{_ONE_MESH} start offload precision=cast"
+    ),
+    *_choices("units", "root every nested inner ends", against="precision=per_unit"),
+    *_choices("reshard", "never", F.NO_RESHARD),
+    *_choices("precision", "bfloat16", F.MIXED_PRECISION),
+    *_choices("precision", "reduce_wide reduce_narrow", F.MIXED_PRECISION, F.REDUCE_DTYPE),
+    *_choices(
+        "precision",
+        "per_unit",
+        F.MIXED_PRECISION,
+        F.UNIT_PRECISION,
+        against="signature=keywords group recompute",
+    ),
+    *_choices("precision", "raw_inputs", F.MIXED_PRECISION, F.INPUT_CAST),
+    *_choices("precision", "output", F.MIXED_PRECISION, F.OUTPUT_DTYPE),
+    *_choices(
+        "precision",
+        "buffers",
+        F.MIXED_PRECISION,
+        F.BUFFER_DTYPE,
+        implies="extra=buffers",
+        against="checkpoint resume edit=load",
+    ),
+    *_choices(
+        "scaling",
+        "steady overflow",
+        F.MIXED_PRECISION,
+        F.LOSS_SCALING,
+        against="precision checkpoint resume edit=gradients",
+    ),
+    *_choices("offload", "on", F.CPU_OFFLOAD),
+    *_choices("start", "host", F.HOST_INIT),
+    *_choices("start", "meta", F.META_INIT),
+    *_choices("start", "moved", F.LATE_CHANGES, refusable="offload"),
+    *_choices("start", "broadcast", F.BROADCAST_INIT),
+    *_choices("start", "meta_broadcast", F.META_INIT, F.BROADCAST_INIT),
+    *_choices("optimizer", "adamw foreach"),
+    *_choices("optimizer", "fused", api=EITHER),
+    *_choices("optimizer", "groups", F.PARAM_GROUPS),
+    *_choices("clip", "two one", F.CLIPPING),
+    *_choices("clip", "infinity", F.CLIPPING, refusable="always"),
+]
+_LOOP = [
+    *_choices("microbatches", "synced"),
+    *_choices("microbatches", "local mixed", F.NO_SYNC),
+    *_choices("passes", "joint separate reversed retained", F.AUTOGRAD),
+    *_choices("passes", "method", F.FORWARD_METHODS),
+    *_choices("evaluate", "first after_step with_graph before_step between_microbatches", F.CONTROL_FLOW),
+    *_choices("read", "weights"),
+    *_choices("read", "gradients", F.FULL_GRADS, against="scaling"),
+    *_choices("zero", "in_place", against="refreeze"),
+    *_choices("zero", "discard"),
+    *_choices(
+        "refreeze",
+        "freeze unfreeze",
+        F.FROZEN,
+        F.REFREEZE,
+        against="resume",
+        refusable="units=root units=inner group",
+    ),
+    *_choices("edit", "load", F.LOAD_STATE, refusable="evaluate"),
+    *_choices("checkpoint", "full", F.LOAD_STATE, refusable="evaluate"),
+    *_choices("checkpoint", "local", F.LOCAL_STATE, refusable="evaluate"),
+    *_choices(
+        "checkpoint",
+        "optimizer",
+        F.LOAD_STATE,
+        F.OPTIMIZER_STATE,
+        against=_SAVES_OPTIMIZER,
+        refusable="evaluate",
+    ),
+    *_choices("checkpoint", "sharded", F.SHARDED_CHECKPOINT, against=_SAVES_OPTIMIZER, refusable="evaluate"),
+    *_choices("resume", "new_model", F.LOAD_STATE, implies="checkpoint=full"),
+    *_choices("stream", "side", F.STREAMS),
+]
+_FOUR_SHARDS = (
+    "mesh=one mesh=three mesh=hybrid mesh=replicas mesh=two_by_three mesh=subgroups mesh=tensor mesh=sequence"
+)
+_NO_REPLICAS = "mesh=one mesh=three mesh=four mesh=subgroups mesh=tensor mesh=sequence"
+_NEWER = "FSDPModule.set_reduce_scatter_max_input_buffers"
+_APIS = [
+    *_choices("api", FULLY_SHARD, api=FULLY_SHARD),
+    *_choices("api", WRAPPER, api=WRAPPER),
+    *_choices("edit", "in_place gradients", api=EITHER),
+    *_choices(
+        "checkpoint",
+        "dcp_full dcp_flat dcp_broadcast",
+        api=EITHER,
+        against=_SAVES_OPTIMIZER,
+        refusable="evaluate",
+    ),
+    *_choices("edit", "replace assign", F.LATE_CHANGES, api=FULLY_SHARD, against="tie", refusable="always"),
+    *_choices("group", "pairs", api=FULLY_SHARD, against="units=root units=inner"),
+    *_choices("reshard", "default", api=FULLY_SHARD),
+    *_choices(
+        "reshard", "pairs", api=FULLY_SHARD, implies="mesh=four", against=f"{_FOUR_SHARDS} defer=all_reduce"
+    ),
+    *_choices("placement", "columns", api=FULLY_SHARD, against="mesh=three mesh=two_by_three"),
+    *_choices(
+        "placement",
+        "own_mesh",
+        api=FULLY_SHARD,
+        implies="mesh=four",
+        against=f"{_FOUR_SHARDS} {_ONE_MESH} offload transport reshard=pairs defer=all_reduce",
+        since="ShardPlacementResult",
+    ),
+    *_choices("defer", "reshard last_backward", api=FULLY_SHARD, implies="microbatches=synced"),
+    *_choices(
+        "defer",
+        "all_reduce",
+        F.HYBRID,
+        api=FULLY_SHARD,
+        implies="microbatches=synced mesh=hybrid",
+        against=_NO_REPLICAS,
+    ),
+    *_choices("prefetch", "lists unshard", api=FULLY_SHARD),
+    *_choices("prefetch", "event", F.STREAMS, api=FULLY_SHARD),
+    *_choices("transport", "custom hook", api=FULLY_SHARD),
+    *_choices("reduction", "divide_factor sums", api=FULLY_SHARD),
+    *_choices("reduction", "buffers own_group", api=FULLY_SHARD, since=_NEWER),
+    *_choices("reduction", "unused", api=FULLY_SHARD, since=_NEWER, against=_PLAIN_SGD),
+    *_choices(
+        "parameters",
+        "flat",
+        api=WRAPPER,
+        against="optimizer=groups refreeze read=gradients mesh=tensor mesh=sequence",
+    ),
+    *_choices("prefetch", "forward late none unlimited", api=WRAPPER),
+    *_choices(
+        "reshard",
+        "no_shard",
+        api=WRAPPER,
+        against="mesh=hybrid mesh=replicas mesh=two_by_three mesh=tensor mesh=sequence checkpoint=local",
+    ),
+    *_choices("edit", "summon", api=WRAPPER),
+    *_choices("transport", "comm_hook", api=WRAPPER, against="mesh=hybrid mesh=replicas mesh=two_by_three"),
+]
+
+CHOICES = {choice.name: choice for choice in (*_MODEL, *_SETUP, *_LOOP, *_APIS)}
+#: What an API has no way to say.
+LACKING = {
+    FULLY_SHARD: {F.BUFFER_DTYPE, F.BROADCAST_INIT},
+    WRAPPER: {F.OUTPUT_DTYPE, F.FORWARD_METHODS},
+}

@@ -1,0 +1,166 @@
+"""The training loop of a program. It runs beside the oracle, and without it under the monitors."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from fsdp_conformance.oracle.batch import PerRank
+from fsdp_conformance.programs import drop_in
+from fsdp_conformance.programs.program import Program
+from fsdp_conformance.trial.drive import Drive
+from fsdp_conformance.trial.phases import Phase, during
+from fsdp_conformance.trial.trial import Trial
+
+_SYNCS = {"": (True,), "synced": (True, True), "local": (False, True), "mixed": (True, False, True)}
+#: value of `route` -> the route of each step in turn
+_ROUTES = {
+    "": ((0, 1, 2),),
+    "twice": ((0, 1, 1, 2, 0),),
+    "reordered": ((0, 1, 2), (2, 0, 1), (1, 2, 0)),
+    "skipping": ((0, 1, 2), (1, 2), (0, 1)),
+}
+#: value of `passes` -> the number of forwards, and those that each backward goes through
+PASSES = {
+    "joint": (2, ((0, 1),)),
+    "separate": (2, ((0,), (1,))),
+    "reversed": (2, ((1,), (0,))),
+    "retained": (1, ((0,), (0,))),
+}
+
+
+def batches_per_step(program: Program) -> int:
+    forwards = PASSES[program["passes"]][0] if program["passes"] in PASSES else 1
+    return len(_SYNCS[program["microbatches"]]) * forwards + bool(program["evaluate"])
+
+
+class Loop:
+    """`watch` makes a context around each microbatch, given whether it syncs."""
+
+    def __init__(
+        self,
+        program: Program,
+        drive: Drive,
+        watch: Callable[[bool], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self.program, self.drive, self._watch = program, drive, watch
+
+    def begin(self) -> None:
+        """The first step, and what the program changes after it."""
+        if self.program["evaluate"] == "first":
+            self.drive.evaluate()
+        self.step(0)
+        if self.program["refreeze"]:
+            self.drive.set_requires_grad("parts.1", self.program["refreeze"] == "unfreeze")
+        self._edit_weights()
+
+    def step(self, index: int) -> None:
+        program, drive = self.program, self.drive
+        drop_in.before_step(program, drive.model)
+        if program["zero"] == "discard" and index == 1:
+            self._microbatch(index, 0, (True,))
+            drive.zero_grad()
+        syncs = _SYNCS[program["microbatches"]]
+        for position in range(len(syncs)):
+            self._microbatch(index, position, syncs)
+            if program["evaluate"] == "between_microbatches" and position == 0 < len(syncs) - 1:
+                drive.evaluate()
+        self._before_update()
+        drive.step(zero=False)
+        drive.zero_grad(set_to_none=program["zero"] != "in_place")
+        if program["read"] == "weights" and isinstance(drive, Trial):
+            with during(Phase.READING):
+                drive.check_weights()
+        if program["evaluate"] in ("after_step", "with_graph"):
+            drive.evaluate(grad=program["evaluate"] == "with_graph")
+
+    def _microbatch(self, index: int, position: int, syncs: tuple[bool, ...]) -> None:
+        program, drive = self.program, self.drive
+        last, sync = position == len(syncs) - 1, syncs[position]
+        arguments = self._arguments(index, position, last)
+        with self._watch(sync):
+            drop_in.before_microbatch(program, drive.model, last)
+            if program["passes"] in PASSES:
+                count, backwards = PASSES[program["passes"]]
+                forwards = [drive.forward(**arguments) for _ in range(count)]
+                for number, chosen in enumerate(backwards, start=1):
+                    is_final = number == len(backwards)
+                    with drive.microbatch(last=last and is_final, sync=sync):
+                        drive.backward(
+                            *(forwards[each] for each in chosen), retain_graph=count == 1 and not is_final
+                        )
+            else:
+                with drive.microbatch(last=last, sync=sync):
+                    forwards = [drive.forward(**arguments)]
+                    drive.backward(*forwards)
+        if program["inputs"] == "gradient" and isinstance(drive, Trial):
+            drive.check_input_gradients(forwards[0])
+
+    def _arguments(self, index: int, position: int, last: bool) -> dict[str, Any]:
+        program, routes = self.program, _ROUTES[self.program["route"]]
+        uses_spare = {
+            "first_microbatch": position == 0,
+            "last_microbatch": last,
+            "on_some_ranks": PerRank(lambda place: place % 2 == index % 2),
+        }
+        overflows = program["scaling"] == "overflow" and index == 1 and position == 0
+        return {
+            "route": routes[index % len(routes)],
+            "uses_spare": uses_spare.get(program["unused"], False),
+            "method": "other_method" if program["passes"] == "method" else None,
+            "input_grad": program["inputs"] == "gradient",
+            "weight": PerRank(lambda place: math.inf if overflows and place == 0 else 1.0),
+        }
+
+    def _before_update(self) -> None:
+        program, drive = self.program, self.drive
+        if program["read"] == "gradients" and isinstance(drive, Trial):
+            with during(Phase.READING):
+                drive.check_gradients(drive.gradients())
+        if program["evaluate"] == "before_step":
+            drive.evaluate()
+        if program["edit"] == "gradients":
+            for optimizer in drive.optimizers if isinstance(drive, Trial) else [drive.sharded.optimizer]:
+                for gradient in [p.grad for p in _held(optimizer) if p.grad is not None]:
+                    gradient.mul_(0.5)
+
+    def _edit_weights(self) -> None:
+        """Each way halves all the weights, which is exact."""
+        drive, way = self.drive, self.program["edit"]
+        if way not in ("load", "in_place", "summon"):
+            return
+        state = drive.state() if way == "load" or isinstance(drive, Trial) else {}
+        if isinstance(drive, Trial):
+            drive.check_weights(state)
+        halved = {
+            name: tensor / 2 if name in drive.parameter_names else tensor for name, tensor in state.items()
+        }
+        module: Any = drive.sharded.module
+        with drive.loading(halved) if isinstance(drive, Trial) else nullcontext(), torch.no_grad():
+            if way == "load":
+                drive.sharded.load_full_state({name: tensor.clone() for name, tensor in halved.items()})
+                return
+            with module.summon_full_params(module) if way == "summon" else nullcontext():
+                for parameter in module.parameters() if way == "summon" else _held(drive.sharded.optimizer):
+                    parameter.mul_(0.5)
+
+
+def _held(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@contextmanager
+def on_its_stream(program: Program, device: torch.device) -> Iterator[None]:
+    if not program["stream"]:
+        yield
+        return
+    default, side = torch.accelerator.current_stream(), torch.Stream(device)
+    side.wait_stream(default)
+    torch.accelerator.set_stream(side)
+    try:
+        yield
+    finally:
+        torch.accelerator.set_stream(default)
+        default.wait_stream(side)

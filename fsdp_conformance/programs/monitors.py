@@ -1,0 +1,142 @@
+"""What holds for any program: the oracle's results, no race, bounded traffic, and nothing left behind."""
+
+import gc
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from fsdp_conformance.errors import Mismatch
+from fsdp_conformance.programs.drop_in import save_by_state_dict
+from fsdp_conformance.programs.loop import PASSES, Loop, batches_per_step, on_its_stream
+from fsdp_conformance.programs.model import ProgramModel
+from fsdp_conformance.programs.program import Program
+from fsdp_conformance.programs.setup import setup_for
+from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.trial.checkpoints import Checkpoint, Format
+from fsdp_conformance.trial.drive import Drive
+from fsdp_conformance.trial.phases import Phase, during
+from fsdp_conformance.trial.rank import Rank
+from fsdp_conformance.trial.setup import Setup
+from fsdp_conformance.trial.timing import check_timing_independence
+from fsdp_conformance.trial.trial import Trial
+
+_FORMATS = {
+    "full": Format.FULL,
+    "local": Format.LOCAL,
+    "optimizer": Format.FULL_WITH_OPTIMIZER,
+    "sharded": Format.SHARDED,
+}
+
+
+def run_program(rank: Rank, program: Program, closing: ExitStack) -> None:
+    """Beside the oracle, whose comparisons wait for the device; then again without it, for the monitors."""
+    rank.ready_adapter()
+    setup = setup_for(program, rank)
+    with on_its_stream(program, rank.device):
+        _check_results(rank, program, setup, closing)
+        closing.close()
+        rank.refusal_checks.clear()
+        scenario = partial(_monitored, program, dist.get_pg_count())
+        if rank.device.type != "cpu" and Feature.STREAMS in rank.adapter.features:
+            check_timing_independence(rank, partial(ProgramModel, program), setup, scenario)
+        else:
+            drive = Drive(rank, partial(ProgramModel, program), setup)
+            closing.callback(drive.close)
+            scenario(drive)
+
+
+def _check_results(rank: Rank, program: Program, setup: Setup, closing: ExitStack) -> None:
+    def start(variant: int) -> Trial:
+        trial = Trial(rank, partial(ProgramModel, program), replace(setup, variant=variant))
+        closing.callback(trial.close)
+        return trial
+
+    trial = start(0)
+    Loop(program, trial).begin()
+    restore = _save(program, trial)
+    Loop(program, trial).step(1)
+    trial = start(1) if program["resume"] else trial
+    restore(trial)
+    Loop(program, trial).step(2)
+    with during(Phase.READING):
+        trial.check_weights()
+
+
+def _save(program: Program, trial: Trial) -> Callable[[Trial], None]:
+    if not program["checkpoint"]:
+        return lambda _: None
+    if program["checkpoint"] in _FORMATS:
+        return Checkpoint.of(trial, _FORMATS[program["checkpoint"]]).restore
+    load, state = save_by_state_dict(program, trial), trial.state()
+    trial.check_weights(state)
+    optimizers = [oracle.optimizer_state() for oracle in trial.oracles]
+
+    def restore(target: Trial) -> None:
+        with target.loading(state):
+            load(target)
+        for oracle, saved in zip(target.oracles, optimizers, strict=True):
+            oracle.load_optimizer_state(saved)
+
+    return restore
+
+
+def _monitored(program: Program, groups_before: int, drive: Drive) -> None:
+    _kept = drive.preload(batches_per_step(program) * 3 + 3)  # or memory would fall as they are used
+    loop = Loop(program, drive, partial(_bounded_traffic, program, drive))
+    loop.begin()
+    groups = dist.get_pg_count()
+    # Making one mesh counts as a group for each of its rows and columns.
+    if (made := groups - groups_before) > 2 * program.world_size:
+        raise Mismatch(f"sharding {len(drive.unit_names) + 1} units made {made} process groups")
+    held = []
+    for index in (1, 2, 2, 2):
+        loop.step(index)
+        held.append(_device_memory(drive))
+        if len(held) > 1 and held[-1] <= held[-2]:
+            break
+    else:
+        raise Mismatch(f"device memory grows with every step: {', '.join(map(str, held))} bytes")
+    if dist.get_pg_count() > groups:
+        raise Mismatch("every step makes new process groups")
+
+
+def _device_memory(drive: Drive) -> int:
+    """Without waiting for the device, which would hide races."""
+    if drive.rank.device.type == "cpu" or Feature.BOUNDED_MEMORY not in drive.rank.adapter.features:
+        return 0
+    time.sleep(0.005)  # Other threads need the interpreter's lock to drop what they have finished.
+    gc.collect()
+    return drive.rank.hooks.memory_allocated()
+
+
+@contextmanager
+def _bounded_traffic(program: Program, drive: Drive, sync: bool) -> Iterator[None]:
+    with drive.rank.trace.window() as seen:
+        yield
+    if Feature.COMMUNICATION not in drive.rank.adapter.features:
+        return
+    shard_group = drive.layout.mesh.get_group(drive.layout.mesh.ndim - 1)
+    own = [
+        c for c in seen if set(c.ranks) <= set(dist.get_process_group_ranks(shard_group)) and len(c.ranks) > 1
+    ]
+    if not sync and (sums := [c for c in own if c.scatters_sums]):
+        raise Mismatch(f"a microbatch without sync reduces gradients: {sums[0]}")
+    forwards, backwards = PASSES.get(program["passes"], (1, ((0,),)))
+    passes = forwards + sum(map(len, backwards)) * (2 if program["recompute"] else 1)
+    # A wrong guess of what comes next may cost as much again, and padding up to a row for each rank.
+    passes *= 2 if program["route"] or program["unused"] or program["prefetch"] else 1
+    padded = sum(
+        math.ceil(shape[0] / shard_group.size()) * shard_group.size() * math.prod(shape[1:])
+        for shape in drive.parameter_shapes
+    )
+    bound = passes * padded * torch.float32.itemsize * (2 if program["tie"] else 1)
+    if (gathered := sum(c.nbytes for c in own if c.kind in ("all_gather", "broadcast"))) > 1.1 * bound:
+        raise Mismatch(
+            f"a microbatch gathers {gathered} bytes, where {passes} passes over the model take {bound}"
+        )

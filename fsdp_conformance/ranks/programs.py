@@ -1,0 +1,112 @@
+"""Takes a case that is a generated program to its verdict, over as many attempts as its failures need."""
+
+from collections.abc import Callable, Generator
+from dataclasses import replace
+
+from fsdp_conformance.authoring.description import Case
+from fsdp_conformance.judging.attempt import Attempt
+from fsdp_conformance.judging.refusals import judge_refusable
+from fsdp_conformance.judging.verdict import judge
+from fsdp_conformance.programs.covering import stored_programs, triples
+from fsdp_conformance.programs.exploration import Exploration, Explorer, pairs_of
+from fsdp_conformance.programs.program import Program
+from fsdp_conformance.ranks.messages import Machine
+from fsdp_conformance.results import CaseResult, Cause, Pairs
+from fsdp_conformance.settings import Settings
+from fsdp_conformance.spec.verdicts import Verdict
+
+Play = Callable[..., Generator[bool | None, None, Attempt]]
+
+
+class ProgramJudge:
+    """`play` makes one attempt at a case, and takes further fields of its `Job`."""
+
+    def __init__(self, play: Play, settings: Settings, machine: Machine) -> None:
+        self._play, self._settings, self._machine = play, settings, machine
+        self._explorer = Explorer(self._run)
+        self._case: Case
+
+    def evaluate(self, case: Case, blank: CaseResult) -> Generator[bool | None, None, CaseResult]:
+        assert case.program is not None
+        self._case = case  # Every such case runs the program that its job names.
+        machine, found = self._machine, Exploration()
+        wanted = [case.program, *self._share_of_triples(case.program)]
+        admitted = [
+            p.admitted(machine.features, machine.device != "cpu", machine.world_sizes) for p in wanted
+        ]
+        if case.program.choices and not admitted[0].choices:
+            return replace(
+                blank, verdict=Verdict.UNSUPPORTED, message="the adapter claims none of its choices"
+            )
+        for program in admitted:
+            yield from self._explorer.explore(program, found)
+        return _summary(blank, case.program, admitted[0], found)
+
+    def _share_of_triples(self, program: Program) -> tuple[Program, ...]:
+        stored = stored_programs()
+        if self._settings.strength < 3 or program not in stored:
+            return ()
+        return triples(self._settings.seed)[stored.index(program) :: len(stored)]
+
+    def _run(self, program: Program, as_refusal: bool) -> Generator[bool | None, None, CaseResult]:
+        case = self._case
+
+        def play(trigger: bool | None = None, **job: bool) -> Generator[bool | None, None, Attempt]:
+            chosen = program.keeping(program.choices - program.refusable) if trigger is False else program
+            return self._play(
+                replace(case, world_size=chosen.world_size), trigger, program=str(chosen), **job
+            )
+
+        result = CaseResult("", "", [], Verdict.NOT_RUN, 0.0, world_size=program.world_size)
+        if as_refusal:
+            return (yield from judge_refusable(play, result))[0]
+        judge((yield from play()), result)
+        return result
+
+
+def _summary(blank: CaseResult, wanted: Program, admitted: Program, found: Exploration) -> CaseResult:
+    def gravity(item: tuple[Program, CaseResult]) -> tuple[object, ...]:
+        verdict = item[1].verdict
+        return (
+            verdict is not Verdict.ERROR,
+            not verdict.is_failure,
+            not item[1].silent,
+            verdict is not Verdict.REFUSED,
+            str(item[0]),
+        )
+
+    causes = sorted(found.causes.items(), key=gravity)
+    judged = pairs_of(admitted) & set().union(*(pairs_of(program) for program, _ in found.passed))
+    # A pair that is itself a cause of failure has been judged too.
+    judged |= {tuple(c.words) for c, r in causes if r.verdict.is_failure and len(c.words) == 2} & pairs_of(
+        admitted
+    )
+    declined = [cause.choices for cause, result in causes if not result.verdict.is_failure]
+    unjudged = pairs_of(admitted) - judged
+    hidden = {pair for pair in unjudged if not any(cause <= set(pair) for cause in declined)}
+    pairs = Pairs(
+        *(sorted(map(" ".join, each)) for each in (pairs_of(wanted) - judged - hidden, hidden)),
+        sorted(wanted.choices),
+    )
+    runs = [result for _, result in (*found.passed, *causes)]
+    shared = {
+        "id": blank.id,
+        "suite": blank.suite,
+        "clauses": blank.clauses,
+        "seconds": round(sum(result.seconds for result in runs), 4),
+        "features": blank.features,
+        "pairs": pairs,
+    }
+    shown = [
+        (cause, result) for cause, result in causes if result.verdict.is_judged or result.verdict.is_failure
+    ]
+    if not shown:
+        passed = max(
+            (result for _, result in found.passed), key=lambda result: result.margin or 0, default=None
+        )
+        return replace(passed or runs[0], **shared)  # type: ignore[arg-type]
+    listed = [Cause(c.words, r.verdict, r.message, r.silent, r.declared, r.difference) for c, r in shown]
+    declared = all(cause.declared for cause in listed if cause.verdict is Verdict.REFUSED)
+    return replace(
+        shown[0][1], **shared, causes=listed, declared=declared and listed[0].verdict is Verdict.REFUSED
+    )  # type: ignore[arg-type]

@@ -1,0 +1,10 @@
+"""Generated programs, among which every two features, options, model traits and actions meet."""
+
+from fsdp_conformance import FSDPTest, Program, conforms, grid, stored_programs
+
+
+class TestCombinations(FSDPTest):
+    @grid(program=stored_programs())
+    @conforms("combinations.any")
+    def test(self, program: Program) -> None:
+        self.run_program(program)
