@@ -29,3 +29,7 @@ class Settings:
     jobs: int = 1
     #: 2 to run generated programs for all pairs of choices, 3 for all triples.
     strength: int = 2
+    #: Whether a generated program that fails is shrunk, and covered again without its cause.
+    shrinks: bool = True
+    #: Files of the implementation that run with another text, as (path, text).
+    changed_files: tuple[tuple[str, str], ...] = ()

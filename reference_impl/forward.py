@@ -10,6 +10,7 @@ import torch
 from .backward import BackwardPass, in_backward
 from .call import Call
 from .containers import map_tensors, underlying
+from .isolation import outside_the_model
 from .log import log_phase
 from .schedule import Schedule
 from .unit import CARRIED, Unit
@@ -118,7 +119,7 @@ class ForwardPass:
         if self.backward_pass.watch_outputs(call, output):
             self._prepare_backward(call)
         if self._is_outermost(call):
-            with torch._C._DisableFuncTorch():
+            with outside_the_model():
                 self.schedule.confirm(unit, f"finish, after {[unit.name for unit in self._order]},")
             self._last_orders[unit] = self._order
         return output
@@ -132,7 +133,8 @@ class ForwardPass:
         if reshard is False or (reshard is None and call.parent is None):
             self.backward_pass.keep(call)
         elif unit.config.reshard_to is not None:
-            unit.keep_slices()
+            with outside_the_model():
+                unit.keep_slices()
         if unit.members > 1:
             call.continues, self._last_member[unit] = self._last_member.get(unit), call
         call.previous = self._previous

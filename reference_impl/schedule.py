@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import torch
 
 from .gather import Gather
+from .isolation import outside_the_model
 from .order import confirm_order
 from .reduce import Reduction
 from .shard import ShardedParameter
@@ -31,7 +32,7 @@ class Schedule:
 
     def acquire(self, unit: Unit, user: Hashable) -> None:
         """Put the full parameters into the modules until `unit.release(user)`."""
-        with torch._C._DisableFuncTorch():  # To `torch.func` the parameters are constants.
+        with outside_the_model():
             if not unit.is_current:
                 self.start_gather(unit)
                 unit.finish_gather(self._started.pop(unit)[0])
@@ -43,7 +44,7 @@ class Schedule:
             self._drop_gather(unit)
         if unit.is_current or unit in self._started:
             return
-        with torch._C._DisableFuncTorch():
+        with outside_the_model():
             self.confirm(unit, "gather")
             self._started[unit] = (unit.start_gather(self.streams.gather), unit.versions())
 

@@ -3,18 +3,16 @@
 import argparse
 import itertools
 import shlex
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fsdp_conformance.commands.arguments import positive_number
 from fsdp_conformance.errors import SetupError
+from fsdp_conformance.fuzz.search import Finding, Search, draw_programs
 from fsdp_conformance.fuzz.source import write_source
+from fsdp_conformance.programs.program import Program
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.wording import gist
 from fsdp_conformance.settings import DEFAULT_ADAPTER, Settings
-
-if TYPE_CHECKING:
-    from fsdp_conformance.fuzz.search import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,22 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--findings", type=int, metavar="N", help="stop after this many findings")
     parser.add_argument(
-        "--shrink-seconds",
-        type=positive_number,
-        default=60,
-        metavar="N",
-        help="for each finding (default: 60)",
+        "--program", metavar="CHOICES", help='run only this one, such as "clip=two mesh=three"'
     )
+    # Shrinking takes a few runs for each choice, and needs no limit. Scripts may still pass one.
+    parser.add_argument("--shrink-seconds", type=positive_number, help="has no effect")
     parser.add_argument(
         "--output", type=Path, default=Path("fuzz-findings"), metavar="DIR", help="where test files go"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if find_spec("hypothesis") is None:
-        raise SetupError("fuzz needs Hypothesis. Install it: pip install hypothesis")
-    from fsdp_conformance.fuzz.search import Search
-
+    given = None if arguments.program is None else Program.parse(arguments.program)
     _check_folder(arguments.output)
     settings = Settings(
         arguments.fsdp_impl,
@@ -64,23 +57,21 @@ def run(arguments: argparse.Namespace) -> int:
             f"Fuzzing {runner.machine.adapter_name} on {runner.machine.device}, seed {settings.seed}.",
             flush=True,
         )
-        search = Search(
-            runner,
-            seconds=60 * arguments.minutes,
-            shrink_seconds=arguments.shrink_seconds,
-            examples=arguments.examples,
-        )
-        while len(search.findings) != arguments.findings and (finding := search.next_finding()):
+        drawn = itertools.islice(draw_programs(runner), arguments.examples)
+        search = Search(runner, drawn if given is None else iter([given]), seconds=60 * arguments.minutes)
+        files = []
+        for finding in itertools.islice(search.findings(), arguments.findings):
             file = _write(finding, runner, arguments.output)
-            print(f"{file}: {finding.result.verdict}: {finding.result.message.splitlines()[0]}", flush=True)
+            files.append(file)
+            print(f"{file}: {finding.program}: {finding.result.verdict}: {gist(finding.result)}", flush=True)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in search.verdicts.most_common())
-    print(f"{search.verdicts.total()} programs ({tally}); {len(search.findings)} finding(s).")
+    print(f"{search.verdicts.total()} programs ({tally}); {len(files)} finding(s).")
     if not any(verdict.is_judged for verdict in search.verdicts):
         raise SetupError("No program was judged. Run `fsdp-conformance run --fsdp-profile core` to see why.")
-    return 1 if search.findings else 0
+    return 1 if files else 0
 
 
-def _write(finding: "Finding", runner: Runner, folder: Path) -> Path:
+def _write(finding: Finding, runner: Runner, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     file = next(path for n in itertools.count(1) if not (path := folder / f"test_finding_{n}.py").exists())
     command = shlex.join(

@@ -21,7 +21,10 @@ from fsdp_conformance.mutants.assertions import assertions_of, provoke
 from fsdp_conformance.mutants.bench import Bench
 from fsdp_conformance.mutants.catalog import Entry, entries
 from fsdp_conformance.mutants.chosen import hunt, vet
+from fsdp_conformance.mutants.package import Package
+from fsdp_conformance.ranks.capacity import default_jobs
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.storage import read_report
 from fsdp_conformance.settings import DEFAULT_TIMEOUT, Settings
 
 _GOOD = ("caught", "accepted", "equivalent", "unspecified", "can-fail")
@@ -45,6 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("mechanical mutation").add_argument
     add("--mechanical", action="store_true", help="change the engine mechanically instead")
+    add("--package", metavar="PACKAGE", help="change this installed package, after `reach PACKAGE`")
+    add("--fsdp-impl", metavar="NAME", help="with --package: the adapter that uses it")
+    add(
+        "--reach",
+        type=Path,
+        default=Path("reports/latest/reach.json"),
+        metavar="FILE",
+        help="with --package; report.json of the same run lies beside it",
+    )
     add("--sample", type=positive_number, default=100, metavar="N", help="how many changes (default 100)")
     add("--seconds-each", type=positive_number, default=math.inf, metavar="S", help="then leave it undecided")
     add("--state", type=Path, default=Path("reports/latest/mechanical.json"), help="a later run resumes here")
@@ -52,7 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     mode = _run_mechanical if args.mechanical else _run_assertions if args.assertions else _run_chosen
-    outcomes = mode(args)
+    if bool(args.package) != bool(args.fsdp_impl):
+        raise SetupError("--package and --fsdp-impl go together. Give both.")
+    outcomes = _run_package(args) if args.package else mode(args)
     if outcomes:
         print(", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items())))
     # As in a run of the suites, what needs an absent extra is left out; but that alone proves nothing.
@@ -147,8 +161,62 @@ def _run_mechanical(args: argparse.Namespace) -> Counter[str]:
     return outcomes
 
 
+def _run_package(args: argparse.Namespace) -> Counter[str]:
+    if not args.reach.exists():
+        raise SetupError(
+            f"There is no {args.reach}. First run: "
+            f"fsdp-conformance reach {args.package} --fsdp-impl {args.fsdp_impl}"
+        )
+    package, outcomes = (
+        Package(args.package.strip(), args.reach, read_report(args.reach.parent)),
+        Counter[str](),
+    )
+    changes = package.sample(args.fsdp_seed)
+    names = args.names or list(changes)[: math.ceil(min(args.sample, len(changes)))]
+    for unknown in sorted(set(names) - set(changes)):
+        raise SetupError(f"There is no change {unknown!r} in {args.package}. `--list` names them.")
+    if args.list:
+        print("\n".join(f"{name} {changes[name]}" for name in names))
+        return outcomes
+    attempts, suites = mechanical.load_attempts(args.state), _suites(args)
+    run = package.report.run
+    settings = Settings(
+        args.fsdp_impl,
+        run.device,
+        timeout=args.fsdp_timeout,
+        seed=run.seed,
+        jobs=default_jobs(),
+        shrinks=False,
+    )
+    with Runner(settings) as runner, _progress() as progress:
+        every_case = _runnable(suite_cases())
+        for name in progress.track(names, description="changes"):
+            attempt, cases = (
+                attempts.setdefault(name, mechanical.Attempt()),
+                package.cases_for(changes[name], every_case),
+            )
+            detail = ""
+            try:
+                if attempt.outcome(name, cases) == "undecided":
+                    package.pursue(
+                        runner,
+                        changes[name],
+                        attempt,
+                        [c for c in cases if c.suite in suites],
+                        args.seconds_each,
+                    )
+            except SetupError as error:
+                detail = str(error)
+            finally:
+                mechanical.save_attempts(args.state, attempts)
+            outcomes[outcome := attempt.outcome(name, cases)] += 1
+            detail = detail or attempt.caught_by or f"passed {len(attempt.passed)} of {len(cases)} cases"
+            _show(progress, outcome, f"{name} {changes[name]}: {detail}")
+    return outcomes
+
+
 def _runnable(cases: Sequence[Case]) -> list[Case]:
-    return [case for case in cases if not case.missing_extra]
+    return [case for case in cases if not case.lacks]
 
 
 def _suites(args: argparse.Namespace) -> set[str]:
@@ -161,7 +229,9 @@ def _suites(args: argparse.Namespace) -> set[str]:
 @contextmanager
 def _bench(args: argparse.Namespace) -> Iterator[tuple[Bench, Sequence[Case]]]:
     suites = _suites(args)
-    settings = Settings(device=args.fsdp_device, seed=args.fsdp_seed, timeout=args.fsdp_timeout)
+    settings = Settings(
+        device=args.fsdp_device, seed=args.fsdp_seed, timeout=args.fsdp_timeout, shrinks=False
+    )
     with Runner(settings) as runner, Runner(settings) as unmutated_runner:
         cases = [case for case in suite_cases() if case.suite in suites]  # while the fork server starts
         print(f"{len(cases)} cases, on {runner.machine.device} ({runner.machine.device_reason})", flush=True)

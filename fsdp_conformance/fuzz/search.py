@@ -1,24 +1,30 @@
-"""Runs drawn programs until one fails, and has Hypothesis shrink it."""
+"""Runs random programs. Each failure is shrunk, and its program is then run again without the cause."""
 
-import sys
+import random
 import time
 from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-import hypothesis
-
+from fsdp_conformance.authoring.bases import FSDPTest
 from fsdp_conformance.authoring.description import describe
-from fsdp_conformance.fuzz.program import Program
-from fsdp_conformance.fuzz.source import CLASS_NAME, METHOD_NAME, write_source
-from fsdp_conformance.fuzz.strategies import programs
-from fsdp_conformance.importing import import_source
+from fsdp_conformance.authoring.marks import conforms
+from fsdp_conformance.fuzz.clauses import CORRECT
+from fsdp_conformance.programs.factors import CHOICES
+from fsdp_conformance.programs.program import Program, compatible
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.symptoms import by_cause
 from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
-_EXAMPLES_PER_ROUND = 300
+_MOST_CHOICES = 14
+_SIZES = 1000
+
+
+class Drawn(FSDPTest):
+    @conforms(CORRECT)
+    def test_program(self) -> None:
+        self.run_program("")  # The runner says which.
 
 
 @dataclass(frozen=True)
@@ -27,88 +33,39 @@ class Finding:
     result: CaseResult
 
 
-class _Failed(Exception):
-    pass
+def draw_programs(runner: Runner) -> Iterator[Program]:
+    """Without end, and only from what the adapter claims."""
+    machine, generator = runner.machine, random.Random(runner.settings.seed)
 
+    def admitted(program: Program) -> Program:
+        return program.admitted(machine.features, machine.device != "cpu", machine.world_sizes)
 
-class _Enough(BaseException):
-    """Not an `Exception`, so that Hypothesis stops rather than shrinks."""
+    offered = [name for name in CHOICES if admitted(Program(frozenset({name}))).choices]
+    while True:
+        chosen: list[str] = []
+        for name in generator.sample(offered, min(generator.randint(1, 2 * _MOST_CHOICES), len(offered))):
+            if len(chosen) < _MOST_CHOICES and all(compatible(name, other) for other in chosen):
+                chosen.append(name)
+        yield admitted(Program(frozenset(chosen), generator.randrange(_SIZES)))
 
 
 class Search:
-    def __init__(
-        self, runner: Runner, *, seconds: float, shrink_seconds: float, examples: int | None = None
-    ) -> None:
-        self.runner = runner
-        self.findings: list[Finding] = []
+    def __init__(self, runner: Runner, programs: Iterator[Program], *, seconds: float) -> None:
         self.verdicts: Counter[Verdict] = Counter()
-        machine = runner.machine
-        sizes = [size for size in (2, 3, 4, 1) if machine.world_sizes is None or size in machine.world_sizes]
-        self._programs = programs(
-            machine.features, sizes or sorted(machine.world_sizes or ()), machine.device != "cpu"
-        )
+        self._runner, self._programs = runner, programs
         self._deadline = time.monotonic() + seconds
-        self._shrink_seconds, self._examples = shrink_seconds, examples
-        self._results: dict[str, CaseResult] = {}
-        self._rounds = 0
 
-    @property
-    def is_over(self) -> bool:
-        enough = self._examples is not None and self.verdicts.total() >= self._examples
-        fails_anyway = any(not finding.program.traits() for finding in self.findings)
-        return enough or fails_anyway or time.monotonic() > self._deadline
-
-    def next_finding(self) -> Finding | None:
-        """The smallest form of one more failure, or `None` once the time is up."""
-        while not self.is_over:
-            if finding := self._round():
-                self.findings.append(finding)
-                return finding
-        return None
-
-    def _round(self) -> Finding | None:
-        failures: list[Finding] = []
-        shrink_deadline = 0.0
-        self._rounds += 1
-
-        @hypothesis.seed(f"{self.runner.settings.seed} {self._rounds}")
-        @hypothesis.settings(
-            max_examples=_EXAMPLES_PER_ROUND,
-            deadline=None,
-            database=None,
-            derandomize=False,
-            phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
-            suppress_health_check=list(hypothesis.HealthCheck),
-            verbosity=hypothesis.Verbosity.quiet,
-        )
-        @hypothesis.given(self._programs)
-        def probe(program: Program) -> None:
-            nonlocal shrink_deadline
-            if time.monotonic() > shrink_deadline if failures else self.is_over:
-                raise _Enough
-            if any(known.program.traits() <= program.traits() for known in self.findings):
-                return
-            result = self._run(program)
-            if result.verdict.is_failure:
-                shrink_deadline = shrink_deadline or time.monotonic() + self._shrink_seconds
-                failures.append(Finding(program, result))
-                raise _Failed
-
-        with suppress(_Failed, _Enough):
-            probe()
-        return min(
-            failures, key=lambda f: (len(f.program.traits()), len(write_source(f.program))), default=None
-        )
-
-    def _run(self, program: Program) -> CaseResult:
-        source = write_source(program)
-        if source not in self._results:
-            file = Path(self.runner.machine.scratch, f"drawn_{id(self)}_{len(self._results)}.py")
-            file.write_text(source)
-            module = import_source(str(file))
-            # One id for all, because a case's id seeds its numbers: shrinking then keeps the data.
-            case = describe(getattr(module, CLASS_NAME), METHOD_NAME, "fuzz")
-            result = self._results[source] = self.runner.run(case)
+    def findings(self) -> Iterator[Finding]:
+        """Each cause once, until the time is up or the programs run out."""
+        case, seen = describe(Drawn, "test_program", "fuzz"), set()
+        for drawn in self._programs:
+            result = self._runner.run(replace(case, program=drawn))
             self.verdicts[result.verdict] += 1
-            del sys.modules[module.__name__]
-        return self._results[source]
+            for part in by_cause(result):
+                if part.causes and part.verdict.is_failure:
+                    program = Program.parse(" ".join(part.causes[0].choices))
+                    if program not in seen:
+                        seen.add(program)
+                        yield Finding(program, part)
+            if Program() in seen or time.monotonic() > self._deadline:  # Every program holds the simplest.
+                return

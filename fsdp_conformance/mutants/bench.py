@@ -9,6 +9,9 @@ from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
+#: `error` is no catch: it blames the harness or the adapter. `warn` is how a case of a SHOULD fails.
+CATCHES = (Verdict.FAIL, Verdict.TIMEOUT, Verdict.CRASH, Verdict.WARN)
+
 
 class Bench:
     """The unmutated engine has a runner of its own, whose ranks stay warm from one mutant to the next."""

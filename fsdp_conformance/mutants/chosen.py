@@ -4,13 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fsdp_conformance.authoring.description import Case
-from fsdp_conformance.mutants.bench import Bench, breadth_first
+from fsdp_conformance.mutants.bench import CATCHES, Bench, breadth_first
 from fsdp_conformance.mutants.catalog import Entry
 from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
-
-#: `error` is no catch: it blames the harness or the adapter. `warn` is how a case of a SHOULD fails.
-_CATCHES = (Verdict.FAIL, Verdict.TIMEOUT, Verdict.CRASH, Verdict.WARN)
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ def hunt(bench: Bench, mutant: Entry, cases: Sequence[Case]) -> Finding:
     missed: list[CaseResult] = []
     for case in sorted(own, key=lambda case: mutant.hint not in case.id):
         result = bench.run(mutant.adapter, case)
-        if result.verdict not in _CATCHES:
+        if result.verdict not in CATCHES:
             missed.append(result)
         elif bench.unmutated_passes(case):
             return Finding("caught", f"{case.id} ({_gist(result)})")

@@ -13,11 +13,10 @@ import tomlkit
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.mutants.bench import Bench, breadth_first
+from fsdp_conformance.mutants.bench import CATCHES, Bench, breadth_first
 from fsdp_conformance.mutants.operators import Change, changes_in
 from fsdp_conformance.mutants.patch import engine_file
 from fsdp_conformance.report.files import read_text, write_text
-from fsdp_conformance.spec.verdicts import Verdict
 
 PREFIX = "mechanical_"
 _STATE_FORMAT = 1
@@ -113,10 +112,9 @@ def pursue(bench: Bench, name: str, attempt: Attempt, cases: Sequence[Case], sec
             continue
         try:
             verdict = bench.run(f"{__package__}:{name}", case).verdict
-        except SetupError as error:
-            attempt.caught_by = f"loading the engine ({error})"
+        except SetupError:  # The engine does not load, which no case has found out.
             return
-        if (verdict.is_failure or verdict is Verdict.WARN) and bench.unmutated_passes(case):
+        if verdict in CATCHES and bench.unmutated_passes(case):
             attempt.caught_by = f"{case.id} ({verdict})"
             return
         attempt.passed.append(case.id)

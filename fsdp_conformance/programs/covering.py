@@ -6,6 +6,7 @@ spoils few of them, and stored rows are only ever added to. To print those that 
     python -m fsdp_conformance.programs.covering >> fsdp_conformance/programs/rows.txt
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -17,8 +18,36 @@ from fsdp_conformance.programs.program import Program, compatible
 
 MOST_CHOICES = 24
 #: strength -> how many rows are tried for each that is kept
-_TRIES = {2: 200, 3: 1}
+_TRIES = {2: 100, 3: 1}
 _NAMES = list(CHOICES)
+#: By how much a choice, or any of a factor, slows a program. They multiply, so rows spread them.
+_COSTS = {
+    "mesh": 2.5,
+    "mesh=one": 1.0,
+    "mesh=replicas": 1.0,
+    "mesh=three": 1.7,
+    "mesh=subgroups": 2.0,
+    "microbatches": 1.8,
+    "microbatches=mixed": 2.5,
+    "passes": 1.5,
+    "passes=method": 1.0,
+    "route=twice": 1.4,
+    "recompute": 1.2,
+    "units=every": 1.8,
+    "units=nested": 1.2,
+    "units=inner": 1.2,
+    "zero=discard": 1.2,
+}
+
+
+def _cost(row: list[int]) -> float:
+    chosen = [CHOICES[_NAMES[index]] for index in row]
+    names = {CHOICES[name].factor: name for choice in chosen for name in choice.implies}
+    names |= {choice.factor: choice.name for choice in chosen}
+    return math.prod(_COSTS.get(name, _COSTS.get(factor, 1.0)) for factor, name in names.items())
+
+
+_ALONE = numpy.array([_cost([index]) for index in range(len(_NAMES))])
 
 
 @cache
@@ -51,7 +80,7 @@ def cover(strength: int, given: Iterable[Program], seed: int = 0) -> Iterator[Pr
     while is_open.any():
         starts = random.choice(numpy.argwhere(is_open), _TRIES[strength])
         rows = [_grow([int(index) for index in start], is_open, random) for start in starts]
-        row = max(rows, key=lambda row: is_open[numpy.ix_(*[row] * strength)].sum())
+        row = max(rows, key=lambda row: is_open[numpy.ix_(*[row] * strength)].sum() / _cost(row))
         is_open[numpy.ix_(*[row] * strength)] = False
         yield Program(frozenset(_NAMES[index] for index in row))
 
@@ -63,7 +92,12 @@ def _grow(row: list[int], is_open: numpy.ndarray, random: numpy.random.Generator
         closed[~_compatibility()[row].all(0)] = 0
         if not closed.any():
             break
-        row.append(int(numpy.where(closed, closed + 4 * demand + random.random(len(_NAMES)) / 2, 0).argmax()))
+        score = closed / _ALONE**4 + 4 * demand + random.random(len(_NAMES)) / 2
+        best = int(numpy.where(closed, score, 0).argmax())
+        so_far = is_open[numpy.ix_(*[row] * is_open.ndim)].sum() / is_open.ndim
+        if (so_far + closed[best]) / _cost([*row, best]) < so_far / _cost(row):
+            break
+        row.append(best)
     return row
 
 

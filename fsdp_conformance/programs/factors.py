@@ -114,7 +114,7 @@ _MODEL = [
 ]
 _SETUP = [
     *_choices("mesh", "one three four"),
-    *_choices("mesh", "hybrid replicas two_by_three", F.HYBRID),
+    *_choices("mesh", "hybrid replicas", F.HYBRID),
     *_choices("mesh", "subgroups", F.SUBGROUPS, against="checkpoint=dcp_broadcast"),
     *_choices(
         "mesh", "tensor sequence", F.TENSOR_PARALLEL, against=f"{_ONE_MESH} start offload precision=cast"
@@ -192,9 +192,7 @@ _LOOP = [
     *_choices("resume", "new_model", F.LOAD_STATE, implies="checkpoint=full"),
     *_choices("stream", "side", F.STREAMS),
 ]
-_FOUR_SHARDS = (
-    "mesh=one mesh=three mesh=hybrid mesh=replicas mesh=two_by_three mesh=subgroups mesh=tensor mesh=sequence"
-)
+_FOUR_SHARDS = "mesh=one mesh=three mesh=hybrid mesh=replicas mesh=subgroups mesh=tensor mesh=sequence"
 _NO_REPLICAS = "mesh=one mesh=three mesh=four mesh=subgroups mesh=tensor mesh=sequence"
 _NEWER = "FSDPModule.set_reduce_scatter_max_input_buffers"
 _APIS = [
@@ -205,7 +203,7 @@ _APIS = [
         "checkpoint",
         "dcp_full dcp_flat dcp_broadcast",
         api=EITHER,
-        against=_SAVES_OPTIMIZER,
+        against=f"{_SAVES_OPTIMIZER} extra=scalar",
         refusable="evaluate",
     ),
     *_choices("edit", "replace assign", F.LATE_CHANGES, api=FULLY_SHARD, against="tie", refusable="always"),
@@ -214,7 +212,7 @@ _APIS = [
     *_choices(
         "reshard", "pairs", api=FULLY_SHARD, implies="mesh=four", against=f"{_FOUR_SHARDS} defer=all_reduce"
     ),
-    *_choices("placement", "columns", api=FULLY_SHARD, against="mesh=three mesh=two_by_three"),
+    *_choices("placement", "columns", api=FULLY_SHARD, against="mesh=three"),
     *_choices(
         "placement",
         "own_mesh",
@@ -249,10 +247,10 @@ _APIS = [
         "reshard",
         "no_shard",
         api=WRAPPER,
-        against="mesh=hybrid mesh=replicas mesh=two_by_three mesh=tensor mesh=sequence checkpoint=local",
+        against="mesh=hybrid mesh=replicas mesh=tensor mesh=sequence checkpoint=local",
     ),
     *_choices("edit", "summon", api=WRAPPER),
-    *_choices("transport", "comm_hook", api=WRAPPER, against="mesh=hybrid mesh=replicas mesh=two_by_three"),
+    *_choices("transport", "comm_hook", api=WRAPPER, against="mesh=hybrid mesh=replicas"),
 ]
 
 CHOICES = {choice.name: choice for choice in (*_MODEL, *_SETUP, *_LOOP, *_APIS)}

@@ -20,7 +20,7 @@ _ROUTES = {
     "": ((0, 1, 2),),
     "twice": ((0, 1, 1, 2, 0),),
     "reordered": ((0, 1, 2), (2, 0, 1), (1, 2, 0)),
-    "skipping": ((0, 1, 2), (1, 2), (0, 1)),
+    "skipping": ((0, 1, 2), (0, 2), (1, 2)),
 }
 #: value of `passes` -> the number of forwards, and those that each backward goes through
 PASSES = {
@@ -82,7 +82,7 @@ class Loop:
         arguments = self._arguments(index, position, last)
         with self._watch(sync):
             drop_in.before_microbatch(program, drive.model, last)
-            if program["passes"] in PASSES:
+            if program["passes"] in PASSES and (last if index else position == 0):
                 count, backwards = PASSES[program["passes"]]
                 forwards = [drive.forward(**arguments) for _ in range(count)]
                 for number, chosen in enumerate(backwards, start=1):
@@ -105,7 +105,7 @@ class Loop:
             "last_microbatch": last,
             "on_some_ranks": PerRank(lambda place: place % 2 == index % 2),
         }
-        overflows = program["scaling"] == "overflow" and index == 1 and position == 0
+        overflows = program["scaling"] == "overflow" and index == 0 and position == 0
         return {
             "route": routes[index % len(routes)],
             "uses_spare": uses_spare.get(program["unused"], False),

@@ -60,10 +60,12 @@ def _check_results(rank: Rank, program: Program, setup: Setup, closing: ExitStac
     trial = start(0)
     Loop(program, trial).begin()
     restore = _save(program, trial)
+    if program["resume"]:
+        restore(trial := start(1))
+    elif program["checkpoint"]:
+        Loop(program, trial).step(2)  # which the checkpoint then takes back
+        restore(trial)
     Loop(program, trial).step(1)
-    trial = start(1) if program["resume"] else trial
-    restore(trial)
-    Loop(program, trial).step(2)
     with during(Phase.READING):
         trial.check_weights()
 
@@ -87,18 +89,18 @@ def _save(program: Program, trial: Trial) -> Callable[[Trial], None]:
 
 
 def _monitored(program: Program, groups_before: int, drive: Drive) -> None:
-    _kept = drive.preload(batches_per_step(program) * 3 + 3)  # or memory would fall as they are used
+    _kept = drive.preload(batches_per_step(program) * 5 + 8)  # or memory would fall as they are used
     loop = Loop(program, drive, partial(_bounded_traffic, program, drive))
     loop.begin()
     groups = dist.get_pg_count()
     # Making one mesh counts as a group for each of its rows and columns.
     if (made := groups - groups_before) > 2 * program.world_size:
         raise Mismatch(f"sharding {len(drive.unit_names) + 1} units made {made} process groups")
-    held = []
-    for index in (1, 2, 2, 2):
-        loop.step(index)
+    held = [_device_memory(drive)]
+    for _ in range(4):  # What is allocated on first use stops growing.
+        loop.step(1)
         held.append(_device_memory(drive))
-        if len(held) > 1 and held[-1] <= held[-2]:
+        if held[-1] <= held[-2]:
             break
     else:
         raise Mismatch(f"device memory grows with every step: {', '.join(map(str, held))} bytes")

@@ -11,7 +11,7 @@ from fsdp_conformance.programs.factors import CHOICES, EITHER, FULLY_SHARD, LACK
 from fsdp_conformance.spec.features import Feature
 
 API_FEATURES = {FULLY_SHARD: Feature.FSDP2_API, WRAPPER: Feature.FSDP1_API}
-_WORLD_SIZES = {"": 2, "one": 1, "three": 3, "replicas": 2, "two_by_three": 6}
+_WORLD_SIZES = {"": 2, "one": 1, "three": 3, "replicas": 2}
 _NEED_A_DEVICE = ("offload=on", "stream=side", "prefetch=event")
 #: Not a factor: a number that picks other sizes for the model. The fuzzer draws it.
 SIZES = "sizes"

@@ -31,7 +31,6 @@ def _in_groups(named: NamedParameters) -> torch.optim.Optimizer:
 _FIELDS: dict[str, dict[str, Any]] = {
     "mesh=hybrid": {"replicas": 2},
     "mesh=replicas": {"replicas": 2},
-    "mesh=two_by_three": {"replicas": 2},
     "mesh=subgroups": {"groups": ((0, 2), (1, 3))},
     "mesh=tensor": {"tensor_parallel": 2},
     "mesh=sequence": {"tensor_parallel": 2},

@@ -34,10 +34,9 @@ class ProgramJudge:
         admitted = [
             p.admitted(machine.features, machine.device != "cpu", machine.world_sizes) for p in wanted
         ]
-        if case.program.choices and not admitted[0].choices:
-            return replace(
-                blank, verdict=Verdict.UNSUPPORTED, message="the adapter claims none of its choices"
-            )
+        if not self._settings.shrinks:
+            result = yield from self._run(admitted[0], False)
+            return replace(result, id=blank.id, suite=blank.suite, clauses=blank.clauses)
         for program in admitted:
             yield from self._explorer.explore(program, found)
         return _summary(blank, case.program, admitted[0], found)

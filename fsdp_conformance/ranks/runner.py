@@ -60,6 +60,7 @@ class Runner:
         self._job_numbers = itertools.count()
         self._preloaded: set[str] = set()
         self._programs: ProgramJudge | None = None
+        self._device = ""
         for node in self.nodes:
             node.prepare(settings)
 
@@ -79,9 +80,12 @@ class Runner:
     def device_count(self) -> int:
         return sum(len(machine.devices) for machine in self.machines)
 
-    def use_adapter(self, adapter: str) -> None:
+    def use_adapter(self, adapter: str, changed_files: tuple[tuple[str, str], ...] = ()) -> None:
         """Go on with another adapter, without importing torch again. It is loaded beside the earlier ones."""
-        self.settings = replace(self.settings, adapter=adapter, device=self.machine.device)
+        self._device = self._device or self.machine.device  # asked once: a change may fail to load
+        self.settings = replace(
+            self.settings, adapter=adapter, changed_files=changed_files, device=self._device
+        )
         self._schedule.plan([])
         self._pool.clear()
         self._machines, self._programs = [], None

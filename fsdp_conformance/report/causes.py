@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from fsdp_conformance.report.standing import BROKEN, is_known
-from fsdp_conformance.report.symptoms import LOUD, SILENT, signature, symptom
+from fsdp_conformance.report.symptoms import LOUD, SILENT, by_cause, describe_cause, signature, symptom
 from fsdp_conformance.report.text import count
 from fsdp_conformance.results import CaseResult, Report
 from fsdp_conformance.spec.features import Feature
@@ -40,11 +40,14 @@ class Finding:
 
 def findings(report: Report) -> list[Finding]:
     """Silent ones first, and among equals those that fail the most cases."""
-    broken = sorted((c for c in report.cases if c.verdict in BROKEN), key=lambda c: symptom(c) != SILENT)
-    by_reason, by_error, rest = defaultdict(list), defaultdict(list), []
+    parts = [part for case in report.cases for part in by_cause(case) if part.verdict in BROKEN]
+    broken = sorted(parts, key=lambda case: symptom(case) != SILENT)
+    by_reason, by_error, by_choices, rest = defaultdict(list), defaultdict(list), defaultdict(list), []
     for case in broken:
         if is_known(case):
             by_reason[case.expected_reason].append(case)
+        elif case.causes:
+            by_choices[describe_cause(case.causes[0])].append(case)
         elif case.verdict is Verdict.FAIL and symptom(case) == LOUD:
             by_error[signature(case)].append(case)
         else:
@@ -52,6 +55,7 @@ def findings(report: Report) -> list[Finding]:
     passing = [case for case in report.cases if case.verdict is Verdict.PASS]
     found = [Finding(reason, cases, known=True) for reason, cases in by_reason.items()]
     found += [Finding(f"raises {error}", cases) for error, cases in by_error.items()]
+    found += [Finding(f"programs with {choices}", cases) for choices, cases in by_choices.items()]
     found += _by_trait(rest, passing)
     return sorted(found, key=lambda finding: (finding.symptom != SILENT, -len(finding.cases)))
 

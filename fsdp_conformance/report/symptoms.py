@@ -2,12 +2,15 @@
 
 import re
 import textwrap
+from dataclasses import replace
 
-from fsdp_conformance.results import CaseResult
+from fsdp_conformance.results import CaseResult, Cause
 from fsdp_conformance.spec.verdicts import Verdict
 
 SILENT, LOUD = "silent", "loud"
 MEANINGS = {SILENT: "a wrong result, and no error", LOUD: "an error or a hang"}
+#: The cause of a generated program that fails with no choice at all.
+SIMPLEST = "nothing"
 
 _EXCEPTION = re.compile(r"\b(?!AssertionError)[A-Z]\w*(Error|Exception): ")
 _COMPARED = re.compile("differs from the oracle|is not bit for bit")
@@ -47,3 +50,25 @@ def signature(case: CaseResult) -> str:
     line = _PREFACE.sub("", case.message.strip().partition("\n")[0])
     pattern = re.sub(r"\*[\W]*\*", "*", _VARYING.sub("*", line[:400]))
     return (textwrap.wrap(pattern, 100, break_on_hyphens=False) or [""])[0].strip("* ")
+
+
+def describe_cause(cause: Cause) -> str:
+    return " ".join(cause.choices) or SIMPLEST
+
+
+def by_cause(case: CaseResult) -> list[CaseResult]:
+    """`case` once for each of its causes, as if that were its only one."""
+    return [
+        replace(
+            case,
+            verdict=cause.verdict,
+            message=cause.message,
+            silent=cause.silent,
+            declared=cause.declared,
+            difference=cause.difference,
+            expected=[cause.verdict] if cause.expected_reason else case.expected,
+            expected_reason=cause.expected_reason or case.expected_reason,
+            causes=[cause],
+        )
+        for cause in case.causes
+    ] or [case]

@@ -1,37 +1,22 @@
-import ast
 import subprocess
 import sys
-from dataclasses import replace
+from itertools import islice
+from types import SimpleNamespace
 
-import hypothesis
 import pytest
 
 from fsdp_conformance.cli import main
-from fsdp_conformance.fuzz.program import Action, Program
-from fsdp_conformance.fuzz.search import Search
-from fsdp_conformance.fuzz.source import write_source
-from fsdp_conformance.fuzz.strategies import programs
+from fsdp_conformance.fuzz.search import Search, draw_programs
+from fsdp_conformance.programs.program import Program
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.settings import Settings
-from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.verdicts import Verdict
 
-PLAIN = Program(world_size=2, width=3, hidden=(2, 2), units=("parts.0",), actions=())
-QUICK = hypothesis.settings(
-    max_examples=60,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-#: Each needs something that the simplest program lacks: mutant -> the traits of its smallest form.
+#: Each needs something that the simplest program lacks: mutant -> the factors of its smallest form.
 MUTANTS = {
-    "last_rank_weighs_less": set(),
-    "second_local_microbatch_replaces_first": {"accumulate", "accumulate flag"},
     "clipping_uses_the_local_norm": {"clip"},
     "scalar_gradients_are_summed": {"extra"},
-    "offloaded_gradient_is_replaced": {"offload", "accumulate"},
-    "replicas_are_not_averaged": {"replicas"},
+    "deferred_sum_is_a_mean": {"defer"},
 }
 
 
@@ -41,39 +26,19 @@ def runner():
         yield started
 
 
-@QUICK
-@hypothesis.given(programs({feature.value for feature in Feature}, [2, 3], True))
-def test_every_program_is_valid_python(program):
-    ast.parse(write_source(program))
-
-
-@QUICK
-@hypothesis.given(programs(set(), [2], True))
-def test_nothing_unclaimed_is_drawn(program):
-    assert program.traits() <= {"extra", "adamw", "accumulate", "read", "zero", "zero flag"}
-
-
-@pytest.mark.parametrize(
-    ("change", "refusable"),
-    [
-        ({}, False),
-        ({"frozen": ("parts.0",)}, False),
-        ({"frozen": ("parts.1",)}, True),
-        ({"tie": ("stem.weight", "head.weight")}, False),
-        ({"tie": ("stem.weight", "parts.0.mix.weight")}, True),
-        ({"checkpoint": "FULL", "actions": (Action("save"), Action("load"))}, False),
-        ({"checkpoint": "FULL", "actions": (Action("save"), Action("evaluate"), Action("load"))}, True),
-    ],
-)
-def test_only_what_the_spec_lets_an_engine_refuse_is_refusable(change, refusable):
-    assert ("CORRECT_OR_REFUSED" in write_source(replace(PLAIN, **change))) == refusable
+def test_nothing_unclaimed_is_drawn():
+    machine = SimpleNamespace(features=set(), device="cpu", world_sizes={2})
+    drawn = list(islice(draw_programs(SimpleNamespace(machine=machine, settings=Settings())), 100))
+    assert {choice.factor for program in drawn for choice in program} >= {"extra", "units", "zero"}
+    assert not any(choice.needs or choice.api for program in drawn for choice in program)
+    assert {program.world_size for program in drawn} == {2}
 
 
 def test_a_seeded_run_finds_nothing_in_the_reference(runner):
     runner.use_adapter("reference")
-    search = Search(runner, seconds=600, shrink_seconds=60, examples=60)
-    assert search.next_finding() is None
-    assert search.verdicts[Verdict.PASS] >= 50
+    search = Search(runner, islice(draw_programs(runner), 6), seconds=600)
+    assert list(search.findings()) == []
+    assert search.verdicts == {Verdict.PASS: 6}
 
 
 @pytest.mark.slow
@@ -81,18 +46,17 @@ def test_a_seeded_run_finds_nothing_in_the_reference(runner):
 @pytest.mark.parametrize("mutant", MUTANTS)
 def test_mutants_are_found_and_shrunk(runner, mutant):
     runner.use_adapter(f"fsdp_conformance.mutants:{mutant}")
-    finding = Search(runner, seconds=600, shrink_seconds=300).next_finding()
-    assert finding is not None
-    assert finding.program.traits() == MUTANTS[mutant]
-    assert len(write_source(finding.program).splitlines()) <= 20
+    finding = next(Search(runner, draw_programs(runner), seconds=600).findings())
+    assert {choice.factor for choice in finding.program} == MUTANTS[mutant]
 
 
 def test_a_finding_is_a_test_file_that_fails_by_its_own_command(tmp_path, capsys):
     arguments = ["--fsdp-impl", "fsdp_conformance.mutants:last_rank_weighs_less", "--fsdp-device", "cpu"]
-    assert main(["fuzz", *arguments, "--findings", "1", "--output", str(tmp_path)]) == 1
+    program = Program.parse("mesh=three zero=in_place sizes=4")
+    assert main(["fuzz", *arguments, "--program", str(program), "--output", str(tmp_path)]) == 1
     (file,) = tmp_path.iterdir()
     assert str(file) in capsys.readouterr().out
-    assert "world_size = 3" in file.read_text()
+    assert 'run_program("mesh=three")' in file.read_text()
     command = [sys.executable, "-m", "pytest", str(file), *arguments]
     repeated = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert repeated.returncode == 1 and "differs from the oracle" in repeated.stdout

@@ -21,6 +21,7 @@ from fsdp_conformance.ranks.cluster.link import listen
 from fsdp_conformance.ranks.messages import Joined, Rendezvous
 from fsdp_conformance.ranks.processes import die_with_parent, imports_frozen, stop_preempting
 from fsdp_conformance.ranks.worker import simulated_groups
+from fsdp_conformance.ranks.worker.changed_code import change_code
 from fsdp_conformance.ranks.worker.execution import run_case
 from fsdp_conformance.ranks.worker.preparation import prepare_process
 from fsdp_conformance.ranks.worker.reporter import Reporter
@@ -53,6 +54,7 @@ class Worker:
         self.hooks = hooks_for(config.device, self.adapter.device_hooks)
         if spawned:
             prepare_process(self.adapter, self.hooks)
+            change_code(dict(config.settings.changed_files))
 
     def loop(self) -> None:
         if self.config.mode is Mode.THREAD:

@@ -22,6 +22,7 @@ from fsdp_conformance.observe.collectives import install_trace
 from fsdp_conformance.oracle.workload import load_model_factory
 from fsdp_conformance.ranks.messages import Machine, Preload, Progress, StepDone
 from fsdp_conformance.ranks.worker.case_import import compile_case_file, import_case_class
+from fsdp_conformance.ranks.worker.changed_code import change_code
 from fsdp_conformance.settings import Settings
 
 #: Imported lazily by a first training step, which would cost every new rank seconds.
@@ -54,6 +55,7 @@ class Preparation:
             say(StepDone())
             importlib.import_module(name)
         _try_imports(_WARM_PRIVATE_MODULES)
+        change_code(dict(settings.changed_files))
         if settings.model is not None:
             load_model_factory(settings.model)
         self.machine = _describe(settings, self._adapter, choice)

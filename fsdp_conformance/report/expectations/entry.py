@@ -11,8 +11,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from fsdp_conformance.report.symptoms import symptom
-from fsdp_conformance.results import CaseResult, RunInfo
+from fsdp_conformance.report.symptoms import SIMPLEST, symptom
+from fsdp_conformance.results import CaseResult, Cause, RunInfo
 from fsdp_conformance.spec.refusals import holds_pattern
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -23,6 +23,7 @@ class Subject(Enum):
     CASE = "case"
     CLAUSE = "clause"
     FEATURE = "feature"
+    CAUSE = "cause"
 
 
 # From the most specific way to name a case to the least: (subject, whether by a pattern).
@@ -32,6 +33,7 @@ _PRECEDENCE = (
     (Subject.CASE, True),
     (Subject.CLAUSE, True),
     (Subject.FEATURE, False),
+    (Subject.CAUSE, False),
 )
 
 
@@ -39,6 +41,8 @@ def names_in(case: CaseResult, subject: Subject) -> list[str]:
     """The names by which an entry about `subject` can refer to `case`."""
     if subject is Subject.CASE:
         return [case.id]
+    if subject is Subject.CAUSE:
+        return []  # Each cause is looked up by itself.
     return case.clauses if subject is Subject.CLAUSE else case.features
 
 
@@ -98,6 +102,13 @@ class Entry:
         kind, _, text = case.message.partition(": ")
         parts = (refusal.partition(":") for refusal in self.refusals)
         return any(kind == name.strip() and holds_pattern(text, pattern) for name, _, pattern in parts)
+
+    def names_cause(self, cause: Cause) -> bool:
+        """Whether the cause has all the choices of one of its names. Each choice may be a pattern."""
+        return self.subject is Subject.CAUSE and any(
+            all(fnmatch.filter(cause.choices or [SIMPLEST], word) for word in name.lower().split())
+            for name in self.names
+        )
 
     def distance(self, case: CaseResult) -> int | None:
         """How loosely this entry names `case`, 0 being its exact id; None if it does not name it."""

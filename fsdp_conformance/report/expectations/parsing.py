@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 MAX_EXPECTATIONS_BYTES = MEBIBYTE
 
 _ENTRY_KEYS = (
-    *("case", "clause", "feature", "verdict", "reason", "message", "refusal", "symptom"),
+    *("case", "clause", "feature", "cause", "verdict", "reason", "message", "refusal", "symptom"),
     *("device", "backend", "torch", "library", "spec"),
 )
 _NEVER_EXPECTED = {
@@ -159,7 +159,7 @@ def _entry(table: _Table) -> Entry:
     table.check_keys(_ENTRY_KEYS)
     subjects = [subject for subject in Subject if table.get(subject.value) is not None]
     if len(subjects) != 1:
-        raise table.complaint("", "an entry needs exactly one of case, clause and feature.")
+        raise table.complaint("", "an entry needs exactly one of case, clause and feature, or a cause.")
     (subject,) = subjects
     if subject is Subject.FEATURE:
         names = table.words("feature", [*map(str, Feature), *DTYPES])

@@ -9,6 +9,7 @@ from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.expectations.entry import Conditions, Entry, Subject, names_in
 from fsdp_conformance.report.expectations.parsing import parse_entries, read_source
 from fsdp_conformance.report.standing import has_excuse
+from fsdp_conformance.report.symptoms import by_cause, describe_cause
 from fsdp_conformance.report.text import one_line
 from fsdp_conformance.results import CaseResult, ClauseInfo, Report, RunInfo
 from fsdp_conformance.spec.features import CORE
@@ -40,11 +41,41 @@ class Expectations:
 
     def applied_to(self, case: CaseResult) -> CaseResult:
         """`case` with what its entry says of it."""
+        if self.goes_by_cause(case):
+            return self._applied_to_causes(case)
         entry = self.lookup(case)
         if entry is None or (case.verdict in entry.verdicts and not entry.allows(case)):
             return replace(case, expected=[], expected_reason="")
         declared = case.declared or (case.verdict is Verdict.REFUSED and entry.declares(case))
         return replace(case, expected=list(entry.verdicts), expected_reason=entry.reason, declared=declared)
+
+    def goes_by_cause(self, case: CaseResult) -> bool:
+        """An entry that names the case or its clause comes first."""
+        entry = self.lookup(case)
+        return bool(case.causes) and (entry is None or entry.subject is Subject.FEATURE)
+
+    def entry_for_cause(self, part: CaseResult) -> Entry | None:
+        """For a case with one cause."""
+        return next((e for e in self.entries if e.names_cause(part.causes[0]) and e.allows(part)), None)
+
+    def _applied_to_causes(self, case: CaseResult) -> CaseResult:
+        causes = []
+        for part in by_cause(case):
+            entry = self.entry_for_cause(part)
+            declared = part.declared or (
+                part.verdict is Verdict.REFUSED and bool(entry and entry.declares(part))
+            )
+            causes.append(
+                replace(part.causes[0], expected_reason=entry.reason if entry else "", declared=declared)
+            )
+        is_known = all(cause.expected_reason for cause in causes)
+        return replace(
+            case,
+            causes=causes,
+            expected=[case.verdict] if is_known else [],
+            expected_reason=causes[0].expected_reason if is_known else "",
+            declared=case.verdict is Verdict.REFUSED and all(cause.declared for cause in causes),
+        )
 
     def applied_to_report(self, report: Report) -> Report:
         """As if the run had been given this file."""
@@ -72,7 +103,8 @@ class Expectations:
         cases = list(cases)
         known = {subject: {name for case in cases for name in names_in(case, subject)} for subject in Subject}
         descriptions: list[str] = []
-        for entry in self.entries:
+        # Which of a fault's forms a program shrinks to depends on the order of the run.
+        for entry in (entry for entry in self.entries if entry.subject is not Subject.CAUSE):
             for name in entry.names_missing_from(known[entry.subject]):
                 choices = known[entry.subject] if len(descriptions) < _MAX_SUGGESTIONS else set()
                 close = get_close_matches(name, choices, n=1, cutoff=0.8)
@@ -107,6 +139,10 @@ def objection(
         if _declines_core(case, clauses):
             return "the verdict is unsupported, but the core profile cannot be declined"
         return f"the verdict is {case.verdict}" if case.verdict.is_failure else None
+    if expectations.goes_by_cause(case):
+        unknown = [part for part in by_cause(case) if expectations.entry_for_cause(part) is None]
+        listed = "; ".join(f"{describe_cause(part.causes[0])} ({part.verdict})" for part in unknown)
+        return f"{expectations.path} has no entry that allows the cause {listed}" if unknown else None
     entry = expectations.lookup(case)
     if entry is None:
         if case.verdict is Verdict.PASS:

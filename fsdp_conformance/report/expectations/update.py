@@ -13,7 +13,7 @@ from fsdp_conformance.report.expectations.entry import REASON_PLACEHOLDER, Entry
 from fsdp_conformance.report.expectations.parsing import FORMAT_VERSION, parse_entries, spelling, unix_lines
 from fsdp_conformance.report.expectations.rules import Expectations, objection
 from fsdp_conformance.report.standing import absent_cases, known_cases
-from fsdp_conformance.report.symptoms import signature, symptom
+from fsdp_conformance.report.symptoms import by_cause, describe_cause, signature, symptom
 from fsdp_conformance.report.text import count, one_line
 from fsdp_conformance.report.wording import gist
 from fsdp_conformance.results import CaseResult, Report
@@ -38,6 +38,7 @@ def update_expectations(source: str, path: Path, report: Report, reason: str | N
     while editor.revise_entries():  # removing an entry can uncover another one for the same case
         pass
     editor.add_missing_features()
+    editor.add_causes()
     editor.add_cases()
     unexplained = [entry.line for entry in parse_entries(editor.text, path) if entry.is_unexplained]
     text = editor.text.replace("\n", "\r\n") if "\r\n" in source else editor.text
@@ -64,7 +65,7 @@ class _Editor:
         starts = [entry.line - 1 for entry in entries]
         chunks = {start + 1: "".join(lines[start:end]) for start, end in pairwise([*starts, len(lines)])}
         before = len(self.changes)
-        for entry in active.entries:
+        for entry in (entry for entry in active.entries if entry.subject is not Subject.CAUSE):
             chunks[entry.line] = self._revise(entry, governed[entry.line], chunks[entry.line])
         if len(self.changes) == before:
             return False
@@ -82,6 +83,18 @@ class _Editor:
         }
         for feature in sorted(missing):
             self._append(Subject.FEATURE, [feature], Verdict.UNSUPPORTED, "the adapter does not claim it")
+
+    def add_causes(self) -> None:
+        expectations = self._expectations()
+        unknown = {
+            describe_cause(part.causes[0]): part
+            for case in self.report.cases
+            if expectations.goes_by_cause(case)
+            for part in by_cause(case)
+            if part.verdict not in _SAYS_NOTHING and expectations.entry_for_cause(part) is None
+        }
+        for name, part in sorted(unknown.items()):
+            self._append(Subject.CAUSE, [name], part.verdict, gist(part), _details([part]))
 
     def add_cases(self) -> None:
         """One entry for the cases that share a verdict and their clauses, since they often share a cause."""

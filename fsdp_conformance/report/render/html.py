@@ -11,6 +11,7 @@ from markupsafe import Markup
 from fsdp_conformance.report import symptoms, wording
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import objected_ids
+from fsdp_conformance.report.pairs import describe_pairs
 from fsdp_conformance.report.render import pictures
 from fsdp_conformance.report.standing import (
     WORST_FIRST,
@@ -54,6 +55,7 @@ def render_html(report: Report) -> str:
         standings=sorted((each for each in clause_standings(report) if each.cases), key=urgency),
         loose_cases=[case for case in report.cases if defined.isdisjoint(case.clauses)],
         findings=findings(report),
+        pairs=describe_pairs(report),
         undeclared=[case for case in report.cases if symptoms.is_undeclared(case)],
         objected=objected,
         unfolded=objected if len(objected) <= _MAX_UNFOLDED else set(),

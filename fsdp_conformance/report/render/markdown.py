@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import objected_ids
+from fsdp_conformance.report.pairs import describe_pairs
 from fsdp_conformance.report.standing import (
     Status,
     by_suite,
@@ -48,6 +49,7 @@ def render_summary(report: Report) -> str:
         *(f"> **Note:** {escape(caveat)}" for caveat in caveats(report.run)),
         f"Cases: {describe_tally(report.cases)}.",
         *_profiles(report),
+        *filter(None, [escape(describe_pairs(report))]),
         *_findings(report),
         *_undeclared(report.cases),
         *_objections(report),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import objected_ids
+from fsdp_conformance.report.pairs import describe_pairs
 from fsdp_conformance.report.standing import (
     ClauseStanding,
     Status,
@@ -16,7 +17,7 @@ from fsdp_conformance.report.standing import (
     profile_standings,
     tally,
 )
-from fsdp_conformance.report.symptoms import MEANINGS, is_undeclared, label, symptom
+from fsdp_conformance.report.symptoms import MEANINGS, by_cause, describe_cause, is_undeclared, label, symptom
 from fsdp_conformance.report.text import abridge, clip, count, one_line, printable
 from fsdp_conformance.report.wording import (
     UNDECLARED_ADVICE,
@@ -46,6 +47,7 @@ def summary_lines(report: Report) -> list[str]:
     sections = [
         _suite_table(report.cases),
         _profile_lines(report),
+        _wrap(describe_pairs(report), ""),
         _broken_lines(clause_standings(report)),
         _finding_lines(report),
         _undeclared_lines(report.cases),
@@ -63,6 +65,11 @@ def explain(case: CaseResult, clauses: Mapping[str, ClauseInfo]) -> str:
     if case.expected:
         head.append(f"expected: {' or '.join(case.expected)} ({case.expected_reason})")
     facts = [case.message]
+    facts += [
+        f"cause: {describe_cause(part.causes[0])} ({label(part)}: {gist(part)})"
+        for part in by_cause(case)
+        if part.causes
+    ]
     if case.difference:
         facts.append(f"first difference: {describe_difference(case.difference)}")
     if case.chart and case.chart.values:
