@@ -25,7 +25,7 @@ from fsdp_conformance import (
     needs_api,
     needs_devices,
 )
-from fsdp_conformance.models import MLP, Experts, Stack, Summed, TiedLM
+from fsdp_conformance.models import MLP, Buffered, Experts, Stack, Summed, TiedLM
 
 WIDTHS = (8, 12, 4, 16, 20)
 #: The size of each layer's gather, by which it is known.
@@ -211,6 +211,22 @@ class TestModes(FSDPTest):
         )
         trial.train(2)
         self.assertEqual({p.to_local().is_pinned() for p in trial.model.parameters()}, {pin})
+
+    @conforms("controls.ignored")
+    def test_unusual_modules(self) -> None:
+        """A frozen layer is ignored whole beside buffers, and a module watches its own assignments."""
+
+        class Watchful(nn.Linear):
+            def __setattr__(self, name: str, value: Any) -> None:
+                super().__setattr__(name, value)
+
+        def shard(model: Any) -> nn.Module:
+            model.head.__class__ = Watchful
+            self.api.register_fsdp_forward_method(model.head, "forward")  # It is no unit, so nothing happens.
+            mesh = init_device_mesh(self.device.type, (self.world_size,))
+            return self.api.fully_shard(model, mesh=mesh, ignored_params=set(model.stem.parameters()))
+
+        self.start_wrapped(Buffered, shard, frozen=("stem",)).train(2)
 
     @conforms("controls.modes")
     def test_inference_mode(self) -> None:

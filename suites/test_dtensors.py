@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from fsdp_conformance import (
     ADAMW,
@@ -55,12 +55,13 @@ def even_stack() -> Stack:
 class Weighted(nn.Module):
     """Each rank's gradient is exactly its input."""
 
-    def __init__(self) -> None:
+    def __init__(self, grad_placements: Any = None) -> None:
         super().__init__()
+        self.grad_placements = grad_placements
         self.weight: Any = nn.Parameter(torch.arange(24.0).view(8, 3))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.weight.to_local() * x
+        return self.weight.to_local(grad_placements=self.grad_placements) * x
 
 
 class TestDTensors(FSDPTest):
@@ -137,6 +138,25 @@ class TestDTensors(FSDPTest):
         }
         due = {"weight": whole, "gradient": means[:, None].expand(8, 3), "shard": torch.zeros(rows, 3)}
         self.compare.identical("the", found, due)
+
+    @conforms("dtensors.mesh-dims")
+    @needs_api("DataParallelMeshDims")
+    def test_partial_gradients_on_four_dimensions(self) -> None:
+        """The sum over tensor-parallel ranks is DTensor's, and the mean over data-parallel ones is FSDP's."""
+        mesh = init_device_mesh(self.device.type, (1, 2, 1, 2), mesh_dim_names=("copies", "a", "b", "tensor"))
+        model = Weighted(grad_placements=[Partial()] * 4)
+        model.weight = nn.Parameter(distribute_tensor(model.weight.detach(), mesh, [Replicate()] * 4))
+        dims = self.api.DataParallelMeshDims(shard=("a", "b"), replicate="copies")
+        policy = self.api.MixedPrecisionPolicy(torch.bfloat16)
+        self.api.fully_shard(model, mesh=model.weight.device_mesh, dp_mesh_dims=dims, mp_policy=policy)
+        model(torch.full((), 2.0**self.rank, device=self.device)).sum().backward()
+        self.compare.identical(
+            "the", {"gradient": model.weight.grad.full_tensor()}, {"gradient": torch.full((8, 3), 7.5)}
+        )
+
+    @conforms("dtensors.placements")
+    def test_replicas_beside_tensor_parallel(self) -> None:
+        self.start(TensorParallel, through=FullyShard(), replicas=2, tensor_parallel=2).train(2)
 
     @grid(meta=(False, True), world_size=(3,))
     @conforms("dtensors.assign")

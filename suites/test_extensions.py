@@ -14,6 +14,7 @@ from fsdp_conformance import (
     Drive,
     Feature,
     FSDPTest,
+    Placement,
     Precision,
     conforms,
     fake_world,
@@ -147,6 +148,15 @@ class TestExtensions(FSDPTest):
         with self.collectives() as seen:
             trial.evaluate()
         self.assertGreaterEqual(sum(c.nbytes for c in seen if c.kind == "all_gather"), 2 * 2 * 64 * 8)
+
+    @conforms("extensions.protocol")
+    @needs_devices(1)
+    def test_from_the_host_and_offloaded(self) -> None:
+        shard = partial(self.shard, Widened, offload_policy=self.api.CPUOffloadPolicy(pin_memory=False))
+        drive = self.start_wrapped(Stack, shard, placement=Placement.HOST)
+        for _ in range(2):
+            drive.accumulate()
+            drive.step()
 
     @conforms("extensions.protocol")
     @needs_devices(1)

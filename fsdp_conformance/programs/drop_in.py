@@ -8,7 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
@@ -158,10 +163,9 @@ def save_by_state_dict(program: Program, drive: Drive) -> Callable[[Drive], obje
     weights, state = copy.deepcopy(
         get_state_dict(drive.sharded.module, drive.sharded.optimizer, options=saving)
     )
-    return lambda target: set_state_dict(
-        target.sharded.module,
-        target.sharded.optimizer,
-        model_state_dict=weights,
-        optim_state_dict=state,
-        options=loading,
-    )
+
+    def load(target: Drive) -> None:
+        set_model_state_dict(target.sharded.module, weights, options=loading)
+        set_optimizer_state_dict(target.sharded.module, target.sharded.optimizer, state, options=loading)
+
+    return load

@@ -1,5 +1,6 @@
 """From a program that fails to the fewest choices that make it fail, and on past them to other faults."""
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -11,7 +12,7 @@ from fsdp_conformance.spec.verdicts import Verdict
 
 Y = TypeVar("Y")
 #: How many programs may stand in for one that fails. What they leave uncovered counts as hidden.
-_MOST_STAND_INS = 6
+_MOST_STAND_INS = 3
 
 Pair = tuple[str, ...]
 
@@ -38,18 +39,19 @@ class Explorer(Generic[Y]):
 
     def explore(self, program: Program, found: Exploration) -> Generator[Y, None, None]:
         """Run `program`. If it fails, cover its pairs again with programs that avoid the causes."""
-        open_pairs, candidate = pairs_of(program), program
-        for _ in range(_MOST_STAND_INS + 1):
-            result = yield from self._result(candidate)
-            if result.verdict is Verdict.PASS:
-                found.passed.append((candidate, result))
-                open_pairs -= pairs_of(candidate)
-            else:
-                if not self._within(candidate):
+        open_pairs, candidate, runs = pairs_of(program), program, 0
+        while runs <= _MOST_STAND_INS:
+            if not self._within(candidate):  # or it is known to fail
+                runs += 1
+                result = yield from self._result(candidate)
+                if result.verdict is Verdict.PASS:
+                    found.passed.append((candidate, result))
+                    open_pairs -= pairs_of(candidate)
+                elif not self._within(candidate):  # Another case may have found its cause meanwhile.
                     smallest = yield from self._shrink(candidate)
                     self._causes[smallest] = yield from self._judged(smallest)
-                found.causes |= {cause: self._causes[cause] for cause in self._within(candidate)}
-            candidate = _avoiding(program, self._within(program), open_pairs)
+            found.causes |= {cause: self._causes[cause] for cause in self._within(candidate)}
+            candidate = _avoiding(program, list(self._causes), open_pairs)
             if not pairs_of(candidate) & open_pairs:
                 return
 
@@ -61,7 +63,7 @@ class Explorer(Generic[Y]):
         return first if second.verdict is Verdict.PASS else second
 
     def _within(self, program: Program) -> list[Program]:
-        return [c for c in self._causes if c.choices <= program.choices and c.sizes in (0, program.sizes)]
+        return [cause for cause in self._causes if _holds(program, cause)]
 
     def _result(self, program: Program) -> Generator[Y, None, CaseResult]:
         if program not in self._results:
@@ -75,6 +77,7 @@ class Explorer(Generic[Y]):
         """Leave out half of the choices, then a quarter, and so on, until no single one can go."""
         if program.sizes and (yield from self._fails(Program(program.choices))):
             program = Program(program.choices)
+        program = program.keeping(program.spelled_out)  # What a choice implies may be all that it takes.
         size = max(len(program.choices) // 2, 1)
         while True:
             before = program
@@ -89,12 +92,21 @@ class Explorer(Generic[Y]):
             size = max(min(size, len(program.choices)) // 2, 1)
 
 
-def _avoiding(program: Program, causes: Iterable[Program], open_pairs: set[Pair]) -> Program:
+def _holds(program: Program, cause: Program) -> bool:
+    return cause.choices <= program.spelled_out and cause.sizes in (0, program.sizes)
+
+
+def _avoiding(program: Program, causes: list[Program], open_pairs: set[Pair]) -> Program:
     """As much of `program` as holds no cause, starting with the choices that are in the most open pairs."""
-    avoided = [cause.choices for cause in causes]
-    wanted = {pair for pair in open_pairs if not any(cause <= set(pair) for cause in avoided)}
-    chosen = set(min(wanted, default=()))
-    for name in sorted(program.choices, key=lambda name: (-sum(name in pair for pair in wanted), name)):
-        if wanted and not any(cause <= {*chosen, name} for cause in avoided):
+
+    def is_clear(choices: Iterable[str]) -> bool:
+        smaller = program.keeping(choices)
+        return not any(_holds(smaller, cause) for cause in causes)
+
+    wanted = set(filter(is_clear, open_pairs))
+    demand = Counter(name for pair in wanted for name in pair)
+    chosen = set(max(sorted(wanted), key=lambda pair: demand[pair[0]] + demand[pair[1]], default=()))
+    for name in sorted(demand, key=lambda name: (-demand[name], name)):
+        if is_clear({*chosen, name}):
             chosen.add(name)
     return program.keeping(chosen)

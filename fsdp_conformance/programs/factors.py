@@ -61,6 +61,11 @@ _ONE_MESH = "clip scaling optimizer=foreach optimizer=fused"
 # Only SGD without momentum treats a zero gradient like none, and an engine may give either.
 _PLAIN_SGD = "optimizer"
 _SAVES_OPTIMIZER = "refreeze"  # An optimizer has no state for what has had no gradient.
+# PyTorch's own `set_state_dict` needs an optimizer with state, and cannot take a full state into these.
+_HAS_STATE = f"{_SAVES_OPTIMIZER} unused route=skipping reduction=unused"
+_NO_FULL_STATE = "extra=scalar offload mesh=tensor mesh=sequence mesh=subgroups placement=own_mesh"
+# With `fully_shard` these would be PyTorch's own scaler and norm, which fail on offloaded and empty shards.
+_TOOLS = f"api={FULLY_SHARD}"
 
 _MODEL = [
     *_choices("inputs", "tokens", against="precision=raw_inputs"),
@@ -115,10 +120,8 @@ _MODEL = [
 _SETUP = [
     *_choices("mesh", "one three four"),
     *_choices("mesh", "hybrid replicas", F.HYBRID),
-    *_choices("mesh", "subgroups", F.SUBGROUPS, against="checkpoint=dcp_broadcast"),
-    *_choices(
-        "mesh", "tensor sequence", F.TENSOR_PARALLEL, against=f"{_ONE_MESH} start offload precision=cast"
-    ),
+    *_choices("mesh", "subgroups", F.SUBGROUPS),
+    *_choices("mesh", "tensor sequence", F.TENSOR_PARALLEL, against=f"{_ONE_MESH} start offload"),
     *_choices("units", "root every nested inner ends", against="precision=per_unit"),
     *_choices("reshard", "never", F.NO_RESHARD),
     *_choices("precision", "bfloat16", F.MIXED_PRECISION),
@@ -145,7 +148,7 @@ _SETUP = [
         "steady overflow",
         F.MIXED_PRECISION,
         F.LOSS_SCALING,
-        against="precision checkpoint resume edit=gradients",
+        against=f"precision checkpoint resume edit=gradients {_TOOLS}",
     ),
     *_choices("offload", "on", F.CPU_OFFLOAD),
     *_choices("start", "host", F.HOST_INIT),
@@ -157,12 +160,13 @@ _SETUP = [
     *_choices("optimizer", "fused", api=EITHER),
     *_choices("optimizer", "groups", F.PARAM_GROUPS),
     *_choices("clip", "two one", F.CLIPPING),
-    *_choices("clip", "infinity", F.CLIPPING, refusable="always"),
+    *_choices("clip", "infinity", F.CLIPPING, against=_TOOLS, refusable="always"),
 ]
 _LOOP = [
     *_choices("microbatches", "synced"),
     *_choices("microbatches", "local mixed", F.NO_SYNC),
-    *_choices("passes", "joint separate reversed retained", F.AUTOGRAD),
+    *_choices("passes", "joint separate reversed", F.AUTOGRAD),
+    *_choices("passes", "retained", F.AUTOGRAD, against="recompute=selective recompute=composable"),
     *_choices("passes", "method", F.FORWARD_METHODS),
     *_choices("evaluate", "first after_step with_graph before_step between_microbatches", F.CONTROL_FLOW),
     *_choices("read", "weights"),
@@ -189,7 +193,7 @@ _LOOP = [
         refusable="evaluate",
     ),
     *_choices("checkpoint", "sharded", F.SHARDED_CHECKPOINT, against=_SAVES_OPTIMIZER, refusable="evaluate"),
-    *_choices("resume", "new_model", F.LOAD_STATE, implies="checkpoint=full"),
+    *_choices("resume", "new_model", F.SHARDED_CHECKPOINT, implies="checkpoint=sharded"),
     *_choices("stream", "side", F.STREAMS),
 ]
 _FOUR_SHARDS = "mesh=one mesh=three mesh=hybrid mesh=replicas mesh=subgroups mesh=tensor mesh=sequence"
@@ -199,11 +203,12 @@ _APIS = [
     *_choices("api", FULLY_SHARD, api=FULLY_SHARD),
     *_choices("api", WRAPPER, api=WRAPPER),
     *_choices("edit", "in_place gradients", api=EITHER),
+    *_choices("checkpoint", "dcp_flat", api=EITHER, against=_HAS_STATE, refusable="evaluate"),
     *_choices(
         "checkpoint",
-        "dcp_full dcp_flat dcp_broadcast",
+        "dcp_full dcp_broadcast",
         api=EITHER,
-        against=f"{_SAVES_OPTIMIZER} extra=scalar",
+        against=f"{_HAS_STATE} {_NO_FULL_STATE}",
         refusable="evaluate",
     ),
     *_choices("edit", "replace assign", F.LATE_CHANGES, api=FULLY_SHARD, against="tie", refusable="always"),
@@ -254,8 +259,8 @@ _APIS = [
 ]
 
 CHOICES = {choice.name: choice for choice in (*_MODEL, *_SETUP, *_LOOP, *_APIS)}
-#: What an API has no way to say.
+#: What an API has no way of its own to do.
 LACKING = {
-    FULLY_SHARD: {F.BUFFER_DTYPE, F.BROADCAST_INIT},
+    FULLY_SHARD: {F.BUFFER_DTYPE, F.BROADCAST_INIT, F.LOAD_STATE},
     WRAPPER: {F.OUTPUT_DTYPE, F.FORWARD_METHODS},
 }

@@ -97,6 +97,8 @@ class Loop:
                     drive.backward(*forwards)
         if program["inputs"] == "gradient" and isinstance(drive, Trial):
             drive.check_input_gradients(forwards[0])
+        for tensor in (tensor for forward in forwards for tensor in forward.batch.tensors().values()):
+            tensor.grad = None  # The monitors keep the batches.
 
     def _arguments(self, index: int, position: int, last: bool) -> dict[str, Any]:
         program, routes = self.program, _ROUTES[self.program["route"]]

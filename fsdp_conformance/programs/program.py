@@ -57,6 +57,12 @@ class Program:
     def __iter__(self) -> Iterator[Choice]:
         return (CHOICES[name] for name in sorted(self.choices))
 
+    @cached_property
+    def spelled_out(self) -> frozenset[str]:
+        """Its choices with all that they imply, the API among them."""
+        apis = {f"api={choice.api}" for choice in self if choice.api in API_FEATURES}
+        return frozenset({f"{factor}={value}" for factor, value in self._values.items()} | apis)
+
     def keeping(self, choices: Iterable[str]) -> "Program":
         return Program(frozenset(choices), self.sizes)
 
@@ -74,7 +80,7 @@ class Program:
     @property
     def refusable(self) -> frozenset[str]:
         """Its choices that the spec lets an engine refuse."""
-        present = {"always", *self._values, *(f"{factor}={value}" for factor, value in self._values.items())}
+        present = {"always", *self._values, *self.spelled_out}
         return frozenset(choice.name for choice in self if choice.refusable & present)
 
     def admitted(
@@ -116,6 +122,5 @@ def compatible(first: str, second: str) -> bool:
 
 
 def _excludes(one: Choice, other: Choice) -> bool:
-    return bool(
-        one.against & {other.factor, other.name} or LACKING.get(one.api, set()).intersection(other.needs)
-    )
+    names = {other.factor, other.name, f"api={FULLY_SHARD if other.api == EITHER else other.api}"}
+    return bool(one.against & names or LACKING.get(one.api, set()).intersection(other.needs))

@@ -5,7 +5,6 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -65,5 +64,5 @@ def _keep_plain(optimizer: Optimizer) -> None:
     for param, shard in _shards_of(optimizer):
         entries = optimizer.state.get(param, {})
         for key, value in entries.items():
-            if shard is not None and isinstance(value, DTensor):
+            if shard is not None and is_elementwise(key, shape_of(value), shard.layout.whole_shape):
                 entries[key] = shard.unwrap(value)

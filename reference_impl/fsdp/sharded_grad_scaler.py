@@ -32,6 +32,9 @@ class ShardedGradScaler(torch.amp.GradScaler):
         self, optimizer: Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool = True
     ) -> dict[torch.device, torch.Tensor]:
         overflowed = found_inf.clone()  # A rank without any gradient takes part too.
+        if any(p.is_cpu for group in optimizer.param_groups for p in group["params"]):
+            # PyTorch would copy them to the host without waiting for the copy.
+            inv_scale, found_inf = inv_scale.cpu(), found_inf.cpu()
         for flag in super()._unscale_grads_(optimizer, inv_scale, found_inf, True).values():
             overflowed += flag.to(overflowed.device)
         dist.all_reduce(overflowed, dist.ReduceOp.MAX, group=self.process_group)

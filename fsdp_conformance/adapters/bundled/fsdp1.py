@@ -1,5 +1,6 @@
 """PyTorch's `FullyShardedDataParallel`. For a drop-in fork, subclass `FSDP1Adapter` and set `api_modules`."""
 
+import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -17,7 +18,7 @@ from fsdp_conformance.oracle.policies import Clip, Precision
 from fsdp_conformance.spec.features import Feature, features_in_spec
 from fsdp_conformance.spec.refusals import Refusal
 
-_WRAPPER_PREFIX = "_fsdp_wrapped_module."
+_WRAPPER_PREFIXES = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.")
 
 
 class FSDP1Adapter(Adapter):
@@ -136,7 +137,7 @@ class FSDP1Sharded(TorchCheckpoints):
         )
 
     def set_requires_grad(self, name: str, requires_grad: bool) -> None:
-        parameters = {key.replace(_WRAPPER_PREFIX, ""): p for key, p in self.module.named_parameters()}
+        parameters = {_WRAPPER_PREFIXES.sub("", key): p for key, p in self.module.named_parameters()}
         parameters[name].requires_grad_(requires_grad)
 
     def full_state(self) -> Mapping[str, Tensor]:

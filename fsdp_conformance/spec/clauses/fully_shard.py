@@ -133,6 +133,12 @@ CLAUSES = (
         "Each leaves other state behind than a training step.",
     ),
     _clause(
+        "controls.ignored",
+        "A model trains correctly with a whole layer in `ignored_params`, and with modules that define "
+        "`__setattr__`.",
+        "Both take another path when the engine finds and swaps parameters.",
+    ),
+    _clause(
         "controls.bad-arguments",
         "Arguments that PyTorch refuses raise the same type of exception.",
         "A program that works only here is not portable, and one that ignores them is wrong.",

@@ -12,4 +12,25 @@ CLAUSES = (
         "Real bugs live where two features meet.",
         feature=Feature.COMBINATIONS,
     ),
+    Clause(
+        "scale.size",
+        "Units of hundreds of tensors, tensors of millions of elements and models of many units give "
+        "every element its own gradient.",
+        "Batched kernels and chunked buffers take another path past a limit.",
+        feature=Feature.COMBINATIONS,
+    ),
+    Clause(
+        "scale.range",
+        "Gradients near either end of their dtype's range are averaged exactly, and their norm is taken "
+        "in at least float32.",
+        "A detour through a narrower dtype, or a factor too many, overflows or flushes them.",
+        feature=Feature.COMBINATIONS,
+    ),
+    Clause(
+        "scale.every-sum",
+        "The sum of a replicated parameter's gradient over tensor-parallel ranks is taken in the reduce "
+        "dtype too.",
+        "The user asked for that dtype so that small contributions are not lost.",
+        feature=Feature.REDUCE_DTYPE,
+    ),
 )
