@@ -65,9 +65,11 @@ class Reduction:
                 band.zero_()
             else:
                 band.copy_(shard.layout.as_grid(grad))
-            if shard.partial_sum is not None:
+            if shard.partial_sum is not None and not shard.layout.is_replicated:
                 band[topology.shard_rank].add_(shard.partial_sum)
-                shard.partial_sum = None
+            elif shard.partial_sum is not None and topology.shard_rank == 0:
+                band.add_(shard.partial_sum)  # One rank adds for all, so that all copies round alike.
+            shard.partial_sum = None
             if not self._used[index]:
                 flags[:, index].zero_()
         return grid

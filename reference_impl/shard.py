@@ -52,9 +52,8 @@ class ShardedParameter:
         self.mesh = split.mesh
         self.slots: list[Slot] = []
         self.stand_ins: list[tuple[nn.Parameter, list[Slot]]] = []
-        self.partial_sum: torch.Tensor | None = (
-            None  # Summed over the shard group, and not yet over replicas.
-        )
+        #: Summed over the shard group, and not yet over replicas.
+        self.partial_sum: torch.Tensor | None = None
         self.config = config
         self._unsynced: torch.Tensor | None = None
         self._grad_seen: tuple[torch.Tensor, int] | None = None

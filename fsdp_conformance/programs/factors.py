@@ -98,7 +98,7 @@ _MODEL = [
     ),
     *_choices("route", "twice", F.TIED),
     *_choices("route", "reordered", F.CONTROL_FLOW),
-    *_choices("route", "skipping", F.CONTROL_FLOW, against=_PLAIN_SGD),
+    *_choices("route", "skipping", F.CONTROL_FLOW, against=f"{_PLAIN_SGD} frozen=most"),
     *_choices("unused", "never", F.CONTROL_FLOW, against=_PLAIN_SGD),
     *_choices(
         "unused",
@@ -131,7 +131,7 @@ _SETUP = [
         "per_unit",
         F.MIXED_PRECISION,
         F.UNIT_PRECISION,
-        against="signature=keywords group recompute",
+        against="signature=keywords group recompute route",
     ),
     *_choices("precision", "raw_inputs", F.MIXED_PRECISION, F.INPUT_CAST),
     *_choices("precision", "output", F.MIXED_PRECISION, F.OUTPUT_DTYPE),
