@@ -81,6 +81,18 @@ class TestGathers(FSDPTest):
             drive.backward(forward)
         self.assertEqual(gathered(seen), [] if recurse else [3, 2, 0])
 
+    @conforms("controls.stay-whole")
+    def test_sync_is_off_for_one_unit(self) -> None:
+        trial = self.start(MLP, through=FullyShard())
+        with self.collectives() as usual:
+            trial.accumulate()
+        trial.step()
+        forward = trial.forward()
+        trial.model.set_requires_gradient_sync(False, recurse=False)
+        with self.collectives() as seen:
+            trial.backward(forward)
+        self.assertEqual(sum(c.scatters_sums for c in seen), sum(c.scatters_sums for c in usual) - 1)
+
     @conforms("controls.unshard")
     def test_asynchronous_unshard(self) -> None:
         trial = self.start(LAYERS, through=FullyShard())

@@ -16,11 +16,15 @@ _MOST_JOBS = 16
 def default_jobs() -> int:
     """A case's ranks keep about two cores busy. One more case fills the gaps in which they wait."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    memory = psutil.virtual_memory().available
     # A container sees the host's cores and memory, and may use only its quota of them.
     with suppress(OSError, ValueError):
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
         cores = min(cores, -(-quota // period))
+    return max(1, min(cores, cores // 2 + 1, available_memory() // _BYTES_PER_JOB - 1, _MOST_JOBS))
+
+
+def available_memory() -> int:
+    memory = psutil.virtual_memory().available
     with suppress(OSError, ValueError):
         memory = min(memory, int((_CGROUP / "memory.max").read_text()))
-    return max(1, min(cores, cores // 2 + 1, memory // _BYTES_PER_JOB - 1, _MOST_JOBS))
+    return int(memory)

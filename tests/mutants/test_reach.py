@@ -65,3 +65,18 @@ def test_each_statement_has_the_cases_that_ran_it(tmp_path):
 def test_an_unknown_package_is_named(capsys):
     assert main(["reach", "no_such_engine"]) == 2
     assert "no package or path 'no_such_engine'" in capsys.readouterr().err
+
+
+def test_an_installed_package_is_mutated_in_memory(tmp_path):
+    package, adapter = "torch.distributed.fsdp._fully_shard", ("--fsdp-impl", "torch-fsdp2")
+    command = ("-m", "fsdp_conformance")
+    reach = InnerRun(tmp_path, *command, "reach", package, *adapter, "-k", "test_primes_w3").finish()
+    assert reach.status == 0, reach.output
+    mutate = (*command, "mutants", "--package", package, *adapter)
+    listed = InnerRun(tmp_path, *mutate, "--list", "--sample", "9999").finish().output.splitlines()
+    fatal, harmless = (
+        next(line.split()[0] for line in listed if all(word in line for word in words))
+        for words in (("foreach_reduce_scatter_copy_in", "chunk_cat"), ("logger.debug",))
+    )
+    run = InnerRun(tmp_path, *mutate, fatal, harmless).finish()
+    assert run.status == 1 and "1 caught, 1 survived" in run.output, run.output
