@@ -23,10 +23,10 @@ import torch.multiprocessing
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-import reference_impl
+import reference_impl.fsdp
 from fsdp_conformance import sim
 
-ENGINES = (reference_impl, torch.distributed.fsdp)
+ENGINES = (reference_impl.fsdp, torch.distributed.fsdp)
 BATCH, TOKENS = 2, 32
 
 
@@ -65,7 +65,7 @@ def make_step(
     model = Transformer(size)
     for module in (*model.blocks, model):
         engine.fully_shard(module, mesh=mesh)
-    if isinstance(model, reference_impl.FSDPModule):
+    if isinstance(model, reference_impl.fsdp.FSDPModule):
         model.set_order_check(False)  # FSDP2 has no such check.
     optimizer = torch.optim.AdamW(model.parameters(), foreach=foreach)
     tokens = torch.randint(size.vocabulary, (BATCH, TOKENS)).to(mesh.device_type)

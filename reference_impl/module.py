@@ -46,7 +46,8 @@ class ShardedModule(nn.Module):
         own_tables = {id(module._parameters) for module in self.modules()}
         for shard, slots in self._fsdp_unit.slots.items():
             for table, name in [slot for slot in slots if id(slot[0]) in own_tables][-1:]:
-                vars(table[name]).update(attributes[shard])  # PyTorch may have put a new parameter there.
+                # PyTorch may have put a new parameter there.
+                table[name].__dict__.update(attributes[shard])
                 shard.adopt(table[name])
         return self
 

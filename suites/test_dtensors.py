@@ -67,7 +67,7 @@ class Weighted(nn.Module):
 class TestDTensors(FSDPTest):
     world_size = 4
 
-    def check_distribution(self, tensor: Any, whole: Tensor, ranks: list[Any], placements: list[Any]) -> None:
+    def check_distribution(self, tensor: Any, whole: Tensor, ranks: list[Any], placements: Any) -> None:
         self.assertIsInstance(tensor, DTensor)
         found = [tensor.device_mesh.mesh.tolist(), [getattr(p, "dim", None) for p in tensor.placements]]
         self.assertEqual(found, [ranks, placements])

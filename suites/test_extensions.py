@@ -42,7 +42,7 @@ _STRUCTURAL = {
 class Boxed(Tensor):
     """Holds a plain tensor, and behaves like it."""
 
-    inner: Tensor
+    inner: Tensor  # type: ignore[assignment]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod

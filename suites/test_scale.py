@@ -23,7 +23,7 @@ from fsdp_conformance import (
 from fsdp_conformance.models import Summed
 
 #: name -> the shapes of each unit's parameters
-SIZES = {
+SIZES: dict[str, list[Any]] = {
     "many_tensors": [[(1 + index % 7, 1 + index % 3) for index in range(300)]],
     "many_units": [[(3, 2)]] * 70,
     # Past 2**22 elements in one tensor, which no world size divides.
@@ -81,7 +81,7 @@ class SplitRows(Model):
         self.loss = lambda output, _: output.float().sum()
 
     def parallelize(self, mesh: DeviceMesh) -> None:
-        def split(_: nn.Module, args: Any, mesh: DeviceMesh) -> Tensor:
+        def split(_: nn.Module, args: Any, mesh: DeviceMesh) -> Any:
             return DTensor.from_local(args[0], mesh, [Replicate()]).redistribute(mesh, [Shard(0)])
 
         distribute_module(self.gains[0], mesh, input_fn=split, output_fn=lambda _, out, __: out.to_local())

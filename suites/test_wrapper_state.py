@@ -100,7 +100,7 @@ class TestWrapperState(FSDPTest):
         model = trial.sharded.module
         before = self.fsdp.set_state_dict_type(model, kinds.SHARDED_STATE_DICT)
         with self.of_type(trial, "LOCAL_STATE_DICT"):
-            inside = self.fsdp.get_state_dict_type(model.module.blocks[0])
+            inside = self.fsdp.get_state_dict_type(model.get_submodule("blocks.0"))
         found = [
             (s.state_dict_type, type(s.optim_state_dict_config))
             for s in (before, inside, self.fsdp.get_state_dict_type(model))

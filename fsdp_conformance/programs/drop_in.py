@@ -31,7 +31,7 @@ _DEFERRALS = {
     "all_reduce": "set_requires_all_reduce",
 }
 #: value of `checkpoint` -> the options for saving, and those for loading
-_STATE_OPTIONS: dict[str, tuple[dict[str, bool], dict[str, bool]]] = {
+_STATE_OPTIONS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "dcp_full": ({"full_state_dict": True}, {"full_state_dict": True}),
     "dcp_flat": ({"flatten_optimizer_state_dict": True}, {"flatten_optimizer_state_dict": True}),
     "dcp_broadcast": (

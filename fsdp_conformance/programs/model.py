@@ -112,7 +112,7 @@ class ProgramModel(Model):
         if program["tie"] == "ends":
             self.stem.weight = self.head.weight
         elif program["tie"] == "across":
-            self.parts[2].mix.weight = self.parts[0].mix.weight
+            self.get_submodule("parts.2.mix").weight = self.get_parameter("parts.0.mix.weight")
 
     def forward(self, x: Tensor, route: Sequence[int] = range(PARTS), uses_spare: bool = False) -> Tensor:
         x, span = self.stem(x), 2 if self.recompute == "across" else 1
@@ -141,7 +141,7 @@ class ProgramModel(Model):
             part, shape = self.parts[index], x.shape
             x = part(x=x, uses_spare=uses_spare) if self.signature == "keywords" else part(x, uses_spare)
             unpack: dict[str, Callable[[Any], Tensor]] = {
-                "dict": lambda output: sum(output["halves"]),
+                "dict": lambda output: torch.add(*output["halves"]),
                 "dataclass": lambda output: output.hidden,
                 "unused_output": lambda output: output[1],
                 "view": lambda output, shape=shape: output.mul_(0.5).view(shape),  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import replace
+from typing import Any
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.judging.attempt import Attempt
@@ -83,18 +84,17 @@ def _summary(blank: CaseResult, wanted: Program, admitted: Program, found: Explo
     declined = [cause.choices for cause, result in causes if not result.verdict.is_failure]
     unjudged = pairs_of(admitted) - judged
     hidden = {pair for pair in unjudged if not any(cause <= set(pair) for cause in declined)}
-    pairs = Pairs(
-        *(sorted(map(" ".join, each)) for each in (pairs_of(wanted) - judged - hidden, hidden)),
-        sorted(wanted.choices),
+    declined_pairs, hidden_pairs = (
+        sorted(map(" ".join, each)) for each in (pairs_of(wanted) - judged - hidden, hidden)
     )
     runs = [result for _, result in (*found.passed, *causes)]
-    shared = {
+    shared: dict[str, Any] = {
         "id": blank.id,
         "suite": blank.suite,
         "clauses": blank.clauses,
         "seconds": round(sum(result.seconds for result in runs), 4),
         "features": blank.features,
-        "pairs": pairs,
+        "pairs": Pairs(declined_pairs, hidden_pairs, sorted(wanted.choices)),
     }
     shown = [
         (cause, result) for cause, result in causes if result.verdict.is_judged or result.verdict.is_failure
@@ -103,9 +103,9 @@ def _summary(blank: CaseResult, wanted: Program, admitted: Program, found: Explo
         passed = max(
             (result for _, result in found.passed), key=lambda result: result.margin or 0, default=None
         )
-        return replace(passed or runs[0], **shared)  # type: ignore[arg-type]
+        return replace(passed or runs[0], **shared)
     listed = [Cause(c.words, r.verdict, r.message, r.silent, r.declared, r.difference) for c, r in shown]
     declared = all(cause.declared for cause in listed if cause.verdict is Verdict.REFUSED)
     return replace(
         shown[0][1], **shared, causes=listed, declared=declared and listed[0].verdict is Verdict.REFUSED
-    )  # type: ignore[arg-type]
+    )

@@ -54,7 +54,7 @@ def fully_shard(
     ignored = set(ignored_params or ())
     make_unit(members, config, ignored=ignored, init=param_init_fn, sync=sync_module_states, split=split)
     for member in members:
-        member.__class__ = sharded_class(FSDPModule, type(member))
+        member.__class__ = sharded_class(FSDPModule, type(member))  # type: ignore[arg-type]
     watch_optimizers()
     return module
 

@@ -84,7 +84,7 @@ class Splitter:
             self.topology = Topology(indexed(torch.device(mesh.device_type)), None, self._mesh.get_group())
 
     def __call__(self, param: nn.Parameter) -> Split:
-        choice = None if self._choose is None else self._choose(param)
+        choice: Any = None if self._choose is None else self._choose(param)
         mesh, topology = self._mesh, self.topology
         if isinstance(choice, ShardPlacementResult):
             choice, mesh = choice.placement, choice.mesh_info.mesh

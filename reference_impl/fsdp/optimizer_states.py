@@ -151,7 +151,7 @@ def _groups(model: nn.Module, optim_input: Iterable[Any] | None, optim: Optimize
     """The parameter groups of the optimizer, or of one that would be built from `optim_input`."""
     if optim is not None:
         return optim.param_groups
-    items = list(model.parameters() if optim_input is None else optim_input)
+    items: list[Any] = list(model.parameters() if optim_input is None else optim_input)
     return items if items and isinstance(items[0], dict) else [{"params": items}]
 
 
