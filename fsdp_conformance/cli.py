@@ -11,6 +11,7 @@ from fsdp_conformance.errors import SetupError
 
 #: Each has a module in `commands/`, which is loaded on use: most import torch.
 _COMMANDS = {
+    "check": "run an unedited training script for a few steps, and say what is wrong with it",
     "doctor": "say what this machine can judge, and how to get the rest",
     "spec": "list the clauses with their levels, reasons and cases",
     "new-adapter": "write an adapter file to start from",

@@ -154,6 +154,9 @@ class RunInfo:
     expectations: str = ""  # the path given to --fsdp-expect
     #: How many choices of generated programs were made to meet: 2 for pairs, 3 for triples.
     strength: int = 2
+    #: For a report of `check`: its command line, and what it measured, in words.
+    script: str = ""
+    costs: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from fsdp_conformance.commands.arguments import MERGED_REPORTS, print_lines, who
 from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.report.gate import ALL, Demands, decide
 from fsdp_conformance.report.merge import read_merged
-from fsdp_conformance.spec.features import CORE
+from fsdp_conformance.spec.features import CORE, SCRIPT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    report = read_merged(args.reports)
+    profiles = args.profile or [SCRIPT if report.run.script else CORE]
     demands = Demands(
-        profiles=tuple(name.strip() for names in args.profile or [CORE] for name in names.split(",")),
+        profiles=tuple(name.strip() for names in profiles for name in names.split(",")),
         spec=args.spec,
         require_declared_refusals=args.require_declared_refusals,
         device=args.device,
@@ -43,6 +45,6 @@ def run(args: argparse.Namespace) -> int:
         allow_shared_devices=args.allow_shared_devices,
         allow_redirected_cuda=args.allow_redirected_cuda,
     )
-    decision = decide(read_merged(args.reports), demands)
+    decision = decide(report, demands)
     print_lines(decision.lines())
     return decision.exit_code

@@ -144,7 +144,7 @@ def _machine_problems(report: Report, required: list[CaseResult], demands: Deman
     # Ranks on the CPU always share it.
     if run.devices_shared and not only_elsewhere and run.device != "cpu" and not demands.allow_shared_devices:
         yield "Some ranks shared a device. Use more devices, or pass --allow-shared-devices."
-    if run.cuda_redirected and not demands.allow_redirected_cuda:
+    if run.cuda_redirected and not run.script and not demands.allow_redirected_cuda:
         yield f"torch.cuda was redirected to {run.device}. To accept that, pass --allow-redirected-cuda."
 
 

@@ -32,6 +32,8 @@ def run_facts(run: RunInfo) -> dict[str, str]:
         "versions": ", ".join([*versions, f"spec {run.spec_version}"]),
         "device": f"{run.device} ({why})" if why else run.device,
         "backend": f"{run.backend}, seed {run.seed}" + (", isolated cases" if run.isolated else ""),
+        **({"command": run.script} if run.script else {}),
+        **run.costs,
     }
 
 

@@ -7,8 +7,10 @@ Requests for CUDA are translated on their way in. What comes back still says "si
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -88,8 +90,14 @@ def _redirect_device_module() -> None:
         if getattr(member, "__module__", None) == device_module.__name__ and hasattr(torch.cuda, name):
             setattr(torch.cuda, name, _translating(member) if inspect.isfunction(member) else member)
     _replace(torch.cuda, Stream=Stream, device=device)
+    _replace(torch.cuda, is_available=_is_available_outside_torch)
     _replace(torch.cuda, get_device_capability=lambda device=None: _CAPABILITY)
     _replace(torch.cuda.nvtx, range_push=_do_nothing, range_pop=_do_nothing, mark=_do_nothing)
+
+
+def _is_available_outside_torch() -> bool:
+    """PyTorch's own code serves any accelerator, and would take CUDA's path with the device's tensors."""
+    return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
@@ -102,9 +110,23 @@ def _move_to_device(
     return tensor.to(DEVICE_TYPE if device is None else device, non_blocking=non_blocking, **kwargs)
 
 
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+    def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        return torch._C.Generator(_translate(device))
+
+
+class _Generator(torch.Generator, metaclass=_AnyGenerator):
+    """Stays a class, for annotations and `isinstance`."""
+
+
 def _redirect_tensors() -> None:
     _translate_arguments_of(torch, *_FACTORIES, "load", "set_default_device")
     _translate_arguments_of(torch.Tensor, *_TENSOR_METHODS)
+    _translate_arguments_of(torch.utils._device.DeviceContext, "__init__")
+    _replace(torch, Generator=_Generator)
     # Module.cuda and Module.to call these for each tensor.
     _replace(
         torch.Tensor, cuda=_move_to_device, is_cuda=property(lambda self: self.device.type == DEVICE_TYPE)
@@ -134,3 +156,8 @@ def _redirect_distributed() -> None:
     _translate_arguments_of(dist, "init_process_group", "new_group", "init_device_mesh")
     _translate_arguments_of(device_mesh, "init_device_mesh")
     _translate_arguments_of(device_mesh.DeviceMesh, "__init__")
+    _translate_arguments_of(dist, "get_default_backend_for_device", "is_backend_available")
+    _replace(dist, is_nccl_available=_is_available_outside_torch)
+    _translate_arguments_of(
+        importlib.import_module("torch.distributed.fsdp").FullyShardedDataParallel, "__init__"
+    )

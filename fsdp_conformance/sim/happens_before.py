@@ -39,9 +39,11 @@ class _Block:
     """The last uses of the freed blocks whose memory this one may have been given."""
 
 
-def find_races(trace: Iterable[list[Any]], sources: Mapping[int, str]) -> RaceReport:
+def find_races(
+    trace: Iterable[list[Any]], sources: Mapping[int, str], moments: Mapping[int, int] | None = None
+) -> RaceReport:
     """Check the entries that csrc writes. What ran before the trace began is taken to have ended."""
-    checker = _Checker(sources)
+    checker = _Checker(sources, moments or {})
     for entry, *fields in trace:
         getattr(checker, entry)(*fields)
     return checker.report()
@@ -56,8 +58,8 @@ def _merge(clock: Clock, other: Clock) -> None:
 class _Checker:
     """Each public method but `report` takes one kind of trace entry."""
 
-    def __init__(self, sources: Mapping[int, str]) -> None:
-        self._sources = sources
+    def __init__(self, sources: Mapping[int, str], moments: Mapping[int, int]) -> None:
+        self._sources, self._moments = sources, moments
         self._clocks: dict[int, Clock] = defaultdict(dict)
         self._events: dict[int, Clock] = {}
         self._blocks: dict[int, _Block] = defaultdict(_Block)
@@ -133,7 +135,8 @@ class _Checker:
         # Every later allocation may reuse a freed block; the first that does stands for them all.
         key = (kind, first.site, -1 if kind is RaceKind.REUSE else second.site)
         if key not in self._races:
-            self._races[key] = Race(kind, self._describe(first), self._describe(second))
+            moment = self._moments.get(second.site, 0)
+            self._races[key] = Race(kind, self._describe(first), self._describe(second), moment)
 
     def _describe(self, access: _Access) -> Operation:
         return Operation(access.op, describe_lane(access.lane), self._sources[access.site], access.writes)

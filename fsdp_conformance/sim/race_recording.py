@@ -17,18 +17,21 @@ _DIRECT_READS = ("tolist", "numpy", "__reduce_ex__")
 
 
 @contextmanager
-def record_races() -> Iterator[RaceReport]:
-    """Trace all threads of this process. The report is filled in on exit."""
+def record_races(clock: Callable[[], int] = int) -> Iterator[RaceReport]:
+    """Trace all threads of this process. The report is filled in on exit.
+
+    `clock` may count steps, for example. A race is then reported once for each step in which it happens.
+    """
     ops = native_ops()
     from fsdp_conformance.sim.source_lines import SourceLines
 
-    report, lines = RaceReport(), SourceLines()
+    report, lines = RaceReport(), SourceLines(clock)
     ops.start_trace(lines.callback_address)
     try:
         with _direct_reads_traced():
             yield report
     finally:
-        found = find_races(json.loads(ops.stop_trace()), lines.descriptions())
+        found = find_races(json.loads(ops.stop_trace()), lines.descriptions(), lines.moments())
         report.races, report.accesses, report.streams = found.races, found.accesses, found.streams
 
 

@@ -51,6 +51,8 @@ class Race:
     kind: RaceKind
     first: Operation
     second: Operation
+    moment: int = field(default=0, compare=False)
+    """What the `clock` of `record_races` showed at the second operation."""
 
     def __str__(self) -> str:
         problem, remedy = _EXPLANATIONS[self.kind]

@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType
 
 import torch
@@ -48,8 +49,9 @@ def _site_of(innermost: FrameType | None) -> _Site:
 class SourceLines:
     """Numbers the lines, so that the trace holds one integer for each launch."""
 
-    def __init__(self) -> None:
-        self._numbers: dict[_Site, int] = {}
+    def __init__(self, clock: Callable[[], int]) -> None:
+        self._clock = clock
+        self._numbers: dict[tuple[_Site, int], int] = {}
         self._counter = itertools.count()
         self._callback = ctypes.CFUNCTYPE(ctypes.c_int64)(self._number_of_current_line)
 
@@ -59,10 +61,15 @@ class SourceLines:
         return ctypes.cast(self._callback, ctypes.c_void_p).value or 0
 
     def descriptions(self) -> dict[int, str]:
-        return {number: _describe(site) for site, number in self._numbers.items()}
+        return {number: _describe(site) for (site, _), number in self._numbers.items()}
+
+    def moments(self) -> dict[int, int]:
+        return {number: moment for (_, moment), number in self._numbers.items()}
 
     def _number_of_current_line(self) -> int:
-        return self._numbers.setdefault(_site_of(sys._getframe().f_back), next(self._counter))
+        return self._numbers.setdefault(
+            (_site_of(sys._getframe().f_back), self._clock()), next(self._counter)
+        )
 
 
 def _describe(site: _Site) -> str:

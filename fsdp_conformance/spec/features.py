@@ -98,4 +98,6 @@ BEHAVIOURS = frozenset(
 DTYPES = ("bfloat16", "float16")
 
 CORE = "core"
+#: The profile of the rules that `check` holds a training script to.
+SCRIPT = "script"
 PROFILES = (CORE, *(feature.value for feature in Feature))

@@ -1,0 +1,99 @@
+"""`fsdp-conformance check`: a verdict on an unedited training script."""
+
+import argparse
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from fsdp_conformance.commands.arguments import positive_number, print_lines, whole_number, word
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.ranks.capacity import available_memory
+from fsdp_conformance.ranks.node import rank_environment
+from fsdp_conformance.ranks.processes import imports_frozen
+from fsdp_conformance.report.expectations import load_expectations, objected_ids
+from fsdp_conformance.report.folder import prepare_folder
+from fsdp_conformance.report.render.terminal import header_lines
+from fsdp_conformance.report.storage import write_reports
+from fsdp_conformance.report.text import count
+from fsdp_conformance.script.records import Job
+from fsdp_conformance.script.rules import Waivers
+from fsdp_conformance.spec.verdicts import Verdict
+
+_MOST_RANKS = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit codes: 0 checked and nothing found, 1 findings, 2 could not check."
+    parser.allow_abbrev = False
+    add = parser.add_argument
+    add("--nproc-per-node", "--nproc_per_node", type=whole_number, default=2, metavar="N", help="default: 2")
+    add("--steps", type=whole_number, default=8, metavar="K", help="stop after K steps (default: 8)")
+    add("--waive", action="append", default=[], metavar="RULE[:NAMES]", help="set a rule aside; repeatable")
+    add("--timeout", type=positive_number, default=120.0, metavar="S", help="of silence (default: 120)")
+    add("--max-memory", type=positive_number, metavar="GIB", help="default: 80%% of what is available")
+    add("--fsdp-impl", metavar="I", help="an adapter with PyTorch's API (default: PyTorch's own FSDP)")
+    add("--fsdp-device", type=word, default="auto", metavar="D", help="auto, sim, cuda, cpu or another type")
+    add("--fsdp-seed", type=int, default=0, metavar="N", help="for a script that sets no seed")
+    add("--fsdp-report", type=Path, default=Path("reports", "check"), metavar="DIR", help="%(default)s")
+    add("--fsdp-expect", type=Path, metavar="FILE", help="findings in this expectations file are accepted")
+    add("--standalone", action="store_true", help="as for torchrun; it always is")
+    add("--nnodes", choices=["1"], help="as for torchrun; the check runs on one machine")
+    add("-m", "--module", action="store_true", help="SCRIPT is a module, as for `python -m`")
+    add("script", metavar="SCRIPT")
+    add("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own arguments")
+
+
+def run(args: argparse.Namespace) -> int:
+    started = time.monotonic()
+    prepare_folder(args.fsdp_report)
+    waivers = Waivers.parse(args.waive)
+    expectations = load_expectations(args.fsdp_expect) if args.fsdp_expect else None
+    if not args.module and not Path(args.script).is_file():
+        raise SetupError(f"{args.script}: no such file. For a module, write `-m {args.script}`.")
+    if not 2 <= args.nproc_per_node <= _MOST_RANKS:
+        raise SetupError(f"--nproc-per-node must be from 2 to {_MOST_RANKS}: one rank shards nothing.")
+    max_memory = int(args.max_memory * 2**30 if args.max_memory else 0.8 * available_memory())
+    environment = rank_environment("127.0.0.1")
+    os.environ.clear()
+    os.environ.update(environment)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the ranks and the scratch folder go
+
+    with imports_frozen():  # these import torch, which the mistakes above should not wait for
+        from fsdp_conformance.script.examination import examine
+        from fsdp_conformance.script.preparation import prepare
+        from fsdp_conformance.script.reporting import as_report, terminal_lines
+
+        info, api = prepare(args.fsdp_impl, args.fsdp_device, args.nproc_per_node, args.fsdp_seed, _say)
+    print_lines(header_lines(info))
+    with tempfile.TemporaryDirectory(prefix="fsdp-conformance-", ignore_cleanup_errors=True) as scratch:
+        job = Job(
+            *(args.script, args.module, tuple(args.arguments), args.nproc_per_node, args.steps),
+            *(args.fsdp_seed, args.timeout, max_memory, waivers, Path(scratch).resolve(), info.device, api),
+        )
+        result = examine(job, _say)
+    info.script = shlex.join(["fsdp-conformance", *_own_words()])
+    info.selection = [f"--waive {text}" for text in waivers.words()]
+    info.seconds = time.monotonic() - started
+    report = as_report(result, job, info)
+    report = expectations.applied_to_report(report) if expectations else report
+    write_reports(report, args.fsdp_report)
+    objected = objected_ids(report)
+    found = [case for case in report.cases if case.id in objected and case.verdict is not Verdict.ERROR]
+    if found:
+        conclusion = count(len(found), "finding")
+    else:
+        conclusion = "not checked" if result.obstacle else "nothing found"
+    print_lines([*terminal_lines(report, result), f"{conclusion}; see {args.fsdp_report / 'report.html'}"])
+    return 1 if found else 2 if result.obstacle else 0
+
+
+def _own_words() -> list[str]:
+    return sys.argv[sys.argv.index("check") :] if "check" in sys.argv else ["check"]
+
+
+def _say(line: str) -> None:
+    print(f"fsdp-conformance: {line}", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""What runs inside a rank of the script, beside the script."""

@@ -1,0 +1,196 @@
+"""Follows the script's training loop from outside: shardings, forwards, backwards and optimizer steps."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer, optimizer
+
+from fsdp_conformance.observe.records import Collective
+from fsdp_conformance.script.rank import entry_points, lines
+from fsdp_conformance.script.rank.host_copies import read
+from fsdp_conformance.script.rank.layout import Layout
+from fsdp_conformance.script.rank.models import Call, Models, data_parallel_ranks
+from fsdp_conformance.script.records import Job
+
+
+class Enough(BaseException):
+    """Unwinds the script after its last step, so that it closes its files."""
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """An optimizer in the middle of a step."""
+
+    optimizer: Optimizer
+    #: Optimizers are numbered in the order of their first steps, and steps from 1.
+    index: int
+    number: int
+    made_at: str
+    #: How many sharding calls there had been when it was made.
+    calls_before: int
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+
+class Loop:
+    """A subclass fills in what happens at each event."""
+
+    def __init__(
+        self, job: Job, rank: int, send: Callable[[object], None], finish: Callable[[], None]
+    ) -> None:
+        self.job, self.rank, self.send, self.finish = job, rank, send, finish
+        self.models = Models()
+        self.layout = Layout(self.models)
+        self.backwards = 0
+        self.steps: Counter[int] = Counter()
+        #: The gradients as the last backward left them, by the id of their parameter.
+        self.raw_gradients: dict[int, Tensor] = {}
+        self.clipped_at = ""
+        #: While the check itself makes the engine communicate.
+        self.is_probing = False
+        self._backward_depth = self._step_depth = 0
+        self._made: weakref.WeakKeyDictionary[Optimizer, tuple[str, int]] = weakref.WeakKeyDictionary()
+        self._order: list[weakref.ref[Optimizer]] = []
+        self._stepping: Stepping | None = None
+
+    @property
+    def step(self) -> int:
+        """The one that is being worked on."""
+        return max(self.steps.values(), default=0) + 1
+
+    @property
+    def in_backward(self) -> bool:
+        return self._backward_depth > 0
+
+    def count(self, collective: Collective) -> None: ...
+
+    def before_sharding(self, call: Call, modules: list[nn.Module], options: dict[str, Any]) -> None: ...
+
+    def before_forward(self, call: Call, arguments: Any) -> None: ...
+
+    def on_new_model(self) -> None: ...
+
+    def run_backward(self, backward: Callable[[], None]) -> None:
+        backward()
+
+    def before_step(self, stepping: Stepping) -> None: ...
+
+    def after_step(self, stepping: Stepping) -> None: ...
+
+    def install(self) -> None:
+        entry_points.watch(self._sharding)
+        _intercept(torch.autograd, "backward", self._backward)
+        _intercept(Optimizer, "__init__", self._make_optimizer)
+        for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
+            _intercept(nn.utils, name, self._clip)
+        if hasattr(entry_points.wrapper_class(), "clip_grad_norm_"):
+            _intercept(entry_points.wrapper_class(), "clip_grad_norm_", self._clip)
+        optimizer.register_optimizer_step_pre_hook(self._enter_step)
+        optimizer.register_optimizer_step_post_hook(self._leave_step)
+
+    def discover(self) -> None:
+        if self.models.discover():
+            self.on_new_model()
+
+    def gradients_of(self, parameters: list[Tensor]) -> dict[int, Tensor]:
+        """Those that are laid out like their parameter. One that awaits its reduction is not."""
+        found = {}
+        for parameter in parameters:
+            gradient = parameter.grad if parameter.is_leaf else None
+            alike = getattr(gradient, "placements", None) == getattr(parameter, "placements", None)
+            if gradient is not None and alike and gradient.shape == parameter.shape:
+                found[id(parameter)] = read(gradient.to_dense() if gradient.is_sparse else gradient)
+        return found
+
+    def model_parameters(self) -> list[Tensor]:
+        shown = [parameter for root in self.models.roots().values() for parameter in root.parameters()]
+        return list({id(each): each for each in (*self.layout.parameters(), *shown)}.values())
+
+    @contextmanager
+    def _sharding(self, modules: list[nn.Module], options: dict[str, Any]) -> Iterator[list[nn.Module]]:
+        call = Call(data_parallel_ranks(options), lines.current_line())
+        self.before_sharding(call, modules, options)
+        called: list[nn.Module] = []
+        yield called
+        call.group = data_parallel_ranks(options)  # `fully_shard` may have made the process group
+        call.references = [weakref.ref(module) for module in called]
+        self.models.calls.append(call)
+        for module in called:
+            hook = functools.partial(self._forward, call)
+            module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+
+    def _forward(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self.in_backward:
+            self.discover()
+            if self.models.is_outermost(module):
+                self.before_forward(call, (args, kwargs))
+
+    def _backward(self, backward: Callable[[], None], *_: Any) -> None:
+        self._backward_depth += 1
+        try:
+            if self._backward_depth > 1:  # reentrant checkpointing
+                return backward()
+            self.discover()
+            self.backwards += 1
+            self.raw_gradients, self.clipped_at = {}, ""
+            self.run_backward(backward)
+            self.raw_gradients = self.gradients_of(self.model_parameters())
+        finally:
+            self._backward_depth -= 1
+
+    def _make_optimizer(self, make: Callable[[], None], made: Optimizer, *_: Any) -> None:
+        make()
+        self._made[made] = lines.current_line(), len(self.models.calls)
+
+    def _clip(self, clip: Callable[[], Any], *_: Any) -> Any:
+        self.clipped_at = lines.current_line()
+        return clip()
+
+    def _enter_step(self, stepped: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._step_depth += 1
+        # PyTorch's checkpoints make an optimizer's state with a step that changes nothing.
+        is_for_state = any(frame.f_code.co_name == "_init_optim_state" for frame in lines.frames())
+        if self._step_depth > 1 or is_for_state or not self.models.calls:
+            return None
+        self.discover()
+        if weakref.ref(stepped) not in self._order:
+            self._order.append(weakref.ref(stepped))
+        index = self._order.index(weakref.ref(stepped))
+        stepping = Stepping(stepped, index, self.steps[index] + 1, *self._made.get(stepped, ("", 0)))
+        self._stepping = stepping
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return self.before_step(stepping)
+
+        def closure_first() -> Any:
+            loss = closure()
+            self.before_step(stepping)
+            return loss
+
+        return args[:1], kwargs | {"closure": closure_first}
+
+    def _leave_step(self, stepped: Optimizer, args: Any, kwargs: Any) -> None:
+        self._step_depth -= 1
+        if not self._step_depth and (stepping := self._stepping) is not None:
+            self._stepping = None
+            self.after_step(stepping)
+            self.steps[stepping.index] += 1
+
+
+def _intercept(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """`around` gets the call, ready to be made, and then its positional arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        return around(functools.partial(original, *args, **kwargs), *args)
+
+    setattr(owner, name, intercepted)

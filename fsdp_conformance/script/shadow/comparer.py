@@ -1,0 +1,213 @@
+"""The shadow run: follows the script's own run step by step, and says where the two part.
+
+After each comparison the shadow takes over the other run's values, so rounding never builds up, and each
+finding has one cause: backward, the handling of gradients, or the update.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_conformance.observe.records import Collective
+from fsdp_conformance.oracle.tolerance import Deviation, deviations, rms
+from fsdp_conformance.results import Difference
+from fsdp_conformance.script.invariants import name_some
+from fsdp_conformance.script.rank import entry_points, lines
+from fsdp_conformance.script.rank.growth import Growth
+from fsdp_conformance.script.rank.host_copies import fingerprint, read
+from fsdp_conformance.script.rank.layout import CannotFollow, write
+from fsdp_conformance.script.rank.loop import Enough, Loop, Stepping
+from fsdp_conformance.script.rank.models import Call
+from fsdp_conformance.script.rank.snapshots import Store, restore_generators
+from fsdp_conformance.script.records import Blame, Compared, Finding, Fingerprint, Job, Unchecked
+from fsdp_conformance.script.rules import Rule
+from fsdp_conformance.script.shadow import composable, explanations, unit, wrapper
+from fsdp_conformance.script.shadow.reference import Key, Reference
+
+Tensors = dict[str, Tensor]
+
+
+class Comparer(Loop):
+    def __init__(
+        self, job: Job, rank: int, send: Callable[[object], None], finish: Callable[[], None]
+    ) -> None:
+        super().__init__(job, rank, send, finish)
+        self._reference = Reference(Store(job, rank), rank)
+        self._pending = set(self._reference.keys)
+        self._forwards = self._reference.forwards()
+        self._growth = Growth(job.device)
+        self._loaded: set[str] = set()
+        self._same_inputs = True
+        self._backward_line = ""
+        self._backwards_at: dict[int, int] = {}
+        self._script_communicated = False
+        self._margin = 0.0
+
+    def install(self) -> None:
+        entry_points.replace(
+            fully_shard=composable.fully_shard,
+            FSDPModule=composable.FSDPModule,
+            register_fsdp_forward_method=composable.register_fsdp_forward_method,
+            share_comm_ctx=lambda modules: None,
+            FullyShardedDataParallel=wrapper.FullyShardedDataParallel,
+        )
+        super().install()
+
+    def count(self, collective: Collective) -> None:
+        self._script_communicated |= not self.in_backward and collective.kind != "barrier"
+
+    def on_new_model(self) -> None:
+        for each in unit.all_units():
+            each.use_resting()
+        self.layout.refresh(wrappers_hide_shapes=False, may_communicate=False)
+        for name, (parameter, piece) in self.layout.pieces().items():
+            whole = None if name in self._loaded else self._reference.start(name)
+            self._loaded.add(name)
+            if whole is not None and len(whole) == piece.numel:
+                write(parameter, piece.take(whole))
+
+    def before_forward(self, call: Call, arguments: Any) -> None:
+        if torch.is_autocast_enabled(self.job.device):
+            unit.dtypes_in_use.add(torch.get_autocast_dtype(self.job.device))
+        if (theirs := next(self._forwards, None)) is not None:
+            restore_generators(self.job.device, theirs.generators)
+            self._same_inputs &= _alike(fingerprint(arguments), theirs.inputs)
+
+    def run_backward(self, backward: Callable[[], None]) -> None:
+        if self.backwards > max(self._reference.own(key).backwards for key in self._pending):
+            raise CannotFollow("with whole parameters the script does not step when it did before")
+        self._backward_line = lines.current_line()
+        unit.run_backward(backward)
+        self._script_communicated = False
+
+    def before_step(self, stepping: Stepping) -> None:
+        key = (stepping.index, stepping.number)
+        if key not in self._pending:
+            return
+        if not self.in_backward:
+            self.on_new_model()
+        if self._reference.own(key).backwards != self.backwards:
+            raise CannotFollow("with whole parameters the script does not step when it did before")
+        names, pieces = self._reference.names(key), self.layout.pieces()
+        if unknown := [name for name in names if name not in pieces]:
+            raise CannotFollow(f"with whole parameters the model has no {name_some(unknown)}")
+        parameters = [pieces[name][0] for name in names]
+        before = self._theirs(key, "before")
+        ours = {name: read(pieces[name][0]) for name in names}
+        if edited := self._apart(Rule.UPDATES, before, ours, stored=before):
+            self._found(Rule.UPDATES, stepping, "weight", edited, explanations.edited_between_steps(edited))
+        else:
+            self._compare_gradients(stepping, self.layout.by_name(self.gradients_of(parameters)))
+        used = self._theirs(key, "used")
+        for name, parameter in zip(names, parameters, strict=True):
+            write(parameter, before[name])
+            if name not in used:
+                parameter.grad = None
+            else:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                write(parameter.grad, used[name])
+
+    def _compare_gradients(self, stepping: Stepping, our_used: Tensors) -> None:
+        key = (stepping.index, stepping.number)
+        terms = self.job.world_size * (self.backwards - self._backwards_at.get(stepping.index, 0))
+        self._backwards_at[stepping.index] = self.backwards
+        has_raw = self._reference.own(key).raw is not None and not self.in_backward
+        their_used = self._theirs(key, "used")
+        their_raw = self._theirs(key, "raw") if has_raw else their_used
+        our_raw = self.layout.by_name(self.raw_gradients) if has_raw else our_used
+        our_raw = {name: our_raw[name] for name in self._reference.names(key) if name in our_raw}
+        if wrong := self._apart(Rule.GRADIENTS, their_raw, our_raw, terms=terms):
+            if not self._same_inputs:
+                raise CannotFollow("the script does not feed the same batches when it is run again")
+            account = explanations.wrong_gradients(wrong, their_raw, our_raw)
+            self._found(Rule.GRADIENTS, stepping, "gradient", wrong, account, self._backward_line)
+        elif changed := self._apart(Rule.CLIPPING, their_used, our_used, terms=terms):
+            factors = explanations.factors_by_rank(self._reference, key)
+            account = explanations.handled_differently(changed, factors, self._script_communicated)
+            self._found(Rule.CLIPPING, stepping, "clipped gradient", changed, account, self.clipped_at)
+
+    def after_step(self, stepping: Stepping) -> None:
+        key = (stepping.index, stepping.number)
+        if key not in self._pending:
+            return
+        pieces, before, after = self.layout.pieces(), self._theirs(key, "before"), self._theirs(key, "after")
+        theirs = {name: values.double() - before[name].double() for name, values in after.items()}
+        ours = {name: read(pieces[name][0]).double() - before[name].double() for name in after}
+        if moved := self._apart(Rule.UPDATES, theirs, ours, stored=after):
+            account = explanations.other_update(moved, self._reference.own(key).step_communicates)
+            self._found(Rule.UPDATES, stepping, "update", moved, account, stepping.made_at)
+        for name, values in after.items():
+            write(pieces[name][0], values)
+        self.send(Compared(self._margin))
+        if stepping.index == 0 and (memory := self._growth.measure()):
+            self.send(memory)
+        self._pending.remove(key)
+        if not self._pending:
+            self.finish()
+            raise Enough
+
+    def _theirs(self, key: Key, kind: str) -> Tensors:
+        pieces = self.layout.pieces()
+        wholes = {name: self._reference.whole(key, kind, name) for name in self._reference.names(key)}
+        return {name: pieces[name][1].take(whole) for name, whole in wholes.items() if whole is not None}
+
+    def _apart(
+        self, rule: Rule, theirs: Tensors, ours: Tensors, *, terms: int = 0, stored: Tensors | None = None
+    ) -> list[Deviation]:
+        """Worst first. Gradients are sums of `terms` rounded values; weights are rounded when `stored`."""
+        names = [
+            name
+            for name in dict.fromkeys([*ours, *theirs])
+            if not self.job.waivers.cover(rule, name) and theirs.get(name, ours.get(name)).is_floating_point()  # type: ignore[union-attr]
+        ]
+        exact = {name: _or_zeros(ours, theirs, name) for name in names}
+        if not all(values.isfinite().all() for values in exact.values()):
+            return []  # the script's own doing, or a scaled step that will be skipped
+        actual = {name: _or_zeros(theirs, ours, name) for name in names}
+        kept = {values.dtype for values in (stored or theirs).values() if values.is_floating_point()}
+        dtype = max({torch.float32, *kept, *(unit.dtypes_in_use if terms else ())}, key=_epsilon)
+        if stored is None:
+            noise = {name: _epsilon(dtype) * math.sqrt(terms) * rms(exact[name]) for name in names}
+        else:
+            noise = {name: _epsilon(stored[name].dtype) * rms(stored[name].double()) for name in names}
+        found = sorted(deviations(actual, exact, exact, dtype, noise), key=lambda each: -each.margin)
+        if rule is Rule.GRADIENTS and found:
+            self._margin = found[0].margin
+        return [each for each in found if each.margin > 1]
+
+    def _found(
+        self,
+        rule: Rule,
+        stepping: Stepping,
+        kind: str,
+        apart: list[Deviation],
+        account: tuple[Blame, str, str] | str,
+        line: str = "",
+    ) -> None:
+        if isinstance(account, str):
+            self.send(Unchecked((rule,), account))
+            return
+        worst = apart[0]
+        difference = Difference(
+            kind, worst.name, self.rank, stepping.number - 1, worst.error, worst.tolerance
+        )
+        line = line or lines.current_line()
+        self.send(Finding(rule, *account, stepping.number, (self.rank,), line, difference))
+
+
+def _epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def _or_zeros(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor], name: str) -> Tensor:
+    """Engines differ in whether an unused parameter's gradient is `None` or zero."""
+    return (tensors[name] if name in tensors else torch.zeros_like(others[name])).double()
+
+
+def _alike(ours: Fingerprint, theirs: Fingerprint) -> bool:
+    """Inputs that another model computed differ by its rounding."""
+    pairs = zip((x for each in ours for x in each), (x for each in theirs for x in each), strict=False)
+    return len(ours) == len(theirs) and all(math.isclose(a, b, rel_tol=1e-6) for a, b in pairs)
