@@ -71,6 +71,17 @@ def pair_count() -> int:
     return int(_compatibility().sum()) // 2
 
 
+@cache
+def one_of_each() -> tuple[Program, ...]:
+    """A few of the stored programs, which between them make every choice."""
+    missing = set().union(*(program.choices for program in stored_programs()))
+    chosen = []
+    while missing:
+        chosen.append(max(stored_programs(), key=lambda p: len(p.choices & missing) / (2 + p.world_size)))
+        missing -= chosen[-1].choices
+    return tuple(chosen)
+
+
 def cover(strength: int, given: Iterable[Program], seed: int = 0) -> Iterator[Program]:
     """Greedy: each starts from a tuple that is still open, and takes the choice that closes the most."""
     fits, random = _compatibility(), numpy.random.default_rng(seed)

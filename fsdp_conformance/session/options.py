@@ -22,7 +22,7 @@ _VALUES = {
     "expect": ("FILE", "a TOML file of expected verdicts"),
     "timeout": ("SECONDS", f"the time limit for one case (default: {DEFAULT_TIMEOUT:g})"),
     "spec": ("N", f"only the cases that version N of the spec had (default: {NEWEST}, the newest)"),
-    "strength": ("N", "generated programs cover all pairs of choices (2, the default) or all triples (3)"),
+    "strength": ("N", "generated programs cover each choice (1), all pairs (2, the default) or triples (3)"),
     "jobs": ("N", "how many cases run at once (default: as cores, devices and memory allow)"),
     "seed": ("N", "the seed for models and data (default: 0)"),
     "model": ("MODULE:FACTORY", "check parity, memory and checkpoints on your own model"),
@@ -171,8 +171,10 @@ def _seed(text: str | None) -> int:
 
 
 def _strength(text: str | None) -> int:
-    if text not in (None, "2", "3"):
-        raise SetupError(f"--fsdp-strength is {text!r}. Give 2 for pairs, or 3 for triples.")
+    if text not in (None, "1", "2", "3"):
+        raise SetupError(
+            f"--fsdp-strength is {text!r}. Give 1 for single choices, 2 for pairs, or 3 for triples."
+        )
     return int(text or 2)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.errors import SetupError, nearest
+from fsdp_conformance.programs.covering import one_of_each, stored_programs
 from fsdp_conformance.session.options import Options
 from fsdp_conformance.spec.features import PROFILES
 
@@ -20,12 +21,14 @@ class Selection:
         self.profiles = _checked(
             "--fsdp-profile", [name.replace("_", "-") for name in options.profiles], PROFILES
         )
-        self.spec = options.settings.spec
+        self.spec, self.strength = options.settings.spec, options.settings.strength
         self.only_user_model = options.settings.model is not None and not (self.suites or self.profiles)
 
     def wants(self, case: Case | None) -> bool:
         """`None` stands for a test that is no case at all."""
         if case is not None and (case.missing_api or not case.in_spec(self.spec)):
+            return False
+        if self.strength == 1 and case is not None and _is_only_for_pairs(case):
             return False
         if self.only_user_model:
             return case is not None and case.address.class_name == _USER_MODEL_CLASS
@@ -39,6 +42,7 @@ class Selection:
         parts = [f"--fsdp-suite {name}" for name in self.suites] + [
             f"--fsdp-profile {p}" for p in self.profiles
         ]
+        parts += ["--fsdp-strength 1"] if self.strength == 1 else []
         parts += ["--fsdp-model"] if self.only_user_model else []
         parts += [
             f"{flag} {value}"
@@ -48,6 +52,10 @@ class Selection:
         parts += [f"--deselect {prefix}" for prefix in config.getoption("deselect") or ()]
         parts += config.option.file_or_dir
         return parts or ["some cases were not collected"]
+
+
+def _is_only_for_pairs(case: Case) -> bool:
+    return case.program in stored_programs() and case.program not in one_of_each()
 
 
 def _checked(option: str, names: list[str], known: Collection[str]) -> list[str]:

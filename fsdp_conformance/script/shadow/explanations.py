@@ -60,8 +60,8 @@ def handled_differently(apart: list[Deviation], factors: dict[int, float], commu
         listed = ", ".join(f"rank {rank} by {factor:.4g}" for rank, factor in list(factors.items())[:4])
         return (
             Blame.SCRIPT,
-            f"Gradients are clipped by each rank's local norm, not by the global one. The ranks scaled theirs "
-            f"by different factors: {listed}.",
+            f"Gradients are clipped by each rank's local norm, not by the global one. The ranks scaled "
+            f"theirs by different factors: {listed}.",
             "With `fully_shard`, give the parameters themselves to `torch.nn.utils.clip_grad_norm_`, without "
             "`to_local()`. With `FullyShardedDataParallel`, call `model.clip_grad_norm_`.",
         )
@@ -79,17 +79,17 @@ def other_update(apart: list[Deviation], communicated: bool) -> Account:
         return "the optimizer communicates, and so computes in another way with whole parameters"
     return (
         Blame.SCRIPT,
-        f"From equal weights and gradients, the optimizer moves {_extent(apart)} otherwise than it moves whole "
-        "parameters.",
-        "Under FSDP1 parameters are flat, so choose weight decay and parameter groups by name before wrapping, "
-        "with `use_orig_params=True`. An optimizer that takes norms or matrices needs whole tensors.",
+        f"From equal weights and gradients, the optimizer moves {_extent(apart)} otherwise than it moves "
+        "whole parameters.",
+        "Under FSDP1 parameters are flat, so choose weight decay and parameter groups by name before "
+        "wrapping, with `use_orig_params=True`. An optimizer that takes norms or matrices needs them whole.",
     )
 
 
 def edited_between_steps(apart: list[Deviation]) -> Account:
     return (
         Blame.SCRIPT,
-        f"Outside the optimizer, the script changes {_extent(apart)} otherwise than it changes whole parameters.",
+        f"Outside the optimizer, the script changes {_extent(apart)} otherwise than whole parameters.",
         "Change weights while they are sharded and through their DTensors, or inside `summon_full_params`. "
         "What is written to a gathered copy is lost.",
     )
