@@ -46,8 +46,6 @@ def examine(job: Job, say: Callable[[str], None]) -> Examination:
     result.findings = {rule: f for rule, f in result.findings.items() if not job.waivers.cover(rule)}
     if result.obstacle or run.findings:
         result.unchecked = dict.fromkeys(Rule, "the run did not get far enough")
-        del result.unchecked[Rule.COLLECTIVES if result.obstacle else Rule.RUNS]
-        result.unchecked.setdefault(Rule.COLLECTIVES, "the run did not get far enough")
     elif Rule.GRADIENTS in result.unchecked:
         result.obstacle = _without_shadow(job, result.unchecked[Rule.GRADIENTS])
     elif earlier := _finding_that_spoils_the_shadow(result):
@@ -98,7 +96,7 @@ def _without_shadow(job: Job, why: str) -> str:
 
 def _add_shadow(result: Examination, job: Job, shadow: Run) -> None:
     for log in shadow.logs:
-        result.add(*log.findings, *log.unchecked)
+        result.add(*(each for each in log.findings if not job.waivers.cover(each.rule)), *log.unchecked)
     result.compared_steps = min(len(log.margins) for log in shadow.logs)
     result.margin = max((margin for log in shadow.logs for margin in log.margins), default=None)
     failure = shadow.failure or "".join(finding.what for finding in shadow.findings)
@@ -122,6 +120,8 @@ def _keep_causes_only(result: Examination) -> None:
         Rule.GRADIENTS: (Rule.REPLICAS, Rule.FINITE, Rule.CLIPPING, Rule.UPDATES),
         Rule.CLIPPING: (Rule.REPLICAS,),
         Rule.START: (Rule.REPLICAS,),
+        Rule.UPDATES: (Rule.REPLICAS,),
+        Rule.TRAINED: (Rule.ZEROING, Rule.REPLICAS),
     }
     for cause, effects in consequences.items():
         for effect in effects:

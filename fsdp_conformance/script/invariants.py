@@ -7,7 +7,7 @@ from itertools import pairwise
 from fsdp_conformance.judging.diagnosis import name_ranks
 from fsdp_conformance.report.text import abridge, count
 from fsdp_conformance.report.wording import describe_bytes
-from fsdp_conformance.script.records import Blame, Finding, Memory, RankLog, Unchecked
+from fsdp_conformance.script.records import Blame, Finding, Memory, PieceStep, RankLog, Unchecked
 from fsdp_conformance.script.rules import Rule, Waivers
 
 #: Less growth in a step than this is a few logged scalars.
@@ -21,7 +21,10 @@ def check_invariants(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding 
     yield from _same_start(logs, waivers)
     yield from _replicas(logs, waivers)
     yield from _batches(logs)
+    yield from _epochs(logs)
     yield from _trained(logs, waivers)
+    yield from _learning_rates(logs, waivers)
+    yield from _saves(logs)
     yield from _memory(logs)
 
 
@@ -57,7 +60,7 @@ def _same_start(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
 
 
 def _replicas(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
-    holders = defaultdict(dict)  # type: ignore[var-annotated]
+    holders: dict[tuple[int, str, str, str], dict[int, PieceStep]] = defaultdict(dict)
     for log in logs:
         for step in log.steps:
             for name, piece in step.pieces.items():
@@ -109,6 +112,59 @@ def _batches(logs: list[RankLog]) -> Iterator[Finding | Unchecked]:
             return
 
 
+def _epochs(logs: list[RankLog]) -> Iterator[Finding]:
+    for log in logs:
+        batches = [batch[1] for step in log.steps for batch in step.batches]
+        again = next((step for step in log.steps if step.epoch_repeated_at), None)
+        if again and 1 < len(set(batches)) < len(batches):
+            yield Finding(
+                Rule.BATCHES,
+                Blame.SCRIPT,
+                "Every epoch has the same batches in the same order, although the sampler shuffles.",
+                "Call `sampler.set_epoch(epoch)` before each epoch.",
+                again.number,
+                (log.rank,),
+                again.epoch_repeated_at,
+            )
+
+
+def _learning_rates(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
+    rates: dict[tuple[int, str, str], dict[int, float]] = defaultdict(dict)
+    for log in logs:
+        for step in log.steps:
+            for name, piece in step.pieces.items():
+                rates[step.number, step.line, name][log.rank] = piece.learning_rate
+    for (number, line, name), by_rank in sorted(rates.items()):
+        if len(set(by_rank.values())) > 1 and not waivers.cover(Rule.UPDATES, name):
+            listed = ", ".join(f"{rate:.4g} on rank {rank}" for rank, rate in by_rank.items())
+            remedy = "Step the scheduler on every rank, and give it only values that all ranks agree on."
+            what = f"The pieces of {name} are stepped with different learning rates: {listed}."
+            yield Finding(Rule.UPDATES, Blame.SCRIPT, what, remedy, number, tuple(by_rank), line)
+            return
+
+
+def _saves(logs: list[RankLog]) -> Iterator[Finding]:
+    by_line = defaultdict(list)
+    for log in logs:
+        for save in log.saves:
+            by_line[save.line].append((log.rank, save))
+    for line, saves in by_line.items():
+        ranks = sorted({rank for rank, _ in saves})
+        writers = {(rank, save.path) for rank, save in saves}
+        if len(ranks) == 1 or len({path for _, path in writers}) < len(writers):
+            how = "only one rank saves them" if len(ranks) == 1 else "the ranks overwrite each other's file"
+            yield Finding(
+                Rule.SAVES,
+                Blame.SCRIPT,
+                f"`torch.save` is given shards, and {how}. The other shards are lost.",
+                "Gather first, with `get_state_dict` and `full_state_dict=True` on every rank. Or save the "
+                "shards with `torch.distributed.checkpoint.save`.",
+                saves[0][1].step,
+                tuple(ranks),
+                line,
+            )
+
+
 def _trained(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
     steps = [step for log in logs for step in log.steps]
     stepped = defaultdict(list)
@@ -120,12 +176,16 @@ def _trained(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
     ranks = tuple(log.rank for log in logs)
     if left_out := [name for name in names if name not in stepped]:
         stale = next((step for step in steps if step.is_stale), None)
-        what = f"No optimizer holds {name_some(left_out)}, which get gradients and never change."
+        what = f"No optimizer that steps holds {name_some(left_out)}, which get gradients and never change."
         remedy = "Give them to an optimizer, or freeze them with `requires_grad_(False)`."
         if stale:
             what += " The optimizer was built before sharding, and holds the parameters that were replaced."
             remedy = "Build the optimizer after the model has been sharded."
         yield Finding(Rule.TRAINED, Blame.SCRIPT, what, remedy, 1, ranks, (stale or steps[0]).made_at)
+    elif dropped := [name for name in names if not any(piece.has_gradient for piece in stepped[name])]:
+        what = f"The gradients of {name_some(dropped)} are cleared before the optimizer steps."
+        remedy = "Call `zero_grad()` after the step or before backward, and not between them."
+        yield Finding(Rule.TRAINED, Blame.SCRIPT, what, remedy, 1, ranks, steps[0].line)
     elif stuck := [
         name
         for name in names
@@ -145,7 +205,8 @@ def _trained(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
 
 
 def _finite(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
-    for rank, step in sorted(((log.rank, s) for log in logs for s in log.steps), key=lambda p: p[1].number):
+    steps = [(log.rank, step) for log in logs for step in log.steps]
+    for rank, step in sorted(steps, key=lambda each: (each[1].number, not each[1].unset_buffers)):
         pieces = {name: p for name, p in step.pieces.items() if not waivers.cover(Rule.FINITE, name)}
         if not (broken := [name for name, piece in pieces.items() if not piece.is_finite]):
             continue

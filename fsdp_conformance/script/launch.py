@@ -103,6 +103,8 @@ class _Watch:
                     self._progress(message.number)
             case records.Compared():
                 log.margins.append(message.margin)
+            case records.SavedShards():
+                log.saves.append(message)
             case records.Memory():
                 log.memory.append(message)
             case records.Finding():

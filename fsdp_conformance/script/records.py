@@ -142,10 +142,18 @@ class Step:
     is_stale: bool
     #: The arguments of the training forwards since the last step, with the ranks that shard that model.
     batches: list[tuple[tuple[int, ...], Fingerprint, str]]
+    epoch_repeated_at: str
     origins: dict[str, Origin]
     unset_buffers: list[str]
     memory: Memory | None
     costs: Costs
+
+
+@dataclass(frozen=True)
+class SavedShards:
+    path: str
+    step: int
+    line: str
 
 
 @dataclass(frozen=True)
@@ -165,6 +173,7 @@ class RankLog:
     memory: list[Memory] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[Unchecked] = field(default_factory=list)
+    saves: list[SavedShards] = field(default_factory=list)
     margins: list[float] = field(default_factory=list)
     ended: Ended | None = None
     output: str = ""

@@ -109,7 +109,8 @@ def terminal_lines(report: Report, result: Examination) -> list[str]:
         lines += _wrap(f"passed: {', '.join(passed)} ({extent})", "")
     if report.run.selection:
         lines += _wrap(f"waived: {', '.join(report.run.selection)}", "")
-    return lines + (_wrap(f"COULD NOT CHECK. {result.obstacle}", "") if result.obstacle else [])
+    heading = "The check is incomplete." if result.findings else "COULD NOT CHECK."
+    return lines + (_wrap(f"{heading} {result.obstacle}", "") if result.obstacle else [])
 
 
 def _stepped(result: Examination) -> bool:

@@ -36,12 +36,25 @@ class Rule(Enum):
         "Otherwise they train different models, and a checkpoint has only one of them.",
     )
     BATCHES = (
-        "Data-parallel ranks get different batches.",
+        "Data-parallel ranks get different batches, and a sampler that shuffles does so in each epoch.",
         "With equal batches, further ranks add cost and no data.",
     )
     TRAINED = (
         "Each parameter that gets a gradient is moved by an optimizer.",
         "The loss can fall while a part of the model never learns.",
+    )
+    TIES = (
+        "Parameters that were tied when the model was built are still one.",
+        "Materialising a model gives each use new storage, and each copy then gets only its own gradient.",
+    )
+    ZEROING = ("Gradients are cleared between steps.", "Otherwise each step also applies all earlier ones.")
+    SCALING = (
+        "A loss scale is undone before clipping, and all ranks agree on skipping a step.",
+        "An overflow in one rank's shard is invisible to the others.",
+    )
+    SAVES = (
+        "Shards that are given to `torch.save` are saved by each rank, to a file of its own.",
+        "A file with one rank's shards looks like a checkpoint until it is needed.",
     )
     FINITE = ("The weights stay finite.", "One NaN spreads to the whole model.")
     GRADIENTS = (
@@ -70,7 +83,7 @@ class Rule(Enum):
 
 #: The rules that need the shadow run.
 COMPARED = (Rule.GRADIENTS, Rule.CLIPPING, Rule.UPDATES)
-_ABOUT_PARAMETERS = (Rule.START, Rule.REPLICAS, Rule.TRAINED, Rule.FINITE, *COMPARED)
+_ABOUT_PARAMETERS = (Rule.START, Rule.REPLICAS, Rule.TRAINED, Rule.TIES, Rule.FINITE, *COMPARED)
 
 
 @dataclass(frozen=True)

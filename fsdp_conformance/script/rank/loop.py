@@ -87,12 +87,12 @@ class Loop:
 
     def install(self) -> None:
         entry_points.watch(self._sharding)
-        _intercept(torch.autograd, "backward", self._backward)
-        _intercept(Optimizer, "__init__", self._make_optimizer)
+        intercept(torch.autograd, "backward", self._backward)
+        intercept(Optimizer, "__init__", self._make_optimizer)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
-            _intercept(nn.utils, name, self._clip)
+            intercept(nn.utils, name, self._clip)
         if hasattr(entry_points.wrapper_class(), "clip_grad_norm_"):
-            _intercept(entry_points.wrapper_class(), "clip_grad_norm_", self._clip)
+            intercept(entry_points.wrapper_class(), "clip_grad_norm_", self._clip)
         optimizer.register_optimizer_step_pre_hook(self._enter_step)
         optimizer.register_optimizer_step_post_hook(self._leave_step)
 
@@ -185,7 +185,7 @@ class Loop:
             self.steps[stepping.index] += 1
 
 
-def _intercept(owner: Any, name: str, around: Callable[..., Any]) -> None:
+def intercept(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """`around` gets the call, ready to be made, and then its positional arguments."""
     original = getattr(owner, name)
 

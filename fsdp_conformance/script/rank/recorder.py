@@ -16,11 +16,12 @@ from fsdp_conformance.script.rank.layout import CannotFollow
 from fsdp_conformance.script.rank.loop import Enough, Loop, Stepping
 from fsdp_conformance.script.rank.models import Call, largest_unit, plain_name
 from fsdp_conformance.script.rank.origins import Origins, report_size_while_building
+from fsdp_conformance.script.rank.practices import Practices
 from fsdp_conformance.script.rank.snapshots import Forward, Snapshot, Store, generator_states
 from fsdp_conformance.script.records import Costs, Fingerprint, Job, PieceStep, Step, Unchecked
 from fsdp_conformance.script.rules import COMPARED, Rule
 
-_NEED_LAYOUT = (Rule.START, Rule.REPLICAS, Rule.TRAINED, Rule.FINITE, *COMPARED)
+_NEED_LAYOUT = (Rule.START, Rule.REPLICAS, Rule.TRAINED, Rule.TIES, Rule.FINITE, *COMPARED)
 
 
 class Recorder(Loop):
@@ -30,6 +31,7 @@ class Recorder(Loop):
         super().__init__(job, rank, send, finish)
         self._store, self._origins, self._growth = Store(job, rank), Origins(), Growth(job.device)
         self._report_size: Callable[[], None] | None = report_size_while_building(send)
+        self._practices = Practices(self)
         self._forwards: list[Forward] = []
         self._batches: list[tuple[tuple[int, ...], Fingerprint, str]] = []
         self._traffic: Counter[str] = Counter()
@@ -38,11 +40,16 @@ class Recorder(Loop):
         self._before: dict[int, Tensor] = {}
         self._used: dict[int, Tensor] = {}
 
+    def install(self) -> None:
+        super().install()
+        self._practices.install()
+
     def count(self, collective: Collective) -> None:
         if not self.is_probing:
             self._traffic[collective.kind] += collective.nbytes
 
     def before_sharding(self, call: Call, modules: list[nn.Module], options: dict[str, Any]) -> None:
+        self._practices.before_sharding()
         if self._report_size is not None:
             self._report_size()
             self._report_size = None
@@ -59,6 +66,10 @@ class Recorder(Loop):
         if torch.is_grad_enabled():
             self._batches.append((call.group, inputs, lines.current_line()))
 
+    def run_backward(self, backward: Callable[[], None]) -> None:
+        self._practices.before_backward()
+        backward()
+
     def before_step(self, stepping: Stepping) -> None:
         held = [each for each in stepping.parameters() if _has_values(each)]
         self._before = {id(parameter): read(parameter) for parameter in held}
@@ -68,6 +79,7 @@ class Recorder(Loop):
     def after_step(self, stepping: Stepping) -> None:
         peak = 0 if self.job.device == "cpu" else torch.accelerator.max_memory_allocated()
         self._refresh_layout(may_communicate=not self.in_backward)
+        self._practices.after_step(stepping)
         snapshot = self._snapshot(stepping)
         self._store.save((stepping.index, stepping.number), snapshot)
         self.send(self._describe(stepping, snapshot, peak))
@@ -144,6 +156,7 @@ class Recorder(Loop):
             stepping.made_at,
             is_foreign and stepping.calls_before < len(self.models.calls),
             self._batches,
+            self._practices.epoch_repeated_at,
             dict(
                 self._origins.of(self.models, {n: piece for n, (_, piece) in pieces.items()}, snapshot.start)
             ),

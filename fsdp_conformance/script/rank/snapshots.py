@@ -63,7 +63,7 @@ class Store:
         """Once the room is used up, later steps are not kept, and so not compared."""
         if self._room > 0:
             path = self._folder / f"{self._rank}-{key[0]}-{key[1]}-{self._saved}.pt"
-            torch.save(snapshot, path)
+            torch.serialization.save(snapshot, path)
             self._room -= path.stat().st_size
             self._saved += 1
 

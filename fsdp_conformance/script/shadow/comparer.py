@@ -95,6 +95,7 @@ class Comparer(Loop):
         if unknown := [name for name in names if name not in pieces]:
             raise CannotFollow(f"with whole parameters the model has no {name_some(unknown)}")
         parameters = [pieces[name][0] for name in names]
+        self._check_reduced(stepping, names)
         before = self._theirs(key, "before")
         ours = {name: read(pieces[name][0]) for name in names}
         if edited := self._apart(Rule.UPDATES, before, ours, stored=before):
@@ -109,6 +110,16 @@ class Comparer(Loop):
             else:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 write(parameter.grad, used[name])
+
+    def _check_reduced(self, stepping: Stepping, names: list[str]) -> None:
+        waiting = {
+            id(w.resting) for each in unit.all_units() for w in each.weights if w.unreduced is not None
+        }
+        pieces, waivers = self.layout.pieces(), self.job.waivers
+        late = [n for n in names if id(pieces[n][0]) in waiting and not waivers.cover(Rule.TRAINED, n)]
+        if late and not self.in_backward:
+            account = explanations.unreduced(late)
+            self.send(Finding(Rule.TRAINED, *account, stepping.number, (self.rank,), self._backward_line))
 
     def _compare_gradients(self, stepping: Stepping, our_used: Tensors) -> None:
         key = (stepping.index, stepping.number)

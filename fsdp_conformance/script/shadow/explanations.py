@@ -93,3 +93,12 @@ def edited_between_steps(apart: list[Deviation]) -> Account:
         "Change weights while they are sharded and through their DTensors, or inside `summon_full_params`. "
         "What is written to a gathered copy is lost.",
     )
+
+
+def unreduced(names: list[str]) -> tuple[Blame, str, str]:
+    return (
+        Blame.SCRIPT,
+        f"The optimizer steps while the gradients of {name_some(names)} still wait for their reduction.",
+        "Run the last backward before each step outside `no_sync()`, or after "
+        "`set_requires_gradient_sync(True)`.",
+    )

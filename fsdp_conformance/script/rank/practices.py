@@ -1,0 +1,193 @@
+"""Mistakes that show in how the script calls PyTorch, and that its shadow would only repeat."""
+
+import functools
+import importlib
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DistributedSampler
+
+from fsdp_conformance.script.invariants import name_some
+from fsdp_conformance.script.rank import entry_points, lines
+from fsdp_conformance.script.rank.loop import Loop, Stepping, intercept
+from fsdp_conformance.script.rank.models import plain_name
+from fsdp_conformance.script.records import Blame, Finding, SavedShards
+from fsdp_conformance.script.rules import Rule
+
+_Slot = tuple["weakref.ref[nn.Module]", str]
+
+
+class Practices:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._slots: dict[int, _Slot] = {}
+        self._ties: list[tuple[tuple[_Slot, _Slot], str]] = []
+        #: The optimizers whose gradients have not been seen cleared since their last step.
+        self._uncleared: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._scaler: Any = None
+        self._scaler_line = ""
+        self._backwards_at_step = 0
+        self._epochs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        #: Where a sampler that shuffles began the same epoch again.
+        self.epoch_repeated_at = ""
+
+    def install(self) -> None:
+        self._registrations = nn.modules.module.register_module_parameter_registration_hook(self._register)
+        for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
+            setattr(nn.utils, name, self._watching_clip(getattr(nn.utils, name)))
+        if hasattr(entry_points.wrapper_class(), "clip_grad_norm_"):
+            intercept(entry_points.wrapper_class(), "clip_grad_norm_", self._clip_wrapper)
+        intercept(torch.amp.GradScaler, "__init__", self._make_scaler)
+        sharded_scaler = importlib.import_module(
+            "torch.distributed.fsdp.sharded_grad_scaler"
+        ).ShardedGradScaler
+        intercept(sharded_scaler, "__init__", self._make_scaler)
+        intercept(DistributedSampler, "__iter__", self._begin_epoch)
+        intercept(torch, "save", self._save)
+
+    def _find(self, rule: Rule, what: str, remedy: str, line: str = "") -> None:
+        loop = self._loop
+        loop.send(
+            Finding(rule, Blame.SCRIPT, what, remedy, loop.step, (loop.rank,), line or lines.current_line())
+        )
+
+    def before_sharding(self) -> None:
+        self._registrations.remove()  # engines register parameters all the time
+
+    def _register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        slot = (weakref.ref(module), name)
+        if sys._getframe(3).f_code.co_name != "_load_from_state_dict":  # otherwise it is untied on purpose
+            self._ties = [tie for tie in self._ties if slot not in tie[0]]
+        if parameter is not None:
+            first = self._slots.get(id(parameter), slot)
+            owner = first[0]()
+            if first != slot and owner is not None and owner._parameters.get(first[1]) is parameter:
+                self._ties.append(((first, slot), lines.current_line()))
+            else:
+                self._slots[id(parameter)] = slot
+
+    def before_backward(self) -> None:
+        for optimizer in list(self._uncleared):
+            held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            if not any(gradient.any() for gradient in self._loop.gradients_of(held).values()):
+                self._uncleared.discard(optimizer)
+
+    def after_step(self, stepping: Stepping) -> None:
+        if stepping.optimizer in self._uncleared and self._loop.backwards > self._backwards_at_step:
+            self._find(
+                Rule.ZEROING,
+                "The last step's gradients were never cleared, so this step adds them to its own.",
+                "Call `optimizer.zero_grad()` after each step.",
+            )
+        if not self._loop.in_backward:
+            self._uncleared.add(stepping.optimizer)
+            self._backwards_at_step = self._loop.backwards
+        self._optimizers.add(stepping.optimizer)
+        if stepping.number == 1:
+            self._check_ties()
+            self._check_scaler()
+
+    def _check_ties(self) -> None:
+        paths = {id(module): path for path, module in self._loop.models.named_modules()}
+        separate = self._loop.layout.pieces()
+        for slots, line in self._ties:
+            names = [plain_name(paths.get(id(owner()), "?"), name) for owner, name in slots]
+            waived = any(self._loop.job.waivers.cover(Rule.TIES, name) for name in names)
+            if all(name in separate for name in names) and not waived:
+                self._find(
+                    Rule.TIES,
+                    f"{name_some(names)} were tied when the model was built, and are now trained apart.",
+                    "Keep both in one unit, and tie them again after `to_empty` or an assigning load.",
+                    line,
+                )
+
+    def _is_flat_shard(self, parameter: Tensor) -> bool:
+        pieces = self._loop.layout.pieces_of(parameter)
+        is_part = any(piece.whole is not None and len(piece.whole) < piece.numel for piece in pieces)
+        return is_part and not isinstance(parameter, DTensor)
+
+    def _make_scaler(self, make: Callable[[], None], scaler: Any, *_: Any) -> None:
+        make()
+        if scaler.is_enabled():
+            self._scaler, self._scaler_line = scaler, lines.current_line()
+
+    def _check_scaler(self) -> None:
+        is_plain = self._scaler is not None and type(self._scaler).unscale_ is torch.amp.GradScaler.unscale_
+        if is_plain and any(map(self._is_flat_shard, self._loop.layout.parameters())):
+            self._find(
+                Rule.SCALING,
+                "A plain `GradScaler` sees only this rank's shards, so after an overflow some ranks step and "
+                "others do not.",
+                "With `FullyShardedDataParallel`, use `ShardedGradScaler`.",
+                self._scaler_line,
+            )
+
+    def _watching_clip(self, clip: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(clip)
+        def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            if self._loop.models.calls:
+                self._check_clip(given)
+            return clip(given, *args, **kwargs)
+
+        return watched
+
+    def _clip_wrapper(self, clip: Callable[[], Any], wrapper: nn.Module, *_: Any) -> Any:
+        self._check_clip(list(wrapper.parameters()))
+        return clip()
+
+    def _check_clip(self, parameters: list[Tensor]) -> None:
+        if not parameters:
+            self._find(
+                Rule.CLIPPING,
+                "The clipping is given no parameters, and does nothing.",
+                "`model.parameters()` can be iterated only once. Make a list of it, or call it again.",
+            )
+        elif (
+            self._loop.steps
+            and self._loop.backwards == self._backwards_at_step
+            and len(self._optimizers) == 1
+        ):
+            if parameters[0] in {p for o in self._optimizers for g in o.param_groups for p in g["params"]}:
+                self._find(Rule.CLIPPING, "Gradients are clipped after their step.", "Clip before the step.")
+        elif self._scaler and self._scaler._scale is not None and not self._scaler._per_optimizer_states:
+            self._find(
+                Rule.SCALING,
+                "Gradients are clipped while they are still multiplied by the loss scale.",
+                "Call `scaler.unscale_(optimizer)` before clipping.",
+            )
+
+    def _begin_epoch(self, begin: Callable[[], Iterator[int]], sampler: Any) -> Iterator[int]:
+        if sampler.shuffle and self._epochs.get(sampler) == sampler.epoch:
+            self.epoch_repeated_at = lines.current_line()
+        self._epochs[sampler] = sampler.epoch
+        return begin()
+
+    def _save(self, save: Callable[[], None], saved: Any = None, file: Any = None, *_: Any) -> None:
+        path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+        if isinstance(path, str | os.PathLike) and self._holds_shards(saved):
+            loop = self._loop
+            loop.send(SavedShards(os.path.abspath(path), loop.step, lines.current_line()))
+        return save()
+
+    def _holds_shards(self, saved: Any) -> bool:
+        flat = {
+            id(value)
+            for optimizer in self._optimizers
+            for parameter, state in optimizer.state.items()
+            if self._is_flat_shard(parameter)
+            for value in state.values()
+        }
+        return any(
+            id(leaf) in flat or (isinstance(leaf, DTensor) and leaf._local_tensor.numel() < leaf.numel())
+            for leaf in tree_leaves(saved)
+            if isinstance(leaf, Tensor)
+        )
