@@ -154,6 +154,8 @@ class RunInfo:
     expectations: str = ""  # the path given to --fsdp-expect
     #: How many choices of generated programs were made to meet: 2 for pairs, 3 for triples.
     strength: int = 2
+    model: str = ""  # what --fsdp-model named
+    given_choices: str = ""  # what --fsdp-with fixed
     #: For a report of `check`: its command line, and what it measured, in words.
     script: str = ""
     costs: dict[str, str] = field(default_factory=dict)
@@ -171,3 +173,5 @@ class Report:
     schema: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
     #: Like `catalog`, for the installed cases that are newer than the run's version of the spec.
     newer_cases: dict[str, list[str]] = field(default_factory=dict)
+    #: The ids of the user's own cases and of those on the user's own model, run or deselected.
+    own: list[str] = field(default_factory=list)

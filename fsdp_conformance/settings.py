@@ -29,6 +29,8 @@ class Settings:
     jobs: int = 1
     #: 2 to run generated programs for all pairs of choices, 3 for all triples.
     strength: int = 2
+    #: Choices that every generated program makes, as in "precision=bfloat16 mesh=four".
+    given_choices: str = ""
     #: Whether a generated program that fails is shrunk, and covered again without its cause.
     shrinks: bool = True
     #: Files of the implementation that run with another text, as (path, text).

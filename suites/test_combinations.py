@@ -8,3 +8,9 @@ class TestCombinations(FSDPTest):
     @conforms("combinations.any")
     def test(self, program: Program) -> None:
         self.run_program(program)
+
+    @grid(program=[Program.parse("", "given")])
+    @conforms("combinations.any")
+    def test_as(self, program: Program) -> None:
+        """Only the choices of `--fsdp-with`; without it, the simplest program."""
+        self.run_program(program)

@@ -17,6 +17,7 @@ from fsdp_conformance.models import Stack
 from fsdp_conformance.observe.memory import MemoryMeter
 from fsdp_conformance.observe.records import Collective
 from fsdp_conformance.oracle.comparison import Comparison
+from fsdp_conformance.oracle.randomness import without_randomness
 from fsdp_conformance.oracle.workload import ModelFactory, load_model_factory
 from fsdp_conformance.programs.monitors import run_program
 from fsdp_conformance.programs.program import Program
@@ -83,7 +84,8 @@ class FSDPTest(RankTestCase):
         if chosen.world_size != self.world_size:
             raise HarnessError(f"this program needs world_size = {chosen.world_size}")
         self.addCleanup((closing := ExitStack()).close)
-        run_program(self.context, chosen, closing)
+        own = self.user_model if self.context.job.program is not None else None
+        run_program(self.context, chosen, closing, own and without_randomness(own))
 
     def memory_meter(self) -> MemoryMeter:
         """A meter whose baseline includes what the device's libraries allocate on first use."""

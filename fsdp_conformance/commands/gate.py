@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=word,
         metavar="P",
-        help=f"a required profile, repeatable (default: {CORE}); {ALL} is core and every claimed feature",
+        help=f"a required profile, repeatable (default: {CORE}); {ALL} is core and every claimed feature; "
+        "own is your own model and cases",
     )
     add("--device", type=word, metavar="D", help="the device type that the run must have used")
     add("--backend", type=word, metavar="B", help="the backend that the run must have used")

@@ -9,6 +9,7 @@ import torch
 
 from fsdp_conformance.oracle.batch import PerRank
 from fsdp_conformance.programs import drop_in
+from fsdp_conformance.programs.model import ProgramModel
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.trial.drive import Drive
 from fsdp_conformance.trial.phases import Phase, during
@@ -34,6 +35,11 @@ PASSES = {
 def batches_per_step(program: Program) -> int:
     forwards = PASSES[program["passes"]][0] if program["passes"] in PASSES else 1
     return len(_SYNCS[program["microbatches"]]) * forwards + bool(program["evaluate"])
+
+
+def is_generated(drive: Drive) -> bool:
+    """Otherwise the program runs on the user's own model."""
+    return any(isinstance(module, ProgramModel) for module in drive.model.modules())
 
 
 class Loop:
@@ -108,9 +114,8 @@ class Loop:
             "on_some_ranks": PerRank(lambda place: place % 2 == index % 2),
         }
         overflows = program["scaling"] == "overflow" and index == 0 and position == 0
-        return {
-            "route": routes[index % len(routes)],
-            "uses_spare": uses_spare.get(program["unused"], False),
+        path = {"route": routes[index % len(routes)], "uses_spare": uses_spare.get(program["unused"], False)}
+        return (path if is_generated(self.drive) else {}) | {
             "method": "other_method" if program["passes"] == "method" else None,
             "input_grad": program["inputs"] == "gradient",
             "weight": PerRank(lambda place: math.inf if overflows and place == 0 else 1.0),

@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 from fsdp_conformance.errors import Mismatch
+from fsdp_conformance.oracle.optimizers import PLAIN_SGD
+from fsdp_conformance.oracle.workload import ModelFactory
 from fsdp_conformance.programs.drop_in import save_by_state_dict
-from fsdp_conformance.programs.loop import PASSES, Loop, batches_per_step, on_its_stream
+from fsdp_conformance.programs.loop import PASSES, Loop, batches_per_step, is_generated, on_its_stream
 from fsdp_conformance.programs.model import ProgramModel
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.programs.setup import setup_for
@@ -34,26 +36,32 @@ _FORMATS = {
 }
 
 
-def run_program(rank: Rank, program: Program, closing: ExitStack) -> None:
+def run_program(rank: Rank, program: Program, closing: ExitStack, own: ModelFactory | None = None) -> None:
     """Beside the oracle, whose comparisons wait for the device; then again without it, for the monitors."""
     rank.ready_adapter()
-    setup = setup_for(program, rank)
+    setup, model = setup_for(program, rank), own or partial(ProgramModel, program)
+    if own is not None:  # Its parameters may go unused, with no gradient or a zero one.
+        setup = replace(
+            setup, prepare=lambda _: None, optimizer=setup.optimizer if program["optimizer"] else PLAIN_SGD
+        )
     with on_its_stream(program, rank.device):
-        _check_results(rank, program, setup, closing)
+        _check_results(rank, program, model, setup, closing)
         closing.close()
         rank.refusal_checks.clear()
         scenario = partial(_monitored, program, dist.get_pg_count())
         if rank.device.type != "cpu" and Feature.STREAMS in rank.adapter.features:
-            check_timing_independence(rank, partial(ProgramModel, program), setup, scenario)
+            check_timing_independence(rank, model, setup, scenario)
         else:
-            drive = Drive(rank, partial(ProgramModel, program), setup)
+            drive = Drive(rank, model, setup)
             closing.callback(drive.close)
             scenario(drive)
 
 
-def _check_results(rank: Rank, program: Program, setup: Setup, closing: ExitStack) -> None:
+def _check_results(
+    rank: Rank, program: Program, model: ModelFactory, setup: Setup, closing: ExitStack
+) -> None:
     def start(variant: int) -> Trial:
-        trial = Trial(rank, partial(ProgramModel, program), replace(setup, variant=variant))
+        trial = Trial(rank, model, replace(setup, variant=variant))
         closing.callback(trial.close)
         return trial
 
@@ -121,7 +129,8 @@ def _device_memory(drive: Drive) -> int:
 def _bounded_traffic(program: Program, drive: Drive, sync: bool) -> Iterator[None]:
     with drive.rank.trace.window() as seen:
         yield
-    if Feature.COMMUNICATION not in drive.rank.adapter.features:
+    # How often someone's own model runs each of its units is not known.
+    if Feature.COMMUNICATION not in drive.rank.adapter.features or not is_generated(drive):
         return
     shard_group = drive.layout.mesh.get_group(drive.layout.mesh.ndim - 1)
     own = [

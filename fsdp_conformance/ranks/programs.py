@@ -10,6 +10,7 @@ from fsdp_conformance.judging.refusals import judge_refusable
 from fsdp_conformance.judging.verdict import judge
 from fsdp_conformance.programs.covering import stored_programs, triples
 from fsdp_conformance.programs.exploration import Exploration, Explorer, pairs_of
+from fsdp_conformance.programs.own_model import adapted, given_program
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.ranks.messages import Machine
 from fsdp_conformance.results import CaseResult, Cause, Pairs
@@ -31,7 +32,12 @@ class ProgramJudge:
         assert case.program is not None
         self._case = case  # Every such case runs the program that its job names.
         machine, found = self._machine, Exploration()
-        wanted = [case.program, *self._share_of_triples(case.program)]
+        for_own_model = self._settings.model is not None
+        given = given_program(self._settings.given_choices, for_own_model)
+        wanted = [
+            adapted(program, given, for_own_model)
+            for program in (case.program, *self._share_of_triples(case.program))
+        ]
         admitted = [
             p.admitted(machine.features, machine.device != "cpu", machine.world_sizes) for p in wanted
         ]
@@ -40,7 +46,7 @@ class ProgramJudge:
             return replace(result, id=blank.id, suite=blank.suite, clauses=blank.clauses)
         for program in admitted:
             yield from self._explorer.explore(program, found)
-        return _summary(blank, case.program, admitted[0], found)
+        return _summary(blank, wanted[0], admitted[0], found)
 
     def _share_of_triples(self, program: Program) -> tuple[Program, ...]:
         stored = stored_programs()

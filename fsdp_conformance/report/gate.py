@@ -14,12 +14,13 @@ from fsdp_conformance.report.standing import (
     declines,
     describe_tally,
     known_cases,
+    own_cases,
 )
 from fsdp_conformance.report.symptoms import is_undeclared
 from fsdp_conformance.report.text import abridge, count, one_line
 from fsdp_conformance.report.wording import caveats, gist, implementation_name
 from fsdp_conformance.results import CaseResult, Report
-from fsdp_conformance.spec.features import CORE, PROFILES
+from fsdp_conformance.spec.features import CORE, OWN, PROFILES, Feature
 from fsdp_conformance.spec.verdicts import Verdict
 
 ALL = "all"
@@ -86,12 +87,14 @@ def decide(report: Report, demands: Demands) -> Decision:
         report = demands.expectations.applied_to_report(report)
     profiles = _resolve_profiles(report, demands.profiles)
     required = [standing for standing in clause_standings(report) if standing.clause.profile in profiles]
-    cases = list({case.id: case for standing in required for case in standing.cases}.values())
+    own = own_cases(report) if OWN in profiles else []
+    cases = list({case.id: case for case in (*(c for each in required for c in each.cases), *own)}.values())
     expectations = demands.expectations.for_run(report.run) if demands.expectations else None
     objections = [
         *(Objection(Kind.SETUP, text) for text in _machine_problems(report, cases, demands)),
         *_profile_objections(report, demands.profiles),
         *_coverage_objections(report, required),
+        *_own_objections(report, profiles),
         *_verdict_objections(report, cases, profiles, expectations),
     ]
     warnings = expectations.blanket_entries(report) if expectations else []
@@ -118,7 +121,7 @@ def _failures(cases: list[CaseResult]) -> int:
 
 
 def _resolve_profiles(report: Report, requested: tuple[str, ...]) -> set[str]:
-    known = {ALL, *PROFILES, *(clause.profile for clause in report.clauses)}
+    known = {ALL, OWN, *PROFILES, *(clause.profile for clause in report.clauses)}
     for name in requested:
         if name not in known:
             raise SetupError(f"Unknown profile {name!r}. {nearest(name, known)}")
@@ -150,7 +153,7 @@ def _machine_problems(report: Report, required: list[CaseResult], demands: Deman
 
 def _profile_objections(report: Report, requested: tuple[str, ...]) -> Iterator[Objection]:
     with_clauses = {clause.profile for clause in report.clauses}
-    for name in dict.fromkeys(CORE if name == ALL else name for name in requested):
+    for name in dict.fromkeys(CORE if name == ALL else name for name in requested if name != OWN):
         if name != CORE and name not in report.run.features:
             yield Objection(Kind.WRONG, f"The adapter does not claim {name}.")
         elif name not in with_clauses:
@@ -163,7 +166,7 @@ def _coverage_objections(report: Report, required: list[ClauseStanding]) -> Iter
     run = report.run
     if run.interrupted:
         yield Objection(Kind.INCOMPLETE, f"The run ended early: {run.interrupted}")
-    if not report.catalog:
+    if not report.catalog and (required or not report.own):
         yield Objection(Kind.SETUP, "The report does not list the installed cases, so none can be demanded.")
     named = {name for names in report.catalog.values() for name in names}
     if undefined := sorted(named - {clause.id for clause in report.clauses}):
@@ -178,6 +181,18 @@ def _coverage_objections(report: Report, required: list[ClauseStanding]) -> Iter
         yield Objection(
             Kind.INCOMPLETE, f"No case judged {count(len(unjudged), 'required clause')}:", unjudged
         )
+
+
+def _own_objections(report: Report, profiles: set[str]) -> Iterator[Objection]:
+    run = report.run
+    if Feature.COMBINATIONS.value in profiles and (run.model or run.given_choices):
+        yield Objection(Kind.SETUP, "With --fsdp-model or --fsdp-with, a run does not prove combinations.")
+    if OWN not in profiles:
+        return
+    if absent := sorted(set(report.own) - {case.id for case in report.cases}):
+        yield Objection(Kind.INCOMPLETE, f"{count(len(absent), 'case')} of your own missing:", absent)
+    elif not any(case.verdict.is_judged for case in own_cases(report)):
+        yield Objection(Kind.INCOMPLETE, "No case of your own, and none on your own model, was judged.")
 
 
 def _verdict_objections(

@@ -43,6 +43,9 @@ def _identity(run: RunInfo) -> dict[str, object]:
         "device": run.device,
         "backend": run.backend,
         "seed": run.seed,
+        "model": run.model or "the bundled one",
+        "choice of --fsdp-with": run.given_choices or "none",
+        "command": run.script or "run",
         **{f"{name} version": version for name, version in run.versions.items() if name != "python"},
     }
 
@@ -70,6 +73,7 @@ def _merge(reports: list[Report]) -> Report:
         clauses=list({clause.id: clause for report in reports for clause in report.clauses}.values()),
         catalog=reports[0].catalog,
         newer_cases=reports[0].newer_cases,
+        own=list(dict.fromkeys(name for report in reports for name in report.own)),
     )
     if not absent_cases(merged):
         merged.run.selection = []

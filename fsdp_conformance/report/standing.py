@@ -55,6 +55,11 @@ def absent_cases(report: Report) -> list[str]:
     return [case_id for case_id in report.catalog if case_id not in ran]
 
 
+def own_cases(report: Report) -> list[CaseResult]:
+    own = set(report.own)
+    return [case for case in report.cases if case.id in own]
+
+
 def known_cases(report: Report) -> list[CaseResult]:
     """All that an expectations file may name: also the cases of a newer spec than the run's."""
     newer = [

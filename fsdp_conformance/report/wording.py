@@ -27,12 +27,13 @@ def run_facts(run: RunInfo) -> dict[str, str]:
     nodes = f"on {run.nodes} nodes" if run.nodes > 1 else ""
     why = "; ".join(filter(None, [f"{hardware} {nodes}".strip(), run.device_reason]))
     versions = [f"{name} {version}" for name, version in sorted(run.versions.items())]
+    chosen = {"model": run.model, "every program with": run.given_choices, "command": run.script}
     return {
         "implementation": implementation_name(run),
         "versions": ", ".join([*versions, f"spec {run.spec_version}"]),
         "device": f"{run.device} ({why})" if why else run.device,
         "backend": f"{run.backend}, seed {run.seed}" + (", isolated cases" if run.isolated else ""),
-        **({"command": run.script} if run.script else {}),
+        **{name: text for name, text in chosen.items() if text},
         **run.costs,
     }
 

@@ -101,7 +101,11 @@ def _add_shadow(result: Examination, job: Job, shadow: Run) -> None:
     result.margin = max((margin for log in shadow.logs for margin in log.margins), default=None)
     failure = shadow.failure or "".join(finding.what for finding in shadow.findings)
     if failure or not result.compared_steps:
-        why = f"with whole parameters the script failed. {failure}" if failure else "it then made no step"
+        why = (
+            f"with whole parameters the script failed. {failure}"
+            if failure
+            else "no step had finite gradients to compare"
+        )
         result.add(Unchecked(COMPARED, why.rstrip(".")))
     if Rule.GRADIENTS in result.unchecked:
         result.obstacle = _without_shadow(job, result.unchecked[Rule.GRADIENTS])

@@ -17,6 +17,7 @@ _STEPS_FOR_LEAK = 5
 
 
 def check_invariants(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding | Unchecked]:
+    yield from _own_devices(logs)
     yield from _finite(logs, waivers)
     yield from _same_start(logs, waivers)
     yield from _replicas(logs, waivers)
@@ -30,6 +31,18 @@ def check_invariants(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding 
 
 def name_some(names: Sequence[str]) -> str:
     return ", ".join(abridge(list(names), 3))
+
+
+def _own_devices(logs: list[RankLog]) -> Iterator[Finding]:
+    users = defaultdict(list)
+    for log in logs:
+        for device in log.steps[0].devices if log.steps else ():
+            users[device].append(log.rank)
+    for (_, index), ranks in users.items():
+        if len(ranks) > 1:
+            what = f"{name_ranks(ranks).capitalize()} all train on device {index}, which NCCL refuses."
+            remedy = 'Call `torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))` first.'
+            yield Finding(Rule.COLLECTIVES, Blame.SCRIPT, what, remedy, 1, tuple(ranks))
 
 
 def _same_start(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
@@ -216,7 +229,8 @@ def _finite(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
             what = f"{name_some(unset)} held no values when training began, and the weights are not finite."
             remedy = "After `to_empty`, initialise or load every parameter and every buffer, also those "
             remedy += "that a checkpoint leaves out."
-        yield Finding(Rule.FINITE, Blame.SCRIPT, what, remedy, step.number, (rank,), step.line)
+        line = step.emptied_at if unset and step.emptied_at else step.line
+        yield Finding(Rule.FINITE, Blame.SCRIPT, what, remedy, step.number, (rank,), line)
         return
 
 

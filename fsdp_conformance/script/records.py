@@ -145,6 +145,9 @@ class Step:
     epoch_repeated_at: str
     origins: dict[str, Origin]
     unset_buffers: list[str]
+    emptied_at: str
+    #: The accelerators that hold the parameters, as this machine numbers them.
+    devices: frozenset[tuple[str, int]]
     memory: Memory | None
     costs: Costs
 

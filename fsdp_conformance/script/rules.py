@@ -16,7 +16,7 @@ class Rule(Enum):
         "Nothing else can be checked without that.",
     )
     COLLECTIVES = (
-        "All ranks of a group issue the same collectives in the same order.",
+        "All ranks of a group issue the same collectives in the same order, each on a device of its own.",
         "NCCL hangs on a mismatch, or mixes unrelated data without a word.",
     )
     RACES = (

@@ -191,6 +191,11 @@ class Execution:
             "own_clauses": [to_json(info) for name, info in self.clauses.items() if name not in of_spec],
             "catalog": _clause_ids(catalog),
             "newer_cases": _clause_ids(newer),
+            "own": [
+                case.id
+                for case in (*cases, *self.deselected)
+                if selection.is_own(case) and (selection.wants(case) or not case.is_bundled)
+            ],
             "selected": len(cases),
             "left_out": [to_json(self.runner.blank_result(case)) for case in left_out],
         }

@@ -26,6 +26,7 @@ _VALUES = {
     "jobs": ("N", "how many cases run at once (default: as cores, devices and memory allow)"),
     "seed": ("N", "the seed for models and data (default: 0)"),
     "model": ("MODULE:FACTORY", "check parity, memory and checkpoints on your own model"),
+    "with": ("CHOICES", 'what every generated program does, as in "precision=bfloat16 offload=on mesh=four"'),
     "scratch": ("DIR", "where temporary files go; several nodes need a folder that they share"),
 }
 _LISTS = {
@@ -108,6 +109,7 @@ class Options:
             ),
             model=_target(config, "model"),
             strength=_strength(_value(config, "strength")),
+            given_choices=_value(config, "with") or "",
             spec=_spec(_value(config, "spec")),
             # pytest-xdist hands a worker one case at a time.
             jobs=1 if worker else _jobs(_value(config, "jobs")),

@@ -49,7 +49,12 @@ class Recording:
         clauses = [*spec_clauses(self.options.settings.spec).values(), *own]
         self._meta = meta
         self.report = Report(
-            from_json(RunInfo, meta["run"]), [], clauses, meta["catalog"], newer_cases=meta["newer_cases"]
+            from_json(RunInfo, meta["run"]),
+            [],
+            clauses,
+            meta["catalog"],
+            newer_cases=meta["newer_cases"],
+            own=meta["own"],
         )
 
     def add(self, result: CaseResult) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -152,10 +153,17 @@ def _redirect_autocast() -> None:
     _replace(torch.amp.GradScaler, __init__=create_grad_scaler)
 
 
+def _is_initialized() -> bool:
+    """A mesh selects the device by `LOCAL_RANK` if CUDA is still untouched, and scripts rely on that."""
+    is_for_mesh = sys._getframe(1).f_globals is vars(device_mesh)
+    return not is_for_mesh or device_module.current_device() != 0 or "TORCHELASTIC_RUN_ID" not in os.environ
+
+
 def _redirect_distributed() -> None:
     _translate_arguments_of(dist, "init_process_group", "new_group", "init_device_mesh")
     _translate_arguments_of(device_mesh, "init_device_mesh")
     _translate_arguments_of(device_mesh.DeviceMesh, "__init__")
+    _replace(device_module, is_initialized=_is_initialized)
     _translate_arguments_of(dist, "get_default_backend_for_device", "is_backend_available")
     _replace(dist, is_nccl_available=_is_available_outside_torch)
     _translate_arguments_of(

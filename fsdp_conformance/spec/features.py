@@ -100,4 +100,6 @@ DTYPES = ("bfloat16", "float16")
 CORE = "core"
 #: The profile of the rules that `check` holds a training script to.
 SCRIPT = "script"
+#: What `gate` calls the user's own cases, and those on the user's own model.
+OWN = "own"
 PROFILES = (CORE, *(feature.value for feature in Feature))

@@ -126,7 +126,8 @@ def optimizers_for(model):
     if has("flat") and not has("decay-by-name"):
         return [torch.optim.AdamW(model.parameters(), rate)]
     if has("two-optimizers"):
-        return [torch.optim.AdamW(first, rate), torch.optim.SGD(second, rate, momentum=0.9)]
+        options = {"lr": rate, "foreach": not has("unbatched")}
+        return [torch.optim.AdamW(first, **options), torch.optim.SGD(second, momentum=0.9, **options)]
     groups = [{"params": first, "weight_decay": 0.1}, {"params": second, "weight_decay": 0.0}]
     return [torch.optim.AdamW(groups, rate)]
 
@@ -233,7 +234,7 @@ def resume(model, optimizers):
 
 def main(rank):
     os.environ["MASTER_PORT"] = "12355" if has("spawn") else os.environ["MASTER_PORT"]
-    device = torch.device("cuda", rank)
+    device = torch.device("cuda", 0 if has("one-device") else rank)
     torch.cuda.set_device(device)
     dist.init_process_group("nccl", rank=rank, world_size=torch.cuda.device_count())
     model, optimizers = build(rank, device)

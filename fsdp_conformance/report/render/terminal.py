@@ -14,6 +14,7 @@ from fsdp_conformance.report.standing import (
     clause_standings,
     describe_tally,
     is_known,
+    own_cases,
     profile_standings,
     tally,
 )
@@ -117,9 +118,12 @@ def _suite_table(cases: list[CaseResult]) -> list[str]:
 
 
 def _profile_lines(report: Report) -> list[str]:
-    lines = []
+    own = own_cases(report)
+    lines = [f"your own {'model' if report.run.model else 'cases'}: {describe_tally(own)}"] if own else []
     others = defaultdict(list)
     for profile in profile_standings(report):
+        if report.run.model and {case.id for case in profile.cases} <= set(report.own):
+            continue  # the run is not about that profile
         if profile.name == CORE and profile.cases:
             lines.append(f"profile core: {profile.status} ({profile.detail})")
         elif profile.cases:

@@ -35,6 +35,8 @@ class Stepping:
     made_at: str
     #: How many sharding calls there had been when it was made.
     calls_before: int
+    #: Itself, and the optimizers that it has stepped in turn, if it is only a container.
+    members: list[Optimizer]
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -156,6 +158,8 @@ class Loop:
 
     def _enter_step(self, stepped: Optimizer, args: Any, kwargs: Any) -> Any:
         self._step_depth += 1
+        if self._stepping is not None and stepped not in self._stepping.members:
+            self._stepping.members.append(stepped)
         # PyTorch's checkpoints make an optimizer's state with a step that changes nothing.
         is_for_state = any(frame.f_code.co_name == "_init_optim_state" for frame in lines.frames())
         if self._step_depth > 1 or is_for_state or not self.models.calls:
@@ -164,7 +168,9 @@ class Loop:
         if weakref.ref(stepped) not in self._order:
             self._order.append(weakref.ref(stepped))
         index = self._order.index(weakref.ref(stepped))
-        stepping = Stepping(stepped, index, self.steps[index] + 1, *self._made.get(stepped, ("", 0)))
+        stepping = Stepping(
+            stepped, index, self.steps[index] + 1, *self._made.get(stepped, ("", 0)), [stepped]
+        )
         self._stepping = stepping
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):

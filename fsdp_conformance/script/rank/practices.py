@@ -38,6 +38,7 @@ class Practices:
         self._epochs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         #: Where a sampler that shuffles began the same epoch again.
         self.epoch_repeated_at = ""
+        self.emptied_at = ""
 
     def install(self) -> None:
         self._registrations = nn.modules.module.register_module_parameter_registration_hook(self._register)
@@ -52,6 +53,7 @@ class Practices:
         intercept(sharded_scaler, "__init__", self._make_scaler)
         intercept(DistributedSampler, "__iter__", self._begin_epoch)
         intercept(torch, "save", self._save)
+        intercept(nn.Module, "to_empty", self._empty)
 
     def _find(self, rule: Rule, what: str, remedy: str, line: str = "") -> None:
         loop = self._loop
@@ -90,7 +92,7 @@ class Practices:
         if not self._loop.in_backward:
             self._uncleared.add(stepping.optimizer)
             self._backwards_at_step = self._loop.backwards
-        self._optimizers.add(stepping.optimizer)
+        self._optimizers.update(stepping.members)
         if stepping.number == 1:
             self._check_ties()
             self._check_scaler()
@@ -164,6 +166,10 @@ class Practices:
                 "Gradients are clipped while they are still multiplied by the loss scale.",
                 "Call `scaler.unscale_(optimizer)` before clipping.",
             )
+
+    def _empty(self, empty: Callable[[], nn.Module], *_: Any) -> nn.Module:
+        self.emptied_at = lines.current_line()
+        return empty()
 
     def _begin_epoch(self, begin: Callable[[], Iterator[int]], sampler: Any) -> Iterator[int]:
         if sampler.shuffle and self._epochs.get(sampler) == sampler.epoch:

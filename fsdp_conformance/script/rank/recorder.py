@@ -1,11 +1,13 @@
 """The script's own run: reports each step, and keeps its tensors for the shadow."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fsdp_conformance.observe.memory import local_piece
 from fsdp_conformance.observe.records import Collective
@@ -128,7 +130,8 @@ class Recorder(Loop):
         pieces = self.layout.pieces()
         sizes = {name: piece.numel for name, (_, piece) in pieces.items()}
         units = self.models.unit_of(sizes)
-        rates = {id(p): g.get("lr") or 0 for g in stepping.optimizer.param_groups for p in g["params"]}
+        groups = [group for member in stepping.members for group in member.param_groups]
+        rates = {id(parameter): group.get("lr", 0) for group in groups for parameter in group["params"]}
         stepped = {
             name: PieceStep(
                 pieces[name][1].place,
@@ -145,8 +148,8 @@ class Recorder(Loop):
             if len(before)
         }
         is_foreign = any(not self.layout.pieces_of(parameter) for parameter in stepping.parameters())
-        parameters = self.layout.parameters()
-        state = [value for each in stepping.optimizer.state.values() for value in dict(each).values()]
+        parameters, visible = self.layout.parameters(), os.getenv("CUDA_VISIBLE_DEVICES", "")
+        state = {id(v): v for member in stepping.members for v in tree_leaves(list(member.state.values()))}
         return Step(
             stepping.index,
             stepping.number,
@@ -161,12 +164,14 @@ class Recorder(Loop):
                 self._origins.of(self.models, {n: piece for n, (_, piece) in pieces.items()}, snapshot.start)
             ),
             self._unset_buffers() if snapshot.start else [],
+            self._practices.emptied_at,
+            frozenset((visible, each.device.index) for each in parameters if each.device.type != "cpu"),
             self._growth.measure() if stepping.index == 0 else None,
             Costs(
                 peak,
                 self._device_bytes(parameters),
                 self._device_bytes(parameter.grad for parameter in parameters if parameter.is_leaf),
-                self._device_bytes(state),
+                self._device_bytes(state.values()),
                 dict(self._traffic),
                 largest_unit(sizes, units),
             ),
@@ -199,4 +204,4 @@ def _is_finite(values: Tensor) -> bool:
 
 
 def _as_float(rate: float | Tensor) -> float:
-    return float(read(rate) if isinstance(rate, Tensor) else rate)
+    return float(read(rate) if isinstance(rate, Tensor) else rate or 0)

@@ -44,7 +44,7 @@ class Comparer(Loop):
         self._backward_line = ""
         self._backwards_at: dict[int, int] = {}
         self._script_communicated = False
-        self._margin = 0.0
+        self._margin: float | None = None
 
     def install(self) -> None:
         entry_points.replace(
@@ -152,7 +152,9 @@ class Comparer(Loop):
             self._found(Rule.UPDATES, stepping, "update", moved, account, stepping.made_at)
         for name, values in after.items():
             write(pieces[name][0], values)
-        self.send(Compared(self._margin))
+        if self._margin is not None:
+            self.send(Compared(self._margin))
+        self._margin = None
         if stepping.index == 0 and (memory := self._growth.measure()):
             self.send(memory)
         self._pending.remove(key)

@@ -1,0 +1,71 @@
+import shutil
+
+import pytest
+import torch
+from checking import check
+
+from fsdp_conformance.cli import main
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "told"),
+    [
+        ("raises", "", "Rank 1 raised at training.py:"),
+        ("dies", "", "Rank 1 exited with status 3"),
+        ("hangs", "--timeout 4", "made no step and no collective for 4 s"),
+        ("huge", "", "8,724,156,608 parameters needs about 520 GiB"),
+        ("unsharded", "", "never called `fully_shard`"),
+        ("fsdp1 never-steps", "", "without a step"),
+    ],
+)
+def test_a_script_that_cannot_be_checked_passes_nothing(tmp_path, words, options, told):
+    checked = check(tmp_path, words, options)
+    assert checked.code == 2
+    assert told in checked.with_verdict("error")["runs"]
+    assert not checked.with_verdict("pass")
+    assert main(["gate", str(tmp_path / "reports/check")]) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        (["missing.py"], "no such file"),
+        (["--waive", "batchs", __file__], "Did you mean 'batches'?"),
+        (["--waive", "races:head.*", __file__], "not about single parameters"),
+        (["--nproc-per-node", "1", __file__], "one rank shards nothing"),
+    ],
+)
+def test_a_bad_command_names_its_cause_and_leaves_no_report(tmp_path, capsys, arguments, told):
+    (tmp_path / "report.json").write_text("{}")
+    assert main(["check", "--fsdp-report", str(tmp_path), *arguments]) == 2
+    assert told in capsys.readouterr().err
+    assert not (tmp_path / "report.json").exists()
+
+
+def test_waivers_and_expectations_accept_only_what_they_name(tmp_path, capsys):
+    options = "--steps 5 --waive trained:head.* --waive ZEROING"
+    checked = check(tmp_path, "fsdp1 head-left-out same-batches", options, target="-m training")
+    assert checked.with_verdict("fail").keys() == {"batches"}
+    assert "script::zeroing" not in checked.report["catalog"]
+    folder, known = str(tmp_path / "reports/check"), tmp_path / "known.toml"
+    assert main(["gate", folder]) == 1
+    known.write_text(
+        'format = 1\n[[expect]]\nclause = "script.batches"\nverdict = "fail"\nreason = "A test."\n'
+    )
+    assert main(["gate", folder, "--expect", str(known)]) == 0
+    assert "--waive zeroing" in capsys.readouterr().out
+    assert "got the same batches" in (tmp_path / "reports/check/junit.xml").read_text()
+
+
+def test_the_shadow_sees_the_files_as_they_were_and_changes_none(tmp_path):
+    """The script resumes from its newest checkpoint, so a shadow that saw a later one would differ."""
+    assert check(tmp_path, "fsdp1 files", "--steps 2").code == 0
+    assert sorted(path.name for path in (tmp_path / "out").glob("step-*")) == ["step-0"]
+    shutil.move(tmp_path / "out/step-0", tmp_path / "out/step-1")
+    checked = check(tmp_path, "fsdp1 files", "--steps 4")
+    assert checked.code == 0, checked.output
+    assert "updates" in checked.with_verdict("pass")
+    steps, writers = zip(*map(str.split, (tmp_path / "out/log.txt").read_text().splitlines()), strict=True)
+    assert steps == ("0", "0", "1", "2")
+    assert len(set(writers)) == 2
+    assert torch.load(tmp_path / "out/pid.pt") == int(writers[-1])
