@@ -19,6 +19,7 @@ from fsdp_conformance.report.folder import prepare_folder
 from fsdp_conformance.report.render.terminal import header_lines
 from fsdp_conformance.report.storage import write_reports
 from fsdp_conformance.report.text import count
+from fsdp_conformance.results import Report
 from fsdp_conformance.script.records import Job
 from fsdp_conformance.script.rules import Waivers
 from fsdp_conformance.spec.verdicts import Verdict
@@ -52,10 +53,7 @@ def run(args: argparse.Namespace) -> int:
     prepare_folder(args.fsdp_report)
     waivers = Waivers.parse(args.waive)
     expectations = load_expectations(args.fsdp_expect) if args.fsdp_expect else None
-    if not args.module and not Path(args.script).is_file():
-        raise SetupError(f"{args.script}: no such file. For a module, write `-m {args.script}`.")
-    if not 2 <= args.nproc_per_node <= _MOST_RANKS:
-        raise SetupError(f"--nproc-per-node must be from 2 to {_MOST_RANKS}: one rank shards nothing.")
+    _check_launch(args)
     max_memory = int(args.max_memory * 2**30 if args.max_memory else 0.8 * available_memory())
     environment = rank_environment("127.0.0.1")
     os.environ.clear()
@@ -71,8 +69,18 @@ def run(args: argparse.Namespace) -> int:
     print_lines(header_lines(info))
     with tempfile.TemporaryDirectory(prefix="fsdp-conformance-", ignore_cleanup_errors=True) as scratch:
         job = Job(
-            *(args.script, args.module, tuple(args.arguments), args.nproc_per_node, args.steps),
-            *(args.fsdp_seed, args.timeout, max_memory, waivers, Path(scratch).resolve(), info.device, api),
+            target=args.script,
+            is_module=args.module,
+            arguments=tuple(args.arguments),
+            world_size=args.nproc_per_node,
+            steps=args.steps,
+            seed=args.fsdp_seed,
+            timeout=args.timeout,
+            max_memory=max_memory,
+            waivers=waivers,
+            scratch=Path(scratch).resolve(),
+            device=info.device,
+            api_modules=api,
         )
         result = examine(job, _say)
     info.script = shlex.join(["fsdp-conformance", *_own_words()])
@@ -81,14 +89,23 @@ def run(args: argparse.Namespace) -> int:
     report = as_report(result, job, info)
     report = expectations.applied_to_report(report) if expectations else report
     write_reports(report, args.fsdp_report)
-    objected = objected_ids(report)
-    found = [case for case in report.cases if case.id in objected and case.verdict is not Verdict.ERROR]
-    if found:
-        conclusion = count(len(found), "finding")
-    else:
-        conclusion = "not checked" if result.obstacle else "nothing found"
+    conclusion, code = _conclude(report, is_complete=not result.obstacle)
     print_lines([*terminal_lines(report, result), f"{conclusion}; see {args.fsdp_report / 'report.html'}"])
-    return 1 if found else 2 if result.obstacle else 0
+    return code
+
+
+def _check_launch(args: argparse.Namespace) -> None:
+    if not args.module and not Path(args.script).is_file():
+        raise SetupError(f"{args.script}: no such file. For a module, write `-m {args.script}`.")
+    if not 2 <= args.nproc_per_node <= _MOST_RANKS:
+        raise SetupError(f"--nproc-per-node must be from 2 to {_MOST_RANKS}: one rank shards nothing.")
+
+
+def _conclude(report: Report, *, is_complete: bool) -> tuple[str, int]:
+    objected = objected_ids(report)
+    if found := [case for case in report.cases if case.id in objected and case.verdict is not Verdict.ERROR]:
+        return count(len(found), "finding"), 1
+    return ("nothing found", 0) if is_complete else ("not checked", 2)
 
 
 def _own_words() -> list[str]:

@@ -129,5 +129,6 @@ def _keep_causes_only(result: Examination) -> None:
     }
     for cause, effects in consequences.items():
         for effect in effects:
-            if cause in result.findings and result.findings.pop(effect, None):
+            if cause in result.findings and effect in result.findings:
+                del result.findings[effect]
                 result.unchecked[effect] = f"the finding on `{cause}` comes first"

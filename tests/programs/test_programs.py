@@ -5,9 +5,10 @@ from itertools import combinations
 import pytest
 
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.programs.covering import stored_programs, triples
+from fsdp_conformance.programs.covering import one_of_each, stored_programs, triples
 from fsdp_conformance.programs.exploration import Exploration, Explorer, pairs_of
 from fsdp_conformance.programs.factors import CHOICES
+from fsdp_conformance.programs.own_model import adapted, given_program
 from fsdp_conformance.programs.program import Program, compatible
 from fsdp_conformance.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
@@ -82,3 +83,17 @@ def test_a_known_cause_is_not_run_again():
 def test_a_bad_program_is_explained(text, message):
     with pytest.raises(SetupError, match=message):
         Program.parse(text)
+
+
+def test_a_program_for_an_own_model_keeps_what_suits_any_model_and_the_given_choices():
+    program = Program.parse("recompute=around mesh=three microbatches=local optimizer=adamw")
+    given = given_program("mesh=four precision=bfloat16", for_own_model=True)
+    assert adapted(program, given, True).words == ["mesh=four", "microbatches=local", "precision=bfloat16"]
+    assert "recompute=around" in adapted(program, given, False).words
+    with pytest.raises(SetupError, match="about the generated model"):
+        given_program("route=twice", for_own_model=True)
+
+
+def test_strength_one_makes_every_choice():
+    assert set().union(*(program.choices for program in one_of_each())) == CHOICES.keys()
+    assert len(one_of_each()) < len(stored_programs()) / 8

@@ -159,3 +159,24 @@ def test_report_stores_the_merged_run(command, tmp_path):
 def test_sharing_matters_only_in_required_cases(command, shared, code):
     report = with_verdict(passing_report(**CUDA, devices_shared=True), shared, "pass", devices_shared=True)
     assert command("gate", report)[0] == code
+
+
+@pytest.mark.parametrize(
+    ("report", "code", "words"),
+    [
+        (replace(narrowed(GOOD, MLP), own=[MLP], catalog={}), 0, "own: 1 pass"),
+        (replace(with_verdict(GOOD, MLP, "fail"), own=[MLP]), 1, MLP),
+        (replace(with_verdict(GOOD, KEPT, "fail"), own=[MLP]), 0, "own: 1 pass"),
+        (replace(narrowed(GOOD, MLP), own=[MLP, KEPT]), 1, "1 case of your own missing"),
+        (GOOD, 1, "No case of your own"),
+    ],
+    ids=lambda value: "",
+)
+def test_own_cases_and_models(command, report, code, words):
+    got, out = command("gate", report, "--profile", "own")
+    assert got == code and words in out
+
+
+def test_a_run_with_fixed_choices_does_not_prove_combinations(command):
+    _, out = command("gate", passing_report(given_choices="mesh=one"), "--profile", "combinations")
+    assert "does not prove combinations" in out

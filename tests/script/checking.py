@@ -32,6 +32,9 @@ class Checked:
 
 def _main(folder, arguments):
     os.chdir(folder)
+    # A command's process has neither of these.
+    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.current_process()._config.pop("tempdir", None)
     with open("output.txt", "w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)

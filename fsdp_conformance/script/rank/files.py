@@ -169,7 +169,7 @@ class Layer:
         def listdir(folder: Any = ".", list_names: Any = os.listdir) -> Any:
             return list_names(folder) if (found := entries(folder)) is None else [e.name for e in found]
 
-        os.scandir, os.listdir = scandir, listdir
+        vars(os).update(scandir=scandir, listdir=listdir)
 
 
 class _Listing:

@@ -76,8 +76,8 @@ class Layout:
                     self._add_described(plain_name(prefix, name), parameter)
             elif may_communicate and prefix not in self._traced:
                 self._traced.add(prefix)
-                for parameter, pieces in _trace_pieces(prefix, root, wrappers):
-                    self._add(parameter, pieces)
+                for shard, pieces in _trace_pieces(prefix, root, wrappers):
+                    self._add(shard, pieces)
 
     def _add_described(self, name: str, parameter: Tensor) -> None:
         owner = self._owners.get(name)
@@ -118,7 +118,7 @@ def _trace_pieces(
 ) -> Iterable[tuple[Tensor, list[Piece]]]:
     """Writes each element's number into the shards, digit by digit, and sees where a gather shows it."""
     true_values = dict(_gathered(prefix, root, wrappers))  # this also leaves every unit sharded
-    parameters = list(root.parameters())
+    parameters: list[Tensor] = list(root.parameters())
     saved = [read(parameter) for parameter in parameters]
     sizes = [len(values) for values in saved]
     numbers = torch.arange(sum(sizes), device="cpu")

@@ -92,7 +92,7 @@ class _Rank:
                 entry_points.use_engine(job.api_modules)
         self._loop.install()
         TRACE.around = self._report_collectives
-        torch.compiler.set_stance("force_eager")
+        _run_compiled_code_eagerly()
         # Unless the script seeds them, ranks differ, as under torchrun; and the two runs must not.
         seed = (job.seed * 1_000_003 + 7919 * (self._rank + 1)) % 2**32
         for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
@@ -157,11 +157,23 @@ def _stand_in_for_torchrun(job: Job, rank: int, listener: socket.socket) -> dist
     dist.distributed_c10d.rendezvous = meet_here  # type: ignore[assignment]
     torch.multiprocessing.spawn = be_this_rank  # type: ignore[assignment]
     if rank:
-        return listener.close()
+        listener.close()
+        return None
     # Our own socket: left to itself, the store listens on every interface.
     return dist.TCPStore(
         HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+
+
+def _run_compiled_code_eagerly() -> None:
+    """Compiled kernels draw other random numbers and round otherwise, and `sim` has no compiler."""
+    compile_with = torch.compile
+
+    def compile_lazily(model: Any = None, **_: Any) -> Any:
+        return compile_with(model, backend="eager")  # the default backend takes seconds to import
+
+    torch.compile = compile_lazily  # type: ignore[assignment]
+    torch.compiler.set_stance("force_eager")
 
 
 def _run_target(job: Job) -> None:

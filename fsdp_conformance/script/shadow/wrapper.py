@@ -48,7 +48,7 @@ class FullyShardedDataParallel(nn.Module):
         )
         self.mixed_precision = policy = mixed_precision or fsdp.MixedPrecision()
         self.sharding_strategy, self.training = sharding_strategy, module.training
-        groups = (
+        groups: list[Any] = (
             list(process_group) if isinstance(process_group, tuple) else [process_group or dist.group.WORLD]
         )
         groups = groups if device_mesh is None else device_mesh.get_all_groups()
