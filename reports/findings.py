@@ -8,7 +8,7 @@ from pathlib import Path
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.expectations import load_expectations
-from fsdp_conformance.report.expectations.entry import Entry
+from fsdp_conformance.report.expectations.entry import Entry, Subject
 from fsdp_conformance.report.symptoms import LOUD, SILENT
 
 _REPORTS = Path(__file__).parent
@@ -26,6 +26,8 @@ Each row is one fault, however many cases it fails. The silent ones come first: 
 and no error, in at least one case. A loud one raises or hangs.
 
 To repeat one, [install the library](field.md) and put a row's `CASE` or `NAME` into its section's commands.
+A `CASE` of `combinations.any` is a [cause](combinations.md#causes): put a value for each `*`,
+and run `--fsdp-with "CASE" -k as_given`.
 This page is generated from [reports/expected](../reports/expected), which also explains refusals, warnings
 and unclaimed features: `python reports/findings.py > docs/findings.md`."""
 
@@ -80,12 +82,15 @@ def rows(section: Section) -> Iterator[str]:
         if name in inherited:
             continue
         named = [case for case in cases if any(entry.distance(case) is not None for entry in entries)]
-        if not named or f"def {name}(" not in script:
+        causes = [entry.names[0] for entry in entries if entry.subject is Subject.CAUSE]
+        if not (named or causes) or f"def {name}(" not in script:
             raise SystemExit(f"{section.adapter}: {name} names no case, or is not in {section.script}.py")
-        first = min(named, key=lambda case: case.clauses == ["parity.pairwise"])
+        first = min(named, key=lambda case: case.clauses == ["parity.pairwise"], default=None)
+        clause = first.clauses[0] if first else "combinations.any"
+        case = first.id.rpartition("::")[2] if first else causes[0]
         what = _CONFIRM.sub("", entries[0].reason).replace("_", r"\_")
         symptom = SILENT if any(SILENT in entry.symptoms for entry in entries) else LOUD
-        yield f"| {symptom} | `{first.clauses[0]}` | {what} | `{first.id.rpartition('::')[2]}` | `{name}` |"
+        yield f"| {symptom} | `{clause}` | {what} | `{case}` | `{name}` |"
 
 
 def page() -> str:

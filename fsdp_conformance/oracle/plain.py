@@ -63,6 +63,8 @@ class Oracle:
         self.arithmetic = arithmetic
         self.loss_scale = arithmetic.loss_scale or 1.0
         self.model = copy.deepcopy(model).to(arithmetic.device, arithmetic.master)
+        #: The parameters that a step since the last load had a gradient for, however small.
+        self.learned: set[str] = set()
         self.working = dict(self.model.named_parameters())
         self.masters = {
             name: nn.Parameter(p.detach().clone(), p.requires_grad) for name, p in self.working.items()
@@ -146,6 +148,7 @@ class Oracle:
         parameters = list(self.masters.values())
         norm = None if clip is None else nn.utils.clip_grad_norm_(parameters, clip.max_norm, clip.norm_type)
         self.optimizer.step()
+        self.learned |= {name for name, p in self.masters.items() if p.grad is not None and p.grad.any()}
         self._refresh()
         return norm
 
@@ -160,6 +163,7 @@ class Oracle:
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
         holders: list[Mapping[str, Tensor]] = [self.masters, *self.buffers]
+        self.learned = set()
         for tensors in holders:
             for name in tensors.keys() & state.keys():
                 tensors[name].copy_(state[name])

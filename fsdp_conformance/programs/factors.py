@@ -85,7 +85,7 @@ _MODEL = [
         against="frozen=stem precision=raw_inputs",
         refusable="units start=meta start=meta_broadcast",
     ),
-    *_choices("tie", "within", F.TIED, refusable="units=every start=meta start=meta_broadcast"),
+    *_choices("tie", "within", F.TIED, refusable="units=every units=inner start=meta start=meta_broadcast"),
     *_choices("tie", "across", F.TIED, refusable="always", against="frozen=most precision=per_unit"),
     *_choices("frozen", "unit", F.FROZEN, against="refreeze", refusable="units=root units=inner group"),
     *_choices("frozen", "biases", F.FROZEN, against="refreeze", refusable="always"),

@@ -85,7 +85,9 @@ def _finding_that_spoils_the_shadow(result: Examination) -> Rule | None:
         return Rule.FINITE
     if Rule.START in result.findings and Rule.REPLICAS in result.findings:
         return Rule.START
-    return Rule.TRAINED if Rule.TRAINED in result.findings else None
+    steps = [step for log in result.run.logs for step in log.steps]
+    left_out = {name for step in steps for name in step.with_gradient} - {n for s in steps for n in s.pieces}
+    return Rule.TRAINED if Rule.TRAINED in result.findings and left_out else None
 
 
 def _without_shadow(job: Job, why: str) -> str:

@@ -13,11 +13,14 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.jit._builtins import _find_builtin, _register_builtin
 
 from fsdp_conformance.sim import device_module
@@ -48,6 +51,7 @@ def apply() -> None:
     _redirect_tensors()
     _redirect_autocast()
     _redirect_distributed()
+    _allow_attention_on_dtensors()
 
 
 def _translate(value: Any) -> Any:
@@ -160,6 +164,14 @@ def _is_initialized() -> bool:
 
 
 def _redirect_distributed() -> None:
+    initialise = dist.init_process_group
+
+    @functools.wraps(initialise)
+    def without_bound_device(*args: Any, device_id: Any = None, **kwargs: Any) -> None:
+        """With one, PyTorch makes later groups by splitting this one, which only NCCL can do."""
+        initialise(*args, **kwargs)
+
+    _replace(dist, init_process_group=without_bound_device)
     _translate_arguments_of(dist, "init_process_group", "new_group", "init_device_mesh")
     _translate_arguments_of(device_mesh, "init_device_mesh")
     _translate_arguments_of(device_mesh.DeviceMesh, "__init__")
@@ -169,3 +181,18 @@ def _redirect_distributed() -> None:
     _translate_arguments_of(
         importlib.import_module("torch.distributed.fsdp").FullyShardedDataParallel, "__init__"
     )
+
+
+def _allow_attention_on_dtensors() -> None:
+    """CUDA has fused kernels for it. The device's decomposition adds a plain mask, which DTensor refuses."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    @functools.wraps(attend)
+    def attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+        is_distributed = any(isinstance(each, DTensor) for each in (*args, *kwargs.values()))
+        with implicit_replication() if is_distributed else nullcontext():
+            return attend(*args, **kwargs)
+
+    _replace(torch.nn.functional, scaled_dot_product_attention=attention)
+    if operator := _find_builtin(attend):
+        _register_builtin(attention, operator)

@@ -172,7 +172,9 @@ class Trial(Drive):
         plain, exact = (oracle.state(self.layout.place) for oracle in self.oracles)
         self.compare.same_shapes("full state", state, exact)
         names = [name for name in exact if name in self.exact.aliases]
-        untouched = [name for name in names if torch.equal(exact[name], self.origin[name].double())]
+        # A gradient that cancels, like that of a bias before a batch norm, is zero only up to rounding.
+        idle = [name for name in names if self.exact.aliases[name] not in self.plain.learned]
+        untouched = [name for name in idle if torch.equal(exact[name], self.origin[name].double())]
         self.compare.identical("untrained parameter", _only(untouched, state), _only(untouched, self.origin))
         tied = {name: state[first] for name, first in self.exact.aliases.items() if name != first}
         self.compare.identical("tied parameter", _only(list(tied), state), tied)

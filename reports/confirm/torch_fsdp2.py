@@ -3,17 +3,21 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import RecomputedTwice, data, device, distance, layer_in_two_blocks, layers, step
+from pieces import RecomputedTwice, Routed, data, device, distance, layer_in_two_blocks, layers, step
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 FULL = dcp.StateDictOptions(full_state_dict=True)
 
@@ -239,6 +243,141 @@ def offload_step_races_with_an_evaluation() -> str:
 @reproduction()
 def module_in_two_units() -> str:
     return beside_plain(step, layer_in_two_blocks())
+
+
+def races_in(run: Callable[[], object]) -> str:
+    from fsdp_conformance import sim
+
+    with sim.record_races() as log:
+        run()
+    return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
+
+
+@reproduction(accelerator=True)
+def scaler_races_with_offloaded_gradients() -> str:
+    model = shard(layers(), offload_policy=CPUOffloadPolicy())
+    scaler, optimizer = torch.amp.GradScaler("sim"), sgd(model)
+    scaler.scale(model(data()).sum()).backward()
+    return races_in(lambda: scaler.step(optimizer))
+
+
+@reproduction(accelerator=True)
+def replaced_parameter_races_with_its_gather() -> str:
+    model, x = shard(layers(width=5)), data(2, 5)
+    model[0].weight = nn.Parameter(model[0].weight.detach().clone())
+    model.set_post_optim_event(torch.accelerator.current_stream().record_event())
+    return races_in(lambda: model(x))
+
+
+@reproduction(accelerator=True)
+def unused_prefetch_is_freed_in_flight() -> str:
+    model, x = shard(layers()), data()
+
+    def two_forwards_then_two_backwards() -> None:
+        for loss in [model(x).sum(), model(x).sum()][::-1]:
+            loss.backward()
+
+    return races_in(two_forwards_then_two_backwards)
+
+
+@reproduction(accelerator=True)
+def reduce_hook_output_is_freed_in_flight() -> str:
+    model, x = shard(layers(), mp_policy=MixedPrecisionPolicy(torch.bfloat16)), data()
+    for layer in model:
+        layer.set_all_reduce_hook(lambda mean: None)
+    return races_in(lambda: model(x).sum().backward())
+
+
+@reproduction(world_size=1)
+def divide_factor_is_applied_twice() -> str:
+    model = shard(nn.Linear(4, 4))
+    model.set_gradient_divide_factor(4.0)
+    model.set_force_sum_reduction_for_comms(True)
+    model(data(1, 4)).sum().backward()
+    return f"the bias's gradient is {float(model.bias.grad.full_tensor()[0])}, and should be 0.25"
+
+
+@reproduction()
+def training_after_inference_mode() -> str:
+    def loop(model: Any) -> None:
+        optimizer = sgd(model)
+        with torch.inference_mode():
+            model(data())
+        step(model, optimizer)
+
+    return beside_plain(loop)
+
+
+@reproduction()
+def dual_input() -> object:
+    model = shard(layers())
+    with forward_ad.dual_level():
+        return model(forward_ad.make_dual(data(), data()))
+
+
+def over_tensor_parallel(model: nn.Module, style: Any, **options: Any) -> Any:
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    return shard(parallelize_module(model, mesh["tensor"], style), mesh=mesh["data"], **options)
+
+
+@reproduction(world_size=4)
+def tensor_parallel_sum_is_narrow() -> str:
+    norm, policy = nn.LayerNorm(4), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    over_tensor_parallel(norm, SequenceParallel(sequence_dim=0, use_local_output=True), mp_policy=policy)
+    (norm(data()).sum() * (1 if dist.get_rank() % 2 else 256) / 2).backward()
+    return f"the bias's gradient is {float(norm.bias.grad.full_tensor()[0])}, and should be 257"
+
+
+@reproduction(world_size=4)
+def full_state_under_tensor_parallel() -> object:
+    model = nn.Linear(4, 6)
+    state = copy.deepcopy(model.state_dict())
+    return dcp.set_model_state_dict(over_tensor_parallel(model, ColwiseParallel()), state, options=FULL)
+
+
+@reproduction()
+def full_state_of_a_stateless_optimizer() -> None:
+    model = shard(layers())
+    step(model, optimizer := sgd(model))
+    state = dcp.get_optimizer_state_dict(model, optimizer, options=FULL)
+    dcp.set_optimizer_state_dict(model, optimizer, state, options=FULL)
+
+
+def second_microbatch_uses_more(defer: str, **options: Any) -> None:
+    model = shard(Routed(*layers()), units=(), **options)
+    for last in (False, True):
+        getattr(model, defer)(last)
+        model(data(), (0, 1, 2) if last else (0, 1)).sum().backward()
+
+
+@reproduction()
+def layer_joins_an_accumulation_in_mixed_precision() -> None:
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    second_microbatch_uses_more("set_requires_gradient_sync", mp_policy=policy)
+
+
+@reproduction(world_size=4)
+def layer_joins_a_deferred_all_reduce() -> None:
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    second_microbatch_uses_more("set_requires_all_reduce", mesh=mesh)
+
+
+@reproduction()
+def selective_checkpoint_over_units() -> None:
+    keep_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    stem, *rest = layers(6)
+    inner = nn.Sequential(*rest[1:])
+    block = nn.Sequential(rest[0], inner, nn.Tanh())
+    model = shard(nn.Sequential(stem, block), units=(stem, *rest, inner, block))
+    model.forward = lambda x: checkpoint(block, stem(x), use_reentrant=False, context_fn=keep_products)
+    model(data()).sum().backward()
+
+
+@reproduction(world_size=4)
+def process_groups_for_each_unit() -> str:
+    before = dist.get_pg_count()
+    shard(layers(10), reshard_after_forward=2)
+    return f"11 units made {dist.get_pg_count() - before} process groups"
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_DATASETS_CACHE", "HF_HUB_CACHE")
 _READERS = ("stat", "lstat", "access", "readlink")
 _WRITERS = ("mkdir", "chmod", "utime", "truncate")
 _REMOVERS = ("remove", "unlink", "rmdir")
@@ -30,7 +31,15 @@ _EVENTS |= {"shutil.rmtree": (0,), "os.symlink": (1,), "os.link": (1,)}
 
 class Layer:
     def __init__(self, scratch: Path) -> None:
-        self._scratch = str(scratch)
+        # Libraries fill their caches from native code, and may as well share them between the runs.
+        caches = [os.path.expanduser("~/.cache"), *filter(None, map(os.getenv, _CACHE_VARIABLES))]
+        self._exempt = (
+            str(scratch),
+            "/dev/",
+            "/proc/",
+            "/sys/",
+            *(os.path.join(each, "") for each in caches),
+        )
         #: What stands in for a path, and a mark for each path that is to be looked up only there.
         self._files, self._marks = str(scratch / "files"), str(scratch / "marks")
         self._state = threading.local()
@@ -74,8 +83,7 @@ class Layer:
         if getattr(self._state, "is_busy", False) or not isinstance(path, str | bytes | os.PathLike):
             return None
         absolute = os.path.abspath(os.fsdecode(path))
-        is_exempt = absolute.startswith((self._scratch, "/dev/", "/proc/", "/sys/"))
-        return None if is_exempt or "__pycache__" in absolute else absolute
+        return None if absolute.startswith(self._exempt) or "__pycache__" in absolute else absolute
 
     def _auditing(self, act: Callable[[str], object]) -> Callable[[str, tuple[Any, ...]], None]:
         def hook(event: str, args: tuple[Any, ...]) -> None:
