@@ -30,6 +30,13 @@ def stop_preempting() -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def renew_thread_pool() -> None:
+    """After a fork PyTorch rebuilds it on first use, and aborts if two autograd threads get there at once."""
+    import torch
+
+    torch.set_num_threads(1)
+
+
 @contextmanager
 def imports_frozen() -> Iterator[None]:
     """Keeps the garbage collector off what is imported in here: a million objects that never die.

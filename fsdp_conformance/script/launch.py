@@ -64,6 +64,7 @@ class _Watch:
         self._cleaned_up: set[int] = set()
         self._last_heard = self._last_weighed = time.monotonic()
         self._deadline = float("inf")
+        self._has_lost_a_rank = False
 
     def until_over(self) -> Run:
         while len(self._cleaned_up) < len(self._ranks) and time.monotonic() < self._deadline:
@@ -90,6 +91,8 @@ class _Watch:
         if rank not in self._cleaned_up and (status := _exit_status(process.pid)):
             self._cleaned_up.add(rank)
             if self._run.logs[rank].ended is None:
+                if not self._has_lost_a_rank:  # its peers' exceptions follow from this
+                    self._run.failure, self._has_lost_a_rank = "", True
                 self._fail(rank, f"Rank {rank} {status}.", _GRACE_SECONDS)
 
     def _take(self, rank: int, message: object) -> None:

@@ -28,7 +28,7 @@ class Rule(Enum):
         "The run would end with an out-of-memory error, hours in.",
     )
     START = (
-        "The ranks that shard a parameter together start from the same values of it.",
+        "The ranks that shard a parameter together start from the same values, and keep them.",
         "Each rank keeps only its own piece, so the model is one that no rank built.",
     )
     REPLICAS = (

@@ -37,6 +37,7 @@ _PLACE_KEYWORDS = ("device", "device_type", "device_id", "map_location", "backen
 _CAPABILITY = (8, 0)
 _CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
 _CUDA_BACKEND = re.compile(r"(cpu:gloo,)?(cuda:)?nccl(,cpu:gloo)?")
+_chosen_devices: set[int] = set()
 
 
 @functools.cache
@@ -71,7 +72,7 @@ def _translating(function: Callable[..., Any]) -> Callable[..., Any]:
     return translated
 
 
-def _translate_arguments_of(owner: Any, *names: str) -> None:
+def translate_arguments_of(owner: Any, *names: str) -> None:
     for name in names:
         original = getattr(owner, name)
         setattr(owner, name, stand_in := _translating(original))
@@ -95,7 +96,7 @@ def _redirect_device_module() -> None:
         if getattr(member, "__module__", None) == device_module.__name__ and hasattr(torch.cuda, name):
             setattr(torch.cuda, name, _translating(member) if inspect.isfunction(member) else member)
     _replace(torch.cuda, Stream=Stream, device=device)
-    _replace(torch.cuda, is_available=_is_available_outside_torch)
+    _replace(torch.cuda, is_available=_is_available_outside_torch, set_device=_set_device)
     _replace(torch.cuda, get_device_capability=lambda device=None: _CAPABILITY)
     _replace(torch.cuda.nvtx, range_push=_do_nothing, range_pop=_do_nothing, mark=_do_nothing)
 
@@ -128,9 +129,9 @@ class _Generator(torch.Generator, metaclass=_AnyGenerator):
 
 
 def _redirect_tensors() -> None:
-    _translate_arguments_of(torch, *_FACTORIES, "load", "set_default_device")
-    _translate_arguments_of(torch.Tensor, *_TENSOR_METHODS)
-    _translate_arguments_of(torch.utils._device.DeviceContext, "__init__")
+    translate_arguments_of(torch, *_FACTORIES, "load", "set_default_device")
+    translate_arguments_of(torch.Tensor, *_TENSOR_METHODS)
+    translate_arguments_of(torch.utils._device.DeviceContext, "__init__")
     _replace(torch, Generator=_Generator)
     # Module.cuda and Module.to call these for each tensor.
     _replace(
@@ -139,9 +140,9 @@ def _redirect_tensors() -> None:
 
 
 def _redirect_autocast() -> None:
-    _translate_arguments_of(torch.autocast, "__init__")
-    _translate_arguments_of(torch.amp, "custom_fwd", "custom_bwd")
-    _translate_arguments_of(torch, "get_autocast_dtype")
+    translate_arguments_of(torch.autocast, "__init__")
+    translate_arguments_of(torch.amp, "custom_fwd", "custom_bwd")
+    translate_arguments_of(torch, "get_autocast_dtype")
     _replace(torch, get_autocast_gpu_dtype=functools.partial(torch.get_autocast_dtype, DEVICE_TYPE))
 
     # For these two, giving no device means CUDA.
@@ -160,7 +161,13 @@ def _redirect_autocast() -> None:
 def _is_initialized() -> bool:
     """A mesh selects the device by `LOCAL_RANK` if CUDA is still untouched, and scripts rely on that."""
     is_for_mesh = sys._getframe(1).f_globals is vars(device_mesh)
-    return not is_for_mesh or device_module.current_device() != 0 or "TORCHELASTIC_RUN_ID" not in os.environ
+    is_chosen = bool(_chosen_devices) or device_module.current_device() != 0
+    return is_chosen or not is_for_mesh or "TORCHELASTIC_RUN_ID" not in os.environ
+
+
+def _set_device(device: Any) -> None:
+    device_module.set_device(_translate(device))
+    _chosen_devices.add(device_module.current_device())
 
 
 def _redirect_distributed() -> None:
@@ -172,13 +179,13 @@ def _redirect_distributed() -> None:
         initialise(*args, **kwargs)
 
     _replace(dist, init_process_group=without_bound_device)
-    _translate_arguments_of(dist, "init_process_group", "new_group", "init_device_mesh")
-    _translate_arguments_of(device_mesh, "init_device_mesh")
-    _translate_arguments_of(device_mesh.DeviceMesh, "__init__")
+    translate_arguments_of(dist, "init_process_group", "new_group", "init_device_mesh")
+    translate_arguments_of(device_mesh, "init_device_mesh")
+    translate_arguments_of(device_mesh.DeviceMesh, "__init__")
     _replace(device_module, is_initialized=_is_initialized)
-    _translate_arguments_of(dist, "get_default_backend_for_device", "is_backend_available")
+    translate_arguments_of(dist, "get_default_backend_for_device", "is_backend_available")
     _replace(dist, is_nccl_available=_is_available_outside_torch)
-    _translate_arguments_of(
+    translate_arguments_of(
         importlib.import_module("torch.distributed.fsdp").FullyShardedDataParallel, "__init__"
     )
 

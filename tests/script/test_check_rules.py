@@ -15,7 +15,7 @@ def row(*values, marks=()):
         row("fsdp1 flat broadcast float16 batch-norm accumulate workers saves-each-shard"),
         row("autocast frozen spawn offload batch-norm", marks=slow),
         row("fsdp1 bfloat16 zero2 dropout recompute evaluate tied two-optimizers", marks=slow),
-        row("fsdp1 offload autocast", marks=slow),
+        row("fsdp1 offload autocast one-microbatch", marks=slow),
         row("hybrid", marks=slow),
         row("tensor", marks=slow),
         row("fsdp1 hybrid", marks=slow),
@@ -54,6 +54,7 @@ def test_a_correct_script_passes_every_rule(tmp_path, words):
         row("epochs no-set-epoch", "batches", "set_epoch", "in loader", marks=slow),
         row("rate-per-rank", "updates", "different learning rates", "scaler.step", marks=slow),
         row("no-root two-optimizers unbatched", "replicas", "No sharded unit", "scaler.step", marks=slow),
+        row("fsdp1 offload", "gradients", "a fault of the engine", "backward()", marks=slow),
         row("one-device", "collectives", "device 0", "", marks=slow),
     ],
 )
@@ -87,10 +88,22 @@ def test_a_norm_that_the_script_reduces_itself_is_not_held_against_it(tmp_path):
     [
         ("reference", None),
         ("fsdp_conformance.mutants:gradient_off_by_a_thousandth", "gradients"),
+        *(
+            pytest.param(f"fsdp_conformance.mutants:{name}", rule, marks=slow)
+            for name, rule in {
+                "second_step_uses_old_weights": "gradients",
+                "sharding_rounds_weights": "start",
+                "each_step_leaks_a_little": "memory",
+                "gather_does_not_wait_for_compute": "races",
+                "compute_does_not_wait_for_gather": "races",
+                "reduction_does_not_wait_for_compute": "races",
+                "compute_does_not_wait_for_reduction": "races",
+            }.items()
+        ),
     ],
 )
 def test_another_engine_answers_for_its_own_faults(tmp_path, engine, rule):
-    checked = check(tmp_path, "accumulate", f"--steps 2 --fsdp-impl {engine}")
+    checked = check(tmp_path, "one-microbatch", f"--steps 5 --fsdp-impl {engine}")
     found = checked.with_verdict("fail")
     assert (checked.code, list(found)) == ((1, [rule]) if rule else (0, []))
     assert all("a fault of the engine" in message for message in found.values())

@@ -183,7 +183,7 @@ def train(model, optimizers, rank, device):
     data, history = batches(rank, device), []
     call = torch.compile(model) if has("compile") else model
     for step in range(STEPS - (rank if has("uneven-steps") else 0)):
-        for last in (False, True):
+        for last in (True,) if has("one-microbatch") else (False, True):
             ids, labels = next(data)
             skips = has("accumulate", "never-syncs") and (not last or has("never-syncs"))
             with without_sync(model, skips):

@@ -19,7 +19,12 @@ from fsdp_conformance.judging.blame import setup_failure
 from fsdp_conformance.observe.collectives import TRACE, Trace
 from fsdp_conformance.ranks.cluster.link import listen
 from fsdp_conformance.ranks.messages import Joined, Rendezvous
-from fsdp_conformance.ranks.processes import die_with_parent, imports_frozen, stop_preempting
+from fsdp_conformance.ranks.processes import (
+    die_with_parent,
+    imports_frozen,
+    renew_thread_pool,
+    stop_preempting,
+)
 from fsdp_conformance.ranks.worker import simulated_groups
 from fsdp_conformance.ranks.worker.changed_code import change_code
 from fsdp_conformance.ranks.worker.execution import run_case
@@ -32,6 +37,7 @@ from fsdp_conformance.trial.rank import Rank
 def serve(connection: Connection) -> None:
     die_with_parent(signal.SIGKILL)
     stop_preempting()
+    renew_thread_pool()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, all_threads=True)
     config: WorkerConfig = connection.recv()

@@ -86,14 +86,14 @@ class Layout:
         )
         if owner is not parameter and not is_gathered and not parameter.is_meta:
             self._known.pop(id(owner), None)
-            self._add(parameter, [Piece(name, parameter.numel(), whole=_positions(parameter))])
+            self._add(parameter, [Piece(name, parameter.numel(), whole=positions_of(parameter))])
 
     def _add(self, parameter: Tensor, pieces: list[Piece]) -> None:
         self._known[id(parameter)] = parameter, pieces
         self._owners |= dict.fromkeys((piece.name for piece in pieces), parameter)
 
 
-def _positions(parameter: Tensor) -> Tensor | None:
+def positions_of(parameter: Tensor) -> Tensor | None:
     if not isinstance(parameter, DTensor) or all(each.is_replicate() for each in parameter.placements):
         return None
     mesh = parameter.device_mesh

@@ -76,6 +76,8 @@ class Loop:
 
     def before_sharding(self, call: Call, modules: list[nn.Module], options: dict[str, Any]) -> None: ...
 
+    def after_sharding(self, call: Call) -> None: ...
+
     def before_forward(self, call: Call, arguments: Any) -> None: ...
 
     def on_new_model(self) -> None: ...
@@ -125,6 +127,7 @@ class Loop:
         call.group = data_parallel_ranks(options)  # `fully_shard` may have made the process group
         call.references = [weakref.ref(module) for module in called]
         self.models.calls.append(call)
+        self.after_sharding(call)
         for module in called:
             hook = functools.partial(self._forward, call)
             module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)

@@ -25,7 +25,7 @@ import torch.distributed as dist
 
 from fsdp_conformance import sim
 from fsdp_conformance.observe.collectives import TRACE
-from fsdp_conformance.ranks.processes import die_with_parent, stop_preempting
+from fsdp_conformance.ranks.processes import die_with_parent, renew_thread_pool, stop_preempting
 from fsdp_conformance.script.rank import entry_points, lines
 from fsdp_conformance.script.rank.files import Layer
 from fsdp_conformance.script.rank.layout import CannotFollow
@@ -35,6 +35,7 @@ from fsdp_conformance.script.rank.recorder import Recorder
 from fsdp_conformance.script.records import Ended, Issued, Job, Unchecked
 from fsdp_conformance.script.rules import COMPARED, Rule
 from fsdp_conformance.script.shadow.comparer import Comparer
+from fsdp_conformance.sim.cuda_redirect import translate_arguments_of
 
 HOST = "127.0.0.1"
 
@@ -42,6 +43,7 @@ HOST = "127.0.0.1"
 def serve(job: Job, rank: int, listener: socket.socket, connection: Connection) -> None:
     die_with_parent(signal.SIGKILL)
     stop_preempting()
+    renew_thread_pool()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, all_threads=True)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -90,6 +92,8 @@ class _Rank:
             layer.note_changes()
             if job.api_modules:
                 entry_points.use_engine(job.api_modules)
+            if job.api_modules and job.device == sim.DEVICE_TYPE:
+                translate_arguments_of(entry_points.wrapper_class(), "__init__")
         self._loop.install()
         TRACE.around = self._report_collectives
         _run_compiled_code_eagerly()

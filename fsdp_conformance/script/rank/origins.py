@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.script.rank.host_copies import digest, read
-from fsdp_conformance.script.rank.layout import Piece
+from fsdp_conformance.script.rank.layout import Piece, positions_of
 from fsdp_conformance.script.rank.models import Call, Models, live_modules, plain_name
 from fsdp_conformance.script.records import ModelSize, Origin
 
@@ -46,6 +46,17 @@ class Origins:
     def forget(self, modules: list[nn.Module]) -> None:
         """For modules whose weights the engine broadcasts."""
         self._samples.update({each: {} for top in modules for each in top.modules()})
+
+    def altered_by(self, call: Call) -> Iterator[str]:
+        """The parameters whose shards, as DTensors, are not the values that the engine was given."""
+        for top in call.modules:
+            for path, module in top.named_modules():
+                for name, sample in self._samples.get(module, {}).items():
+                    shard = module._parameters.get(name)
+                    if sample.call is call and isinstance(shard, DTensor):
+                        piece = Piece(name, shard.numel(), whole=positions_of(shard))
+                        if not sample.is_kept(piece, read(shard)):
+                            yield plain_name(path, name)
 
     def of(
         self, models: Models, pieces: Mapping[str, Piece], start: Mapping[str, Tensor]

@@ -52,6 +52,8 @@ class Practices:
         ).ShardedGradScaler
         intercept(sharded_scaler, "__init__", self._make_scaler)
         intercept(DistributedSampler, "__iter__", self._begin_epoch)
+        for owner in (torch.optim.Optimizer, nn.Module):
+            intercept(owner, "zero_grad", self._zero)
         intercept(torch, "save", self._save)
         intercept(nn.Module, "to_empty", self._empty)
 
@@ -76,7 +78,11 @@ class Practices:
             else:
                 self._slots[id(parameter)] = slot
 
-    def before_backward(self) -> None:
+    def _zero(self, zero: Callable[[], None], *_: Any) -> None:
+        zero()
+        self.look_for_cleared_gradients()
+
+    def look_for_cleared_gradients(self) -> None:
         for optimizer in list(self._uncleared):
             held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             if not any(gradient.any() for gradient in self._loop.gradients_of(held).values()):

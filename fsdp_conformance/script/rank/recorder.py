@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from fsdp_conformance.observe.memory import local_piece
 from fsdp_conformance.observe.records import Collective
+from fsdp_conformance.script.invariants import name_some
 from fsdp_conformance.script.rank import lines
 from fsdp_conformance.script.rank.growth import Growth
 from fsdp_conformance.script.rank.host_copies import digest, fingerprint, read
@@ -20,7 +21,16 @@ from fsdp_conformance.script.rank.models import Call, largest_unit, plain_name
 from fsdp_conformance.script.rank.origins import Origins, report_size_while_building
 from fsdp_conformance.script.rank.practices import Practices
 from fsdp_conformance.script.rank.snapshots import Forward, Snapshot, Store, generator_states
-from fsdp_conformance.script.records import Costs, Fingerprint, Job, PieceStep, Step, Unchecked
+from fsdp_conformance.script.records import (
+    Blame,
+    Costs,
+    Finding,
+    Fingerprint,
+    Job,
+    PieceStep,
+    Step,
+    Unchecked,
+)
 from fsdp_conformance.script.rules import COMPARED, Rule
 
 _NEED_LAYOUT = (Rule.START, Rule.REPLICAS, Rule.TRAINED, Rule.TIES, Rule.FINITE, *COMPARED)
@@ -59,6 +69,12 @@ class Recorder(Loop):
             self._origins.forget(modules)
         self._origins.remember(call, modules)
 
+    def after_sharding(self, call: Call) -> None:
+        if altered := list(self._origins.altered_by(call)):
+            what = f"Sharding changed the values of {name_some(altered)}."
+            remedy = "Report it to the engine's authors."
+            self.send(Finding(Rule.START, Blame.ENGINE, what, remedy, self.step, (self.rank,), call.line))
+
     def on_new_model(self) -> None:
         self._refresh_layout(may_communicate=False)
 
@@ -69,7 +85,7 @@ class Recorder(Loop):
             self._batches.append((call.group, inputs, lines.current_line()))
 
     def run_backward(self, backward: Callable[[], None]) -> None:
-        self._practices.before_backward()
+        self._practices.look_for_cleared_gradients()
         backward()
 
     def before_step(self, stepping: Stepping) -> None:

@@ -188,8 +188,12 @@ def _device_of(module: nn.Module, device_id: Any) -> torch.device:
     placed = [each.device for each in module.parameters() if each.device.type not in ("cpu", "meta")]
     if device_id is None and placed:
         return placed[0]
-    on_host = not isinstance(device_id, int | None) and torch.device(device_id).type == "cpu"
-    return units.current_device("cpu" if on_host else torch._C._get_accelerator().type)
+    named = None if isinstance(device_id, int | None) else torch.device(device_id)
+    device = units.current_device(
+        "cpu" if named and named.type == "cpu" else torch._C._get_accelerator().type
+    )
+    index = device_id if named is None else named.index
+    return device if index is None or device.type == "cpu" else torch.device(device.type, index)
 
 
 def _place(modules: list[nn.Module], device: torch.device, initialise: Any) -> None:
