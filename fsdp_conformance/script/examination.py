@@ -106,7 +106,7 @@ def _add_shadow(result: Examination, job: Job, shadow: Run) -> None:
         why = (
             f"with whole parameters the script failed. {failure}"
             if failure
-            else "no step had finite gradients to compare"
+            else "no step had equal weights and finite gradients"
         )
         result.add(Unchecked(COMPARED, why.rstrip(".")))
     if Rule.GRADIENTS in result.unchecked:

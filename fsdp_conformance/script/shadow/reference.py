@@ -30,7 +30,10 @@ class Reference:
 
     def names(self, key: Key) -> list[str]:
         """The parameters that the step's optimizer held, as far as this rank has a part in them."""
-        held = dict.fromkeys(name for snapshot in self._store.load(key).values() for name in snapshot.before)
+        snapshots = self._store.load(key).values()
+        held = dict.fromkeys(
+            name for each in snapshots for name, values in each.before.items() if len(values)
+        )
         return [name for name in held if (self._rank, name) in self._places]
 
     def start(self, name: str) -> Tensor | None:
@@ -38,7 +41,7 @@ class Reference:
 
     def pieces(self, key: Key, kind: str, name: str) -> dict[int, Tensor]:
         by_rank = {owner: getattr(snapshot, kind) or {} for owner, snapshot in self._store.load(key).items()}
-        return {owner: values[name] for owner, values in by_rank.items() if name in values}
+        return {owner: values[name] for owner, values in by_rank.items() if len(values.get(name, ()))}
 
     def whole(self, key: Key, kind: str, name: str) -> Tensor | None:
         """Flat. Where ranks hold the same elements, this rank's count. What no rank has is zero."""
