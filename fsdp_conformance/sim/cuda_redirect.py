@@ -14,6 +14,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,12 +30,15 @@ from fsdp_conformance.sim.names import BACKEND, DEVICE_TYPE
 _FACTORIES = (
     *("arange", "as_tensor", "asarray", "empty", "empty_strided", "eye", "full", "linspace", "logspace"),
     *("normal", "ones", "rand", "randint", "randn", "randperm", "scalar_tensor", "tensor", "zeros"),
+    *("tril_indices", "triu_indices", "hann_window", "hamming_window", "sparse_coo_tensor"),
     *("empty_like", "full_like", "ones_like", "rand_like", "randint_like", "randn_like", "zeros_like"),
 )
 _TENSOR_METHODS = ("to", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros")
 _PLACE_KEYWORDS = ("device", "device_type", "device_id", "map_location", "backend")
 #: The first generation with bfloat16. Later ones invite kernels that the device does not have.
 _CAPABILITY = (8, 0)
+#: Scripts ask for it to know that NCCL can reduce bfloat16.
+_NCCL_VERSION = (2, 21, 5)
 _CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
 _CUDA_BACKEND = re.compile(r"(cpu:gloo,)?(cuda:)?nccl(,cpu:gloo)?")
 _chosen_devices: set[int] = set()
@@ -44,6 +48,7 @@ _chosen_devices: set[int] = set()
 def apply() -> None:
     # Importing it inspects torch's functions, and would find the stand-ins.
     import torch._dynamo
+    import torch.cuda.nccl
     import torch.utils._device
 
     # So does this, which remembers the functions that `with torch.device(...)` applies to.
@@ -98,7 +103,16 @@ def _redirect_device_module() -> None:
     _replace(torch.cuda, Stream=Stream, device=device)
     _replace(torch.cuda, is_available=_is_available_outside_torch, set_device=_set_device)
     _replace(torch.cuda, get_device_capability=lambda device=None: _CAPABILITY)
+    _replace(torch.cuda, get_device_properties=_device_properties, memory_summary=lambda *_, **__: "")
+    _replace(torch.cuda, set_per_process_memory_fraction=_do_nothing, ipc_collect=_do_nothing)
+    _replace(torch.cuda, reset_max_memory_allocated=torch.cuda.reset_peak_memory_stats)
+    _replace(torch.cuda.nccl, version=lambda: _NCCL_VERSION)
     _replace(torch.cuda.nvtx, range_push=_do_nothing, range_pop=_do_nothing, mark=_do_nothing)
+
+
+def _device_properties(device: Any = None) -> SimpleNamespace:
+    own = device_module.get_device_properties(_translate(device))
+    return SimpleNamespace(**vars(own), major=_CAPABILITY[0], minor=_CAPABILITY[1], multi_processor_count=1)
 
 
 def _is_available_outside_torch() -> bool:

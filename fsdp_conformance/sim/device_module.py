@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,7 +109,17 @@ class Event(torch.Event):
         return super().__new__(cls, DEVICE_TYPE, enable_timing=enable_timing)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """`__new__` has taken the arguments."""
+        self._recorded_at: float | None = None
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(current_stream() if stream is None else stream)
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """In milliseconds of the host's clock, since kernels run as they are launched."""
+        if self._recorded_at is None or end_event._recorded_at is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return 1000 * float(end_event._recorded_at - self._recorded_at)
 
 
 class Stream(torch.Stream):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import os
 import sys
 import weakref
@@ -142,7 +143,8 @@ class Practices:
         @functools.wraps(clip)
         def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
             given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            if self._loop.models.calls:
+            only_measures = math.inf in (*args[:1], kwargs.get("max_norm"))
+            if self._loop.models.calls and not only_measures:
                 self._check_clip(given)
             return clip(given, *args, **kwargs)
 
