@@ -27,6 +27,8 @@ _HOMES = {
     "case": ("authoring.bases",),
     "catalog": ("authoring.catalog",),
     "fuzz.command": ("commands.fuzz",),
+    "fuzz.program": ("programs.program",),
+    "fuzz.strategies": ("fuzz.search",),
     "mutants.command": ("commands.mutants",),
     "options": ("session.options",),
     "ranks.blame": ("judging.blame",),

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from inner_runs import InnerRun
 
 from fsdp_conformance.cli import main
@@ -67,6 +68,7 @@ def test_an_unknown_package_is_named(capsys):
     assert "no package or path 'no_such_engine'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_installed_package_is_mutated_in_memory(tmp_path):
     package, adapter = "torch.distributed.fsdp._fully_shard", ("--fsdp-impl", "torch-fsdp2")
     command = ("-m", "fsdp_conformance")
@@ -76,7 +78,7 @@ def test_an_installed_package_is_mutated_in_memory(tmp_path):
     listed = InnerRun(tmp_path, *mutate, "--list", "--sample", "9999").finish().output.splitlines()
     fatal, harmless = (
         next(line.split()[0] for line in listed if all(word in line for word in words))
-        for words in (("foreach_reduce_scatter_copy_in", "chunk_cat"), ("logger.debug",))
+        for words in (("`foreach_reduce_scatter_copy_in(", "`pass`"), ("logger.debug",))
     )
     run = InnerRun(tmp_path, *mutate, fatal, harmless).finish()
     assert run.status == 1 and "1 caught, 1 survived" in run.output, run.output
