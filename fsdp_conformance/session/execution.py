@@ -194,7 +194,7 @@ class Execution:
             "own": [
                 case.id
                 for case in (*cases, *self.deselected)
-                if selection.is_own(case) and (selection.wants(case) or not case.is_bundled)
+                if selection.is_own(case) and selection.wants(case)
             ],
             "selected": len(cases),
             "left_out": [to_json(self.runner.blank_result(case)) for case in left_out],
