@@ -48,7 +48,7 @@ def run_program(rank: Rank, program: Program, closing: ExitStack, own: ModelFact
         _check_results(rank, program, model, setup, closing)
         closing.close()
         rank.refusal_checks.clear()
-        scenario = partial(_monitored, program, dist.get_pg_count())
+        scenario = partial(_monitored, program, _groups_made())
         if rank.device.type != "cpu" and Feature.STREAMS in rank.adapter.features:
             check_timing_independence(rank, model, setup, scenario)
         else:
@@ -100,7 +100,7 @@ def _monitored(program: Program, groups_before: int, drive: Drive) -> None:
     _kept = drive.preload(batches_per_step(program) * 5 + 8)  # or memory would fall as they are used
     loop = Loop(program, drive, partial(_bounded_traffic, program, drive))
     loop.begin()
-    groups = dist.get_pg_count()
+    groups = _groups_made()
     # Making one mesh counts as a group for each of its rows and columns.
     if (made := groups - groups_before) > 2 * program.world_size:
         raise Mismatch(f"sharding {len(drive.unit_names) + 1} units made {made} process groups")
@@ -112,8 +112,14 @@ def _monitored(program: Program, groups_before: int, drive: Drive) -> None:
             break
     else:
         raise Mismatch(f"device memory grows with every step: {', '.join(map(str, held))} bytes")
-    if dist.get_pg_count() > groups:
+    if _groups_made() > groups:
         raise Mismatch("every step makes new process groups")
+
+
+def _groups_made() -> int:
+    """PyTorch's counter leaves out the groups that only their members make, which get hashed names."""
+    hashed = [name for name in dist.distributed_c10d._world.pg_names.values() if not name.isdecimal()]
+    return dist.get_pg_count() + len(hashed)
 
 
 def _device_memory(drive: Drive) -> int:
