@@ -41,7 +41,7 @@ def examine(job: Job, say: Callable[[str], None]) -> Examination:
     result.add(*run.findings)
     for log in run.logs:
         result.add(*log.findings, *log.unchecked)
-    if any(log.steps for log in run.logs) and not _never_sharded(run):
+    if any(log.steps for log in run.logs):
         result.add(*check_invariants(run.logs, job.waivers))
     result.findings = {rule: f for rule, f in result.findings.items() if not job.waivers.cover(rule)}
     if result.obstacle or run.findings:
@@ -57,16 +57,12 @@ def examine(job: Job, say: Callable[[str], None]) -> Examination:
     return result
 
 
-def _never_sharded(run: Run) -> bool:
-    return all(log.ended and not log.ended.has_sharded for log in run.logs)
-
-
 def _obstacle(run: Run) -> str:
     if run.findings:
         return ""
     if run.failure:
         return run.failure
-    if _never_sharded(run):
+    if all(log.ended and not log.ended.has_sharded for log in run.logs):
         return (
             "The script never called `fully_shard` or `FullyShardedDataParallel`. If an option turns FSDP "
             "on, give it after the script's name."

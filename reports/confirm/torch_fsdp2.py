@@ -228,16 +228,16 @@ def full_state_with_offload_and_buffers() -> object:
 
 @reproduction(accelerator=True)
 def offload_step_races_with_an_evaluation() -> str:
-    from fsdp_conformance import sim
-
     model, x = shard(layers(), offload_policy=CPUOffloadPolicy()), data()
     optimizer = sgd(model)
-    with sim.record_races() as log:
+
+    def evaluate_and_step() -> None:
         model(x).sum().backward()
         with torch.no_grad():
             model(x)
         optimizer.step()
-    return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
+
+    return races_in(evaluate_and_step)
 
 
 @reproduction()
