@@ -27,6 +27,7 @@ from .errors import Unsupported as Unsupported
 from .observe.operators import record_operators as record_operators
 from .observe.records import Collective as Collective
 from .oracle.batch import PerRank as PerRank
+from .oracle.optimizers import ADAFACTOR as ADAFACTOR
 from .oracle.optimizers import ADAMW as ADAMW
 from .oracle.optimizers import MOMENTUM_SGD as MOMENTUM_SGD
 from .oracle.optimizers import PLAIN_SGD as PLAIN_SGD

@@ -13,6 +13,7 @@ from fsdp_conformance.errors import SetupError
 _COMMANDS = {
     "check": "run an unedited training script for a few steps, and say what is wrong with it",
     "doctor": "say what this machine can judge, and how to get the rest",
+    "probe": "run small programs on a real device and on sim, and list where they differ",
     "spec": "list the clauses with their levels, reasons and cases",
     "new-adapter": "write an adapter file to start from",
     "mutants": "prove that the suites catch broken engines and accept correct ones",

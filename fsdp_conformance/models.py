@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_conformance.oracle.workload import Model, floats, tokens
+from fsdp_conformance.parallel_layers import GroupedExperts, gather_over
 
 __all__ = [
     "MLP",
@@ -18,7 +19,9 @@ __all__ = [
     "Block",
     "Buffered",
     "ConvNet",
+    "ExpertParallel",
     "Experts",
+    "LongContext",
     "Spiked",
     "Stack",
     "Summed",
@@ -308,3 +311,43 @@ class TensorParallel(MLP):
 
         for block in self.blocks:
             parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+
+
+class ExpertParallel(MLP):
+    """Each block is followed by a layer of four experts."""
+
+    def __init__(self) -> None:
+        super().__init__(depth=2)
+        self.experts = nn.ModuleList(GroupedExperts(11) for _ in self.blocks)
+
+    def distribute_experts(self, mesh: DeviceMesh) -> list[GroupedExperts]:
+        layers = [layer for layer in self.modules() if isinstance(layer, GroupedExperts)]
+        for layer in layers:
+            layer.distribute(mesh)
+        return layers
+
+    def forward(self, x: Tensor, busy: Sequence[int] = (0, 1, 2, 3)) -> Tensor:  # type: ignore[override]
+        x = self.stem(x).tanh()
+        for block, experts in zip(self.blocks, self.experts, strict=True):
+            x = x + experts(block(x), busy)
+        return self.head(x)
+
+
+class LongContext(MLP):
+    """Its rows are one sequence, and attend to one another. Each context-parallel rank takes some."""
+
+    def __init__(self) -> None:
+        super().__init__(depth=2)
+        self.inputs = floats(8, 7)
+        self.mesh: DeviceMesh | None = None
+
+    def split_context(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        mesh = self.mesh
+        x = self.stem(x if mesh is None else x.chunk(mesh.size())[mesh.get_local_rank()]).tanh()
+        for block in self.blocks:
+            keys = x if mesh is None else gather_over(mesh, x)
+            x = block(x + (x @ keys.T / 4).softmax(-1) @ keys)
+        return self.head(x) if mesh is None else gather_over(mesh, self.head(x))

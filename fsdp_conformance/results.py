@@ -99,6 +99,8 @@ class CaseResult:
     margin: Measure | None = None
     #: Whether its ranks outnumbered the devices.
     devices_shared: bool = False
+    #: For `not-run`: the number of accelerator devices with which it would have run.
+    devices_needed: int = 0
     repeat: str = ""  # a shell command
     #: The verdicts that the expectations file allows, and its reason; empty when it has no entry.
     expected: list[Verdict] = field(default_factory=list)

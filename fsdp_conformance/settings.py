@@ -1,11 +1,22 @@
 """The choices of one run, as options or the ini file gave them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from fsdp_conformance.spec.versions import NEWEST
 
 DEFAULT_ADAPTER = "reference"
 DEFAULT_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True)
+class CoverageRequest:
+    """For coverage.py on the ranks. Each adds a suffix of its own to `data_file`."""
+
+    data_file: str
+    #: Keywords of `Coverage`.
+    options: dict[str, Any] = field(hash=False)
+    config_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,3 +46,6 @@ class Settings:
     shrinks: bool = True
     #: Files of the implementation that run with another text, as (path, text).
     changed_files: tuple[tuple[str, str], ...] = ()
+    #: Open a debugger on a rank that raises.
+    post_mortem: bool = False
+    coverage: CoverageRequest | None = None

@@ -1,6 +1,6 @@
 """A small, complete FSDP, written to be read. docs/reference-engine.md gives a reading order."""
 
-from .checkpoint import load_checkpoint, save_checkpoint
+from .checkpoint import load_checkpoint, save_checkpoint, start_checkpoint
 from .clipping import clip_grad_norm_
 from .composable import FSDPModule, fully_shard
 from .config import BackwardPrefetch, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
@@ -60,6 +60,7 @@ __all__ = [
     "reset_parameters",
     "save_checkpoint",
     "size_based_auto_wrap_policy",
+    "start_checkpoint",
     "transformer_auto_wrap_policy",
     "wrap",
 ]

@@ -7,7 +7,9 @@ Format 1 has these entries:
 - `manifest`: the format number, the optimizer's parameter groups, and the keys of its state.
 """
 
+import copy
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +49,27 @@ def save_checkpoint(
     process_group: dist.ProcessGroup | None = None,
 ) -> None:
     """Each rank writes its own shards. `process_group` must hold exactly the ranks of the model."""
+    _write(folder, _entries(model, optimizer), process_group or _group_of(model))
+
+
+def start_checkpoint(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    process_group: dist.ProcessGroup,
+) -> Future[None]:
+    """Copy the shards to the host, and write them in a thread while training goes on.
+
+    `process_group` must be a gloo group that nothing else uses until the result is there.
+    """
+    writer = ThreadPoolExecutor(1)
+    written = writer.submit(_write, folder, _entries(model, optimizer), process_group)
+    writer.shutdown(wait=False)
+    return written
+
+
+def _entries(model: nn.Module, optimizer: Optimizer | None) -> dict[str, Any]:
     entries = {f"model.{name}": _entry(value, find_shard(value)) for name, value in own_state(model).items()}
     manifest: dict[str, Any] = {"format": FORMAT}
     if optimizer is not None:
@@ -58,20 +81,24 @@ def save_checkpoint(
                 shard = find_shard(params[name])
                 sharded = shard is not None and is_sharded(key, value, shard)
                 entries[f"optimizer.{name}.{key}"] = _entry(value, shard if sharded else None)
+    return {**entries, "manifest": copy.deepcopy(manifest)}
+
+
+def _write(folder: str | os.PathLike[str], entries: dict[str, Any], group: dist.ProcessGroup | None) -> None:
     dcp.save(
-        {**entries, "manifest": manifest},
+        entries,
         storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
         planner=dcp.DefaultSavePlanner(
             flatten_state_dict=False, flatten_sharded_tensors=False, dedup_save_to_lowest_rank=True
         ),
-        process_group=process_group or _group_of(model),
+        process_group=group,
     )
 
 
 def _entry(value: Any, shard: ShardedParameter | None) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    data = (shard.unwrap(value) if shard else value).detach().cpu()
+    data = (shard.unwrap(value) if shard else value).detach().to("cpu", copy=True)
     return Piece(data, shard.layout) if shard else data
 
 

@@ -6,6 +6,7 @@ checksum of what they are about to do.
 """
 
 import zlib
+from contextlib import nullcontext
 
 import torch
 
@@ -18,13 +19,19 @@ class RankDivergenceError(RuntimeError):
 
 
 def confirm_order(action: str, topology: Topology, stream: SideStream) -> None:
-    """`stream` is an otherwise idle one: the host waits for the answer, but not for computation."""
+    """On the host, if the groups have a backend for it.
+
+    Otherwise on `stream`, an idle one. NCCL then runs it after the group's earlier collectives, which
+    wait for computation, so the host can no longer run ahead of the device.
+    """
     if topology.size == 1:
         return
     checksum = zlib.crc32(action.encode())
-    with stream.current():
+    on_host = topology.reaches_hosts
+    with nullcontext() if on_host else stream.current():
         # The maximum of x and of -x gives both extremes in one collective.
-        extremes = torch.tensor([checksum, -checksum], dtype=torch.int64, device=topology.device)
+        device = "cpu" if on_host else topology.device
+        extremes = torch.tensor([checksum, -checksum], dtype=torch.int64, device=device)
         highest, negated_lowest = topology.all_max(extremes).tolist()
     if highest != -negated_lowest:
         raise RankDivergenceError(

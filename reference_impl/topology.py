@@ -52,6 +52,11 @@ class Topology:
         return tuple(group for group in (self.shard_group, self.replicate_group) if group is not None)
 
     @cached_property
+    def reaches_hosts(self) -> bool:
+        """Whether its groups take CPU tensors, as those made with "cpu:gloo,cuda:nccl" do."""
+        return all(torch.device("cpu") in group._device_types for group in self.groups)
+
+    @cached_property
     def shard_rank(self) -> int:
         return 0 if self.shard_group is None else self.shard_group.rank()
 

@@ -3,14 +3,17 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_conformance import (
     ADAMW,
+    PLAIN_SGD,
     UNIT_SGD,
     Checkpoint,
     Clip,
+    Feature,
     Format,
     FSDPTest,
     Model,
@@ -20,8 +23,9 @@ from fsdp_conformance import (
     conforms,
     floats,
     grid,
+    needs_features,
 )
-from fsdp_conformance.models import MLP, Block, Buffered, Summed
+from fsdp_conformance.models import MLP, Block, Buffered, LongContext, Summed
 
 BF16 = torch.bfloat16
 #: name -> (setup, arguments of `train`)
@@ -55,6 +59,32 @@ class Splittable(Model):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.blocks[1](self.blocks[0](x))
+
+
+class Stage(Splittable):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(8)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(super().forward(x))
+
+
+def stage_loss(output: Tensor, target: Tensor) -> Tensor:
+    return (output - target).square().sum() / 8
+
+
+def trained_alone(start: list[dict[str, Tensor]], batches: Tensor, dtype: torch.dtype) -> list[Any]:
+    """Each stage's state, after one process has trained both on all pipelines' batches."""
+    stages = nn.Sequential(Stage(), Stage()).to(dtype)
+    for stage, state in zip(stages, start, strict=True):
+        stage.load_state_dict(state)
+    optimizer = PLAIN_SGD(list(stages.named_parameters()))
+    for batch in batches.to(dtype):
+        (stage_loss(stages(batch[:, 0]), batch[:, 1]) / len(batch)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [stage.state_dict() for stage in stages]
 
 
 def divisors(number: int) -> list[int]:
@@ -143,3 +173,43 @@ class TestHybrid(FSDPTest):
         first.train(1)
         Checkpoint.of(first, Format.SHARDED).restore(second)
         second.train(1)
+
+    @grid([{"ways": 2}, {"ways": 4}, {"ways": 2, "clips": True}])
+    @conforms("hybrid.context-parallel")
+    def test_over_context_parallelism(self, ways: int, clips: bool = False) -> None:
+        self.start(LongContext, context_parallel=ways, clip=Clip(0.25) if clips else None).train(2)
+
+    @grid(schedule=("GPipe", "1F1B"), reshard=(True, False))
+    @conforms("hybrid.pipeline")
+    @needs_features(Feature.SUBGROUPS)
+    def test_pipeline(self, schedule: str, reshard: bool) -> None:
+        """Two stages, each sharded over two ranks. Every rank's pipeline has data of its own."""
+        from torch.distributed import pipelining
+
+        index, lane = divmod(self.rank, 2)
+        halves = {"groups": GROUPS["halves"], "reshard_after_forward": reshard}
+        drive = self.drive(Stage, variant=index, optimizer=PLAIN_SGD, **halves)
+        start = self.exchange(drive.state())[::2]
+        link = [dist.new_group([first, first + 2]) for first in range(2)][lane]
+        sample = torch.zeros(2, 8, device=self.device)
+        stage = pipelining.PipelineStage(
+            drive.sharded.module,
+            index,
+            2,
+            self.device,
+            sample.requires_grad_(index > 0),
+            sample.detach().requires_grad_(),
+            group=link,
+        )
+        pipeline = getattr(pipelining, f"Schedule{schedule}")(stage, 4, stage_loss, scale_grads=False)
+        batches = torch.randn(2, 2, 2, 8, 8)  # by step, lane, and input or target
+        for x, target in batches[:, lane].to(self.device):
+            pipeline.step(target=target) if index else pipeline.step(x)
+            drive.step()
+        plain, exact = (
+            trained_alone(start, batches, dtype)[index] for dtype in (torch.float32, torch.float64)
+        )
+        updates = [
+            {n: t - start[index][n] for n, t in state.items()} for state in (drive.state(), plain, exact)
+        ]
+        self.compare.close("update of", updates[0], updates[1], updates[2], torch.float32)

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from fsdp_conformance import (
+    ADAFACTOR,
     ADAMW,
     MOMENTUM_SGD,
     PLAIN_SGD,
@@ -38,6 +39,25 @@ def grouped(named: list[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
     return SGD(
         [{"params": weights, "weight_decay": 0.2}, {"params": biases, "lr": 0.06}], lr=0.02, momentum=0.5
     )
+
+
+class Orthogonalizing(torch.optim.Optimizer):
+    """Muon's kind of update, in the weights' own dtype. Like Muon, it steps along all else as it is."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for parameter in self.param_groups[0]["params"]:
+            update = parameter.grad
+            if update.dim() == 2:
+                update = update / update.norm()
+                update = 1.5 * update - 0.5 * update @ update.T @ update
+            parameter.sub_(update, alpha=0.05)
+
+
+WHOLE_MATRICES = {"muon": recipe(Orthogonalizing), "adafactor": ADAFACTOR}
 
 
 class TestOptimizer(FSDPTest):
@@ -146,3 +166,8 @@ class TestOptimizer(FSDPTest):
         target = self.start(MLP, optimizer=ADAMW, variant=1, replicas=2)
         Checkpoint.of(source, Format.FULL_WITH_OPTIMIZER).restore(target)
         target.train(2)
+
+    @grid(optimizer=WHOLE_MATRICES, world_size=(2, 3))
+    @conforms("optimizer.whole-matrices")
+    def test_whole_matrices(self, optimizer: str) -> None:
+        self.start(lambda: MLP(depth=1), optimizer=WHOLE_MATRICES[optimizer]).train(2)

@@ -1,6 +1,7 @@
 """Mixed precision: dtypes are observed where they apply, and the arithmetic is exact where it can be."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from fsdp_conformance import (
     UNIT_SGD,
     Collective,
     FSDPTest,
+    FullyShard,
     Model,
     ModelFactory,
     PerRank,
@@ -17,8 +19,9 @@ from fsdp_conformance import (
     Units,
     conforms,
     grid,
+    needs_extra,
 )
-from fsdp_conformance.models import MLP, Block, Spiked, Summed, Transformer
+from fsdp_conformance.models import MLP, Block, Spiked, Stack, Summed, Transformer
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -217,3 +220,35 @@ class TestPrecision(FSDPTest):
         trial.train(1, spike=PerRank(lambda rank: math.inf if rank == last else 0.0), element=element)
         self.assertEqual(self.exchange(trial.sharded.loss_scale()), [128.0] * self.world_size)
         trial.train(2)
+
+
+class TestFloat8(FSDPTest):
+    def train_in_float8(self, gathers_float8: bool, precomputes: bool) -> tuple[dict[str, torch.Tensor], int]:
+        """The weights after two steps, and the bytes that a forward gathers."""
+        from torchao import float8
+
+        config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=gathers_float8, emulate=True)
+        drive = self.drive(
+            partial(Stack, (16, 32, 16), bias=False, rows=16),
+            through=FullyShard(),
+            prepare=partial(float8.convert_to_float8_training, config=config),
+        )
+        for _ in range(2):
+            drive.train(1)
+            if precomputes:
+                float8.precompute_float8_dynamic_scale_for_fsdp(drive.model)
+        with self.collectives() as seen:
+            drive.evaluate()
+        state = {
+            name: getattr(tensor, "_tensor", tensor) for name, tensor in drive.sharded.full_state().items()
+        }
+        return state, sum(c.nbytes for c in seen if c.kind == "all_gather")
+
+    @grid(precomputes=(False, True))
+    @conforms("precision.float8-gather")
+    @needs_extra("float8", "torchao.float8")
+    def test_gather(self, precomputes: bool) -> None:
+        wide, wide_bytes = self.train_in_float8(False, False)
+        narrow, narrow_bytes = self.train_in_float8(True, precomputes)
+        self.compare.identical("after gathers in float8, weight", narrow, wide)
+        self.assertLessEqual(narrow_bytes, wide_bytes / 4)

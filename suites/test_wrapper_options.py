@@ -242,3 +242,67 @@ class TestWrapperArguments(WrapperTest):
     @conforms("wrapper_options.bad-arguments")
     def test_refused(self, misuse: str) -> None:
         self.assertRaises(*MISUSES[misuse], self)
+
+
+class TestWrapperChecks(WrapperTest):
+    def checking_order(self, model: nn.Module) -> nn.Module:
+        level = dist.get_debug_level()
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        try:
+            return self.fsdp(model, auto_wrap_policy=self.api.ModuleWrapPolicy({Block}), use_orig_params=True)
+        finally:
+            dist.set_debug_level(level)
+
+    @conforms("wrapper_options.order-check")
+    def test_ranks_that_diverge(self) -> None:
+        model = self.checking_order(MLP())
+        with self.assertRaises(RuntimeError):
+            model(torch.ones(1, 7, device=self.device), route=(self.rank,))
+
+    @conforms("wrapper_options.order-check")
+    def test_an_order_that_all_ranks_change(self) -> None:
+        trial = self.start_wrapped(MLP, self.checking_order)
+        for route in ((0, 1, 2), (1, 0, 2), (2, 1, 0)):
+            trial.train(1, route=route)
+
+    @conforms("wrapper_options.selection")
+    def test_policy_over_partly_frozen_modules(self) -> None:
+        wrap = partial(self.fsdp, auto_wrap_policy=self.api.ModuleWrapPolicy({Block}), use_orig_params=True)
+        self.start_wrapped(MLP, wrap, frozen=("blocks.1.up", "stem")).train(2)
+
+    @conforms("wrapper_options.scaler")
+    def test_scale(self) -> None:
+        scaler = self.api.ShardedGradScaler(self.device.type, init_scale=4.0, growth_interval=2)
+        model, x = self.fsdp(Summed()), torch.ones(7, 3, device=self.device)
+        optimizers = [UNIT_SGD(list(model.named_parameters())) for _ in range(2)]
+        scales = []
+        for new_scale in (None, None, 32.0, torch.tensor(2.0, device=self.device)):
+            first, (second,) = scaler.scale([model(x).sum(), (x.sum(),)])
+            first.backward()
+            scaler.step(optimizers[len(scales) % 2])
+            scaler.update(new_scale)
+            model.zero_grad()
+            scales.append((second.item() / x.numel(), scaler.get_scale()))
+        self.assertEqual(scales, [(4, 4), (4, 8), (8, 32), (32, 2)])
+        self.assertEqual(model(x).unique().tolist(), [-7])
+
+    @conforms("wrapper_options.scaler")
+    def test_disabled_scaler(self) -> None:
+        scaler = self.api.ShardedGradScaler(self.device.type, enabled=False)
+        model, x = self.fsdp(Summed()), torch.ones(7, 3, device=self.device)
+        optimizer = UNIT_SGD(list(model.named_parameters()))
+        scaler.scale(model(x).sum()).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        self.assertEqual(model(x).unique().tolist(), [-1])
+
+    @conforms("wrapper_options.selection")
+    def test_reaching_the_wrapped_module(self) -> None:
+        layers = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+        names = [name for name, _ in layers.named_buffers()]
+        model = self.fsdp(layers)
+        self.assertIs(model[1], layers[1])
+        with model.summon_full_params(model):
+            self.assertEqual([name for name, _ in model.named_buffers()], names)
+        self.assertEqual(float(model.clip_grad_norm_(1.0)), 0.0)

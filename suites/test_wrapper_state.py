@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdp_conformance import (
     ADAMW,
@@ -21,7 +21,7 @@ from fsdp_conformance import (
     needs_devices,
     recipe,
 )
-from fsdp_conformance.models import MLP, Buffered, Spiked
+from fsdp_conformance.models import MLP, Block, Buffered, Spiked, TiedLM
 
 TYPES = ("FULL_STATE_DICT", "SHARDED_STATE_DICT", "LOCAL_STATE_DICT")
 OPTIMIZERS = {
@@ -59,6 +59,31 @@ PAIRS: dict[str, tuple[str, Call, Call]] = {
         lambda f, m, o, s: o.load_state_dict(f.flatten_sharded_optim_state_dict(s, m, o)),
     ),
 }
+
+
+class Counting(torch.optim.Optimizer):
+    """Its state has a tensor like the parameter, a tensor with no dimension, and a plain number."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        super().__init__(groups, {"lr": 2.0**-5})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                state["total"] = state.get("total", 0) + p.grad
+                state["step"] = state.get("step", torch.zeros(())) + 1
+                state["calls"] = state.get("calls", 0) + 1
+                p.sub_(state["total"], alpha=group["lr"] / 2 ** (state["calls"] + int(state["step"])))
+
+
+def in_two_groups(model: Any) -> list[dict[str, Any]]:
+    first = list(model.blocks[2].parameters())
+    return [
+        {"params": first, "lr": 2.0**-4},
+        {"params": [p for p in model.parameters() if p not in set(first)]},
+    ]
 
 
 def pieces(value: Any) -> list[Tensor]:
@@ -181,3 +206,56 @@ class TestWrapperState(FSDPTest):
     @conforms("wrapper_state.recipes")
     def test_optimizer(self, kind: str) -> None:
         self.start(MLP, through=Wrapper(), optimizer=OPTIMIZERS[kind]).train(3)
+
+    @grid(kind=TYPES[:2], orig=(False, True))
+    @conforms("wrapper_state.types")
+    def test_tied_weights(self, kind: str, orig: bool) -> None:
+        source, trial = self.wrapped(TiedLM, orig), self.wrapped(TiedLM, orig, variant=1)
+        with self.of_type(source, kind):
+            state = source.sharded.module.state_dict()
+        with trial.loading(source.state()), self.of_type(trial, kind):
+            trial.sharded.module.load_state_dict(state)
+        trial.train(1)
+
+
+class TestIrregularOptimizers(FSDPTest):
+    """An ignored module, a frozen unit and two groups. Ranks get equal batches, so their mean is exact."""
+
+    def build(self, plain: Any, orig: bool) -> tuple[Any, Counting]:
+        own = copy.deepcopy(plain)
+        model = self.api.FullyShardedDataParallel(
+            own,
+            auto_wrap_policy=self.api.ModuleWrapPolicy({Block}),
+            ignored_modules=[own.head],
+            use_orig_params=orig,
+            device_id=self.device,
+        )
+        return model, Counting(in_two_groups(model))
+
+    def train(self, model: nn.Module, optimizer: Counting) -> Tensor:
+        for _ in range(2):
+            output = model(torch.linspace(-1, 1, 14, device=self.device).view(2, 7))
+            output.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return output.detach()
+
+    @grid(way=("to_load", "first_rank", "by_input"), orig=(False, True))
+    @conforms("wrapper_state.optimizer")
+    def test_resumes(self, way: str, orig: bool) -> None:
+        fsdp, api, plain = self.api.FullyShardedDataParallel, self.api, MLP().to(self.device)
+        plain.blocks[1].requires_grad_(False)
+        (source, saver), (model, optimizer) = self.build(plain, orig), self.build(plain, orig)
+        self.train(source, saver)
+        model.load_state_dict(source.state_dict())
+        config = api.FullOptimStateDictConfig(rank0_only=way == "first_rank")
+        for each in (source, model):
+            fsdp.set_state_dict_type(each, api.StateDictType.FULL_STATE_DICT, None, config)
+        if way == "by_input":
+            state = fsdp.full_optim_state_dict(source, saver, in_two_groups(source), rank0_only=False)
+            loadable = fsdp.shard_full_optim_state_dict(state, model, in_two_groups(model))
+        else:
+            loadable = fsdp.optim_state_dict_to_load(model, optimizer, fsdp.optim_state_dict(source, saver))
+        optimizer.load_state_dict(loadable)
+        outputs = [{"": self.train(*run)} for run in ((model, optimizer), (source, saver))]
+        self.compare.identical("resumed run's output", *outputs)

@@ -10,7 +10,7 @@ import torch
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.spec.features import Feature, features_in_spec
+from fsdp_conformance.spec.features import ALL_FEATURES, Feature, features_in_spec
 from fsdp_conformance.spec.refusals import Refusal
 from fsdp_conformance.spec.versions import NEWEST
 
@@ -24,6 +24,7 @@ _NEEDED_METHODS: dict[Feature, tuple[tuple[str, ...], ...]] = {
     Feature.LOCAL_STATE: (("local_state",), ("load_local_state",)),
     Feature.OPTIMIZER_STATE: (("full_optimizer_state",), ("load_full_optimizer_state",)),
     Feature.SHARDED_CHECKPOINT: (("save",), ("load",)),
+    Feature.ASYNC_SAVE: (("start_save",), ("load",)),
     Feature.RESHARDING: (("save",), ("load",)),
 }
 
@@ -91,7 +92,7 @@ def _check_spelling(adapter: Adapter) -> None:
 def _parse_features(who: str, claimed: Any) -> frozenset[Feature]:
     if isinstance(claimed, str) or not isinstance(claimed, Collection):
         raise SetupError(f"{who}.features is {claimed!r}. Make it a set, like {{Feature.CLIPPING}}.")
-    known = {feature.value: feature for feature in Feature}
+    known = {feature.value: feature for feature in ALL_FEATURES}
     names = {str(name).strip().lower().replace("_", "-") for name in claimed}
     for unknown in sorted(names - known.keys()):
         raise SetupError(f"{who}.features has the unknown feature {unknown!r}. {nearest(unknown, known)}")

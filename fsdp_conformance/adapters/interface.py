@@ -1,6 +1,6 @@
 """The two classes that a vendor subclasses. They translate; the harness judges."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import metadata
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
@@ -135,6 +136,26 @@ class Sharded:
         """`SHARDED_CHECKPOINT`: restore model and optimizer from what `save` wrote."""
         raise NotImplementedError
 
+    def start_save(self, folder: Path) -> Callable[[], object]:
+        """`ASYNC_SAVE`: begin what `save` does, and return a function that waits for its end."""
+        raise NotImplementedError
+
+    def step_on_tokens(self, microbatches: Sequence[Mapping[str, Tensor]], loss_divisor: int) -> object:
+        """`TOKEN_LOSS`: one `step` on the mean loss of all ranks' tokens. Override it if a trainer counts.
+
+        A microbatch has `labels`, with -100 for no token. Given it and `num_items_in_batch`, the model
+        returns as "loss" the sum over its tokens, divided by that number. `loss_divisor` is 1 unless
+        the adapter's `reduction` is "sum".
+        """
+        tokens: Any = sum(batch["labels"].ne(-100).sum() for batch in microbatches)
+        for group in self.plan.mesh.get_all_groups():
+            dist.all_reduce(tokens, group=group)
+        for position, batch in enumerate(microbatches, start=1):
+            with self.microbatch(last=position == len(microbatches), sync=True):
+                loss = self(**batch, num_items_in_batch=tokens)["loss"]
+                self.backward(loss * self.plan.mesh.size() / loss_divisor)
+        return self.step()
+
     def recover(self) -> None:
         """After an exception in forward or backward: do whatever the implementation's manual says."""
 
@@ -158,6 +179,8 @@ class Adapter:
     reduction: Literal["mean", "sum"] = "mean"
     #: With offload, it runs collectives on CPU tensors: every plan's mesh has gloo for those as well.
     offload_needs_cpu_backend: bool = False
+    #: The same for the default process group, for a library that takes no mesh.
+    default_group_needs_cpu_backend: bool = False
     #: Start each rank as a new interpreter, for a library that does not survive a fork.
     spawn: bool = False
     #: On `sim`, point `torch.cuda` at the simulated device, for a library that knows only CUDA.

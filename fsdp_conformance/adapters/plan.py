@@ -57,6 +57,11 @@ class Plan:
     loss_scale: float | None = None
     #: Methods of the root, besides `forward`, that will be called through `Sharded.call`.
     forward_methods: tuple[str, ...] = ()
+    #: Those of `units` whose parameters are DTensors, with other experts on each rank of an expert group.
+    #: Their gradients already hold that whole group's tokens, and are due as a mean over all of `mesh`.
+    expert_units: tuple[nn.Module, ...] = ()
+    #: The ranks that hold the same experts, over which those units are sharded.
+    expert_mesh: DeviceMesh | None = None
 
     def precision_of(self, unit: nn.Module) -> Precision:
         return self.unit_precision.get(unit, self.precision)

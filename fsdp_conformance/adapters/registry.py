@@ -28,14 +28,19 @@ class Bundled:
 BUNDLED = {
     "reference": Bundled("reference:ReferenceAdapter"),
     "minimal": Bundled("minimal:MinimalAdapter"),
-    "torch-fsdp2": Bundled("fsdp2:FSDP2Adapter"),
-    "torch-fsdp1": Bundled("fsdp1:FSDP1Adapter"),
+    "torch-fsdp2": Bundled("fsdp2:TorchFSDP2Adapter"),
+    "torch-fsdp1": Bundled("fsdp1:TorchFSDP1Adapter"),
     "torch-fsdp1-flat": Bundled("fsdp1:FlatFSDP1Adapter"),
     "deepspeed-zero3": Bundled("deepspeed_zero3:DeepSpeedAdapter", "deepspeed", "deepspeed-zero3"),
     "fairscale": Bundled("fairscale_fsdp:FairScaleAdapter", "fairscale", "fairscale"),
     "megatron-fsdp": Bundled("megatron:MegatronAdapter", "megatron-fsdp", "megatron-fsdp"),
     "megatron-fsdp-optimizer": Bundled("megatron:MegatronOptimizerAdapter", "megatron-fsdp", "megatron-fsdp"),
     "simple-fsdp": Bundled("simple_fsdp:SimpleFSDPAdapter", "torchtitan", "simple-fsdp"),
+    "accelerate-fsdp2": Bundled("hugging_face.accelerate:AccelerateFSDP2", "accelerate", "accelerate-fsdp2"),
+    "accelerate-fsdp1": Bundled("hugging_face.accelerate:AccelerateFSDP1", "accelerate", "accelerate-fsdp1"),
+    "transformers-trainer": Bundled(
+        "hugging_face.trainer:TrainerAdapter", "greenlet", "transformers-trainer"
+    ),
     "lightning-fsdp": Bundled("lightning.fsdp:LightningFSDPAdapter", "lightning", "lightning-fsdp"),
     "lightning-fsdp2": Bundled(
         "lightning.model_parallel:ModelParallelAdapter", "lightning", "lightning-fsdp"

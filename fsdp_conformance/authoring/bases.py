@@ -1,7 +1,7 @@
 """The bases of conformance cases: ranks, plus the implementation under test and the means to watch it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -95,7 +95,9 @@ class FSDPTest(RankTestCase):
         warm_up = self.drive_unsharded(Stack)
         warm_up.train(1)
         warm_up.close()
-        return MemoryMeter(self.rank, self.context.hooks, self.context.notes)
+        self.addCleanup((tracking := ExitStack()).close)
+        allocations = tracking.enter_context(self.context.hooks.track_allocations() or nullcontext())
+        return MemoryMeter(self.rank, self.context.hooks, self.context.notes, allocations)
 
     def check_timing_independence(
         self,

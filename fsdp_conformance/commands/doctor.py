@@ -8,10 +8,9 @@ from importlib import metadata
 
 from fsdp_conformance.adapters.registry import BUNDLED, known_adapters
 from fsdp_conformance.authoring.catalog import suite_cases
-from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.render.terminal import explain, header_lines
-from fsdp_conformance.session.preflight import AdapterCheck
+from fsdp_conformance.session.preflight import preflight
 from fsdp_conformance.session.run_info import describe_run
 from fsdp_conformance.settings import DEFAULT_ADAPTER, Settings
 from fsdp_conformance.spec.verdicts import Verdict
@@ -29,12 +28,12 @@ def run(arguments: argparse.Namespace) -> int:
         Settings(arguments.fsdp_impl, arguments.fsdp_device.lower(), arguments.fsdp_backend)
     ) as runner:
         print("\n".join(header_lines(describe_run(runner))))
-        check = runner.run(describe(AdapterCheck, "test_adapter"))
+        check, fault = preflight(runner)
         works = check.verdict is Verdict.PASS
         print(
-            "\nTwo ranks started and trained a step."
+            f"\n{'Two ranks' if check.world_size == 2 else 'The ranks'} started and trained a step."
             if works
-            else f"\nA first step failed:\n{explain(check, {})}"
+            else f"\nA first step failed:\n{explain(check, {})}\n{fault}".rstrip()
         )
         print(
             "\n".join(
@@ -65,10 +64,15 @@ def _device_advice(runner: Runner) -> str:
             "on a machine that has it, run with --fsdp-device cuda, or your own device type."
         )
     largest = max(case.world_size for case in suite_cases() if case.mode is Mode.PROCESS)
+    if machine.is_exclusive:
+        return (
+            "Each device takes one process at a time, so worlds of more ranks than devices cannot run. "
+            "On NVIDIA's, `nvidia-smi -c DEFAULT` lifts that."
+        )
     if count < largest:
         return (
             f"Worlds of more than {count} rank(s) share devices over {machine.shared_backend}, which "
-            f"`gate` accepts only with --allow-shared-devices. {largest} devices are enough for every case."
+            f"`gate` accepts only with --allow-few-devices. {largest} devices are enough for every case."
         )
     return "Races are looked for with injected delays. A run with --fsdp-device sim checks them exactly."
 

@@ -7,6 +7,7 @@ from fsdp_conformance.commands.arguments import MERGED_REPORTS, print_lines, who
 from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.report.gate import ALL, Demands, decide
 from fsdp_conformance.report.merge import read_merged
+from fsdp_conformance.report.render.annotations import annotated
 from fsdp_conformance.spec.features import CORE, SCRIPT
 
 
@@ -29,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--expect", type=Path, metavar="FILE", help="demand the verdicts of this expectations file")
     add("--require-declared-refusals", action="store_true", help="reject a refusal that may be a crash")
     add("--allow-shared-devices", action="store_true", help="accept ranks that shared a device")
+    add("--allow-few-devices", action="store_true", help="that, and the lack of cases that need more devices")
+    add("--annotate", action="store_true", help="also print annotations for a GitHub job")
     add("--allow-redirected-cuda", action="store_true", help="accept torch.cuda standing for another device")
 
 
@@ -44,8 +47,9 @@ def run(args: argparse.Namespace) -> int:
         min_devices=args.min_devices,
         expectations=load_expectations(args.expect) if args.expect else None,
         allow_shared_devices=args.allow_shared_devices,
+        allow_few_devices=args.allow_few_devices,
         allow_redirected_cuda=args.allow_redirected_cuda,
     )
     decision = decide(report, demands)
-    print_lines(decision.lines())
+    print_lines(annotated(decision) if args.annotate else decision.lines())
     return decision.exit_code

@@ -7,8 +7,14 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from fsdp_conformance import sim
-from fsdp_conformance.devices.hooks import DeviceHooks, RaceLog
+from fsdp_conformance.devices.cuda_history import recorded_history
+from fsdp_conformance.devices.hooks import Allocations, DeviceHooks, RaceLog
 from fsdp_conformance.errors import NotRun
+from fsdp_conformance.sim.deferral import is_deferred
+from fsdp_conformance.sim.origins import track_origins
+
+#: About 10 ms.
+_DELAY_CYCLES = 20_000_000
 
 
 class CpuHooks(DeviceHooks):
@@ -24,6 +30,10 @@ class CpuHooks(DeviceHooks):
     def activate(self, index: int) -> torch.device:
         return torch.device("cpu")
 
+    def make_deterministic(self) -> None:
+        """Without streams, filling new memory with NaN does no harm, and shows who reads it."""
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
     def _memory_figure(self, name: str) -> int:
         raise NotRun("cpu has no allocator statistics; use --fsdp-device sim")
 
@@ -33,7 +43,10 @@ class CudaHooks(DeviceHooks):
         super().__init__("cuda")
 
     def delay(self) -> None:
-        torch.cuda._sleep(20_000_000)  # clock cycles: about 10 ms
+        torch.cuda._sleep(_DELAY_CYCLES)
+
+    def track_allocations(self) -> AbstractContextManager[Allocations]:
+        return recorded_history()
 
 
 class SimHooks(DeviceHooks):
@@ -46,16 +59,19 @@ class SimHooks(DeviceHooks):
         sim.install()
 
     def name(self) -> str:
-        return "simulated accelerator"
+        return "simulated accelerator" + ", deferred" * is_deferred()
 
     def backend(self) -> str:
         return sim.BACKEND
 
     def delay(self) -> None:
-        """Kernels run at once on `sim`, so there is nothing to delay."""
+        torch.get_device_module(self.type)._sleep(_DELAY_CYCLES)
 
-    def record_races(self) -> AbstractContextManager[RaceLog]:
-        return sim.record_races()
+    def record_races(self) -> AbstractContextManager[RaceLog] | None:
+        return None if is_deferred() else sim.record_races()
+
+    def track_allocations(self) -> AbstractContextManager[Allocations]:
+        return track_origins()
 
     @contextmanager
     def count_kernels(self) -> Iterator[Counter[str]]:

@@ -1,8 +1,11 @@
 """Chooses the run's device without opening it in this process, which must stay fit to fork."""
 
 import multiprocessing
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -14,6 +17,8 @@ from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.importing import as_setup_error
 
 T = TypeVar("T")
+_REMEDY = "Check the driver and the torch build, or use --fsdp-device sim."
+_PATIENCE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,12 @@ class Choice:
     reason: str
     count: int
     name: str
+    #: A device takes one process at a time, as a GPU does in exclusive-process mode.
+    is_exclusive: bool = False
+
+
+class _Unusable(SetupError):
+    """A device is there, and does not work."""
 
 
 def choose_device(requested: str, own: DeviceHooks | None, progress: Callable[[str], None]) -> Choice:
@@ -31,20 +42,26 @@ def choose_device(requested: str, own: DeviceHooks | None, progress: Callable[[s
     if requested == "sim":
         return _choose_sim(own, "as requested", progress)
     if requested != "auto":
-        choice = _choose_accelerator(hooks_for(requested, own), "as requested")
+        try:
+            choice = _choose_accelerator(hooks_for(requested, own), "as requested")
+        except _Unusable as error:
+            raise SetupError(f"--fsdp-device {requested}: {error}. {_REMEDY}") from None
         if choice is None:
             raise SetupError(
                 f"--fsdp-device {requested}: torch {torch.__version__} finds no such device on this machine. "
-                "Check the driver and the torch build, or use --fsdp-device sim."
+                + _REMEDY
             )
         return choice
-    candidate = _real_accelerator(own)
-    if candidate is not None and (choice := _choose_accelerator(candidate, "a real accelerator was found")):
-        return choice
+    candidate, reason = _real_accelerator(own), "no real accelerator was found"
     try:
-        return _choose_sim(own, "no real accelerator was found", progress)
+        if candidate and (choice := _choose_accelerator(candidate, "a real accelerator was found")):
+            return choice
+    except _Unusable as error:
+        reason = str(error)
+    try:
+        return _choose_sim(own, reason, progress)
     except SetupError as error:
-        return Choice(hooks_for("cpu", own), f"no real accelerator was found, and {error}", 0, "cpu")
+        return Choice(hooks_for("cpu", own), f"{reason}, and {error}", 0, "cpu")
 
 
 def share_of(count: int, share: tuple[int, int]) -> tuple[int, ...]:
@@ -104,25 +121,68 @@ def _choose_accelerator(hooks: DeviceHooks, reason: str) -> Choice | None:
         ) from None
 
     def survey() -> tuple[int, str]:
-        count = hooks.count()
-        return count, hooks.name() if count else ""
+        """With no device, the text is the error, if there was one."""
+        try:
+            count = hooks.count()
+            return count, hooks.name() if count else ""
+        except Exception as error:
+            return 0, _first_line(error)
 
-    # If the child cannot, the device is open here already, and asking here spoils nothing more.
-    count, name = _in_child(survey) or survey()
-    return Choice(hooks, reason, count, name) if count else None
+    count, name = _in_child(survey) or (0, "the process that asked for it died or hung")
+    if not count and "fork" in name:  # It is open here already, so asking here spoils nothing more.
+        count, name = survey()
+        failure = _failure_to_compute(hooks) if count else name
+        is_exclusive = False
+    else:
+        failure = _in_child(partial(_failure_to_compute, hooks)) if count else name
+        is_exclusive = bool(count) and failure == "" and not _takes_two_processes(hooks)
+    if failure is None or (failure and "fork" not in failure):
+        why = failure or "the process that opened it died or hung"
+        raise _Unusable(f"{hooks.type} is present but unusable ({why})")
+    return Choice(hooks, reason, count, name, is_exclusive) if count else None
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _failure_to_compute(hooks: DeviceHooks) -> str:
+    """A driver can list a device for which the torch build has no kernels, or that is full or taken."""
+    try:
+        torch.ones((), device=hooks.activate(0)).exp().item()
+    except Exception as error:
+        return _first_line(error)
+    return ""
+
+
+def _takes_two_processes(hooks: DeviceHooks) -> bool:
+    with _child(partial(_failure_to_compute, hooks)):
+        return _in_child(partial(_failure_to_compute, hooks)) == ""
 
 
 def _in_child(function: Callable[[], T]) -> T | None:
-    """The result of `function` in a forked child, or `None` if it raised, died or hung there."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: sender.send(function()), daemon=True)
+    with _child(function) as result:
+        return result
+
+
+@contextmanager
+def _child(function: Callable[[], T]) -> Iterator[T | None]:
+    """The result of `function` in a forked child that lives on in here; `None` if it raised, died or hung."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def answer_and_stay() -> None:
+        with suppress(Exception):
+            sender.send(function())
+            time.sleep(2 * _PATIENCE_SECONDS)
+
+    child = multiprocessing.get_context("fork").Process(target=answer_and_stay, daemon=True)
     child.start()
     sender.close()
     try:
-        return receiver.recv() if receiver.poll(30) else None
-    except EOFError:
-        return None
+        result = None
+        with suppress(EOFError):
+            result = receiver.recv() if receiver.poll(_PATIENCE_SECONDS) else None
+        yield result
     finally:
         child.kill()
         child.join()

@@ -1,7 +1,7 @@
 """Everything that the harness needs from a device, with defaults for any `torch.accelerator`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -9,6 +9,9 @@ import torch
 import torch.distributed as dist
 
 from fsdp_conformance.errors import NotRun
+
+#: Lists the bytes of each live allocation, and the line that made it; given `True`, those of the last peak.
+Allocations = Callable[[bool], list[tuple[int, str]]]
 
 
 class RaceLog(Protocol):
@@ -54,6 +57,16 @@ class DeviceHooks:
         torch.get_device_module(self.type).set_device(index)
         return torch.device(self.type, index)
 
+    def make_deterministic(self) -> None:
+        """Some cases compare two runs bit for bit. Runs before ranks are forked."""
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        # That would fill every `torch.empty`: a write on the allocating stream, which can itself race.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        # With `warn_only`, the fused kernels of attention keep their unordered sums.
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
     def synchronize(self) -> None:
         torch.get_device_module(self.type).synchronize()
 
@@ -67,6 +80,10 @@ class DeviceHooks:
 
     def reset_peak_memory(self) -> None:
         self._memory_figure("reset_peak_memory_stats")
+
+    def track_allocations(self) -> AbstractContextManager[Allocations] | None:
+        """Says where memory was allocated. With `None`, a failure lists live tensors by shape alone."""
+        return None
 
     def delay(self) -> None:
         """Keep the current stream busy for a few milliseconds, without blocking the host."""

@@ -1,27 +1,24 @@
 """Lets gloo carry any device's tensors, by copying them through the host.
 
 Ranks that share a GPU cannot use NCCL, and gloo's own support for GPU tensors has gaps: its coalesced
-all-gather, which `DTensor.full_tensor` uses, reads device memory as if it were the host's.
+all-gather, which `DTensor.full_tensor` uses, reads device memory as if it were the host's. `sim`'s transport,
+which needs no `sim`, supplies what NCCL can do and gloo cannot.
 """
 
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fsdp_conformance.sim.transport import OPERATORS
+from fsdp_conformance.sim.reduction import Reduction
+from fsdp_conformance.sim.transport import OPERATORS, Call, check_sizes
 
-_ON_HOST = torch.DispatchKeySet(torch.DispatchKey.CPU)
-#: NCCL takes these operators' tensors as flat memory, where gloo insists on certain shapes.
-_FLAT = (
-    "_allgather_base_",
-    "allgather_into_tensor_coalesced_",
-    "_reduce_scatter_base_",
-    "reduce_scatter_tensor_coalesced_",
-)
+#: The factor of the PREMUL_SUM that this thread is issuing.
+_issuing = threading.local()
 
 
 @cache
@@ -33,28 +30,46 @@ def stage_through_host(device_type: str) -> torch.library.Library:
     for name in OPERATORS:
         kernel = _staging_kernel(name)
         library.impl(name, kernel, torch._C._dispatch_key_for_device(device_type), allow_override=True)
+    for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name and "__" not in name]:
+        setattr(dist.ProcessGroup, name, _noting_factor(getattr(dist.ProcessGroup, name)))
     return library
 
 
-def _staging_kernel(name: str) -> Callable[..., Any]:
-    operator = getattr(torch.ops.c10d, name).default
+def _noting_factor(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel gets the reduction as an opaque object, which tells its kind but not its factor."""
 
-    def to_host(tensor: torch.Tensor) -> torch.Tensor:
-        copy = tensor.data.cpu().contiguous()
-        return copy.flatten() if name in _FLAT else copy
+    @wraps(method)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        for argument in (*args, *kwargs.values()):
+            if isinstance(reduction := getattr(argument, "reduceOp", None), dist.ReduceOp):
+                _issuing.factor = reduction.__getstate__()[1]  # type: ignore[index]
+        return method(*args, **kwargs)
+
+    return noting
+
+
+def _staging_kernel(name: str) -> Callable[..., Any]:
+    schema = getattr(torch.ops.c10d, name).default._schema
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         # Blocking copies on the current stream order the collective as NCCL would.
-        on_host = tree_map_only(torch.Tensor, to_host, args)
-        result = operator.redispatch(_ON_HOST, *on_host, **kwargs)
+        on_host = tree_map_only(torch.Tensor, lambda tensor: tensor.data.cpu().contiguous(), args)
+        arguments = {**defaults, **dict(zip(defaults, on_host, strict=False)), **kwargs}
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        if "reduce_op" in arguments:
+            factor = getattr(_issuing, "factor", 1.0)
+            arguments["reduce_op"] = Reduction(arguments["reduce_op"].op(), factor, group.size())
+        check_sizes(name, call := Call(group, torch.device("cpu"), arguments))
+        transfer: Any = OPERATORS[name](call)
         if name == "send":
-            return result  # two ranks may both send before they receive
-        returns_outputs = isinstance(result, tuple)
-        dist.Work.unbox(result[1] if returns_outputs else result).wait()
+            return transfer.boxed()  # two ranks may both send before they receive
+        if transfer is not None:
+            transfer.wait()
         # Every schema starts with what it writes.
         for tensor, copy in zip(tree_leaves(args[0]), tree_leaves(on_host[0]), strict=True):
-            tensor.data.copy_(copy.view(tensor.shape))
-        return (args[0], _finished(args[0])) if returns_outputs else _finished(args[0])
+            tensor.data.copy_(copy)
+        return (args[0], _finished(args[0])) if len(schema.returns) == 2 else _finished(args[0])
 
     return kernel
 

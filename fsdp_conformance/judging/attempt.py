@@ -8,6 +8,8 @@ from fsdp_conformance.results import Difference
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.phases import Phase
 
+COULD_NOT_START = "the rank could not start"
+
 
 @dataclass(frozen=True)
 class Raised:
@@ -70,6 +72,8 @@ class Attempt:
     #: Why the runner stopped waiting for ranks that were still running.
     hang: str = ""
     deadlocked: bool = False
+    #: Some worker had not joined its process group, so the case had not begun.
+    never_started: bool = False
     seconds: float = 0.0
 
     @property

@@ -3,6 +3,7 @@
 import re
 import traceback
 import unittest
+from bdb import BdbQuit
 from collections.abc import Sequence
 from pathlib import Path
 from traceback import FrameSummary
@@ -20,7 +21,7 @@ from fsdp_conformance.errors import (
     Unsupported,
     type_name,
 )
-from fsdp_conformance.judging.attempt import Raised
+from fsdp_conformance.judging.attempt import COULD_NOT_START, Raised
 from fsdp_conformance.judging.origin import Origin, is_harness, is_slip, origin_of
 from fsdp_conformance.locations import PACKAGE
 from fsdp_conformance.spec.features import Feature
@@ -33,6 +34,8 @@ _UNITTEST = str(Path(unittest.__file__).parent)
 _PLUMBING = (_UNITTEST, *(str(PACKAGE / name) for name in ("ranks", "authoring/testcase", "authoring/marks")))
 _PEER_GONE = re.compile(r"Connection (reset|closed) by peer|Broken pipe|Failed to recv|remote process exited")
 _PEER_LATE = re.compile(r"Timed out waiting|wait timeout after|Watchdog caught collective operation timeout")
+#: NCCL's names for faults of the machine, the network and itself. Its others blame the caller.
+_BACKEND_BROKE = re.compile(r"nccl(SystemError|InternalError)")
 _ASSERTING = (
     _UNITTEST,
     *(str(Path(module.__file__ or "").parent) for module in (torch.testing, expecttest, _pytest)),
@@ -76,7 +79,7 @@ def blame(rank: Rank, error: BaseException, subtest: str = "") -> Raised:
 
 def setup_failure(rank: int, error: BaseException) -> Raised:
     frames = traceback.extract_tb(error.__traceback__)
-    return Raised(rank, Verdict.ERROR, f"the rank could not start: {_text_of(error)}", _format(error, frames))
+    return Raised(rank, Verdict.ERROR, f"{COULD_NOT_START}: {_text_of(error)}", _format(error, frames))
 
 
 def from_case_on(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
@@ -93,9 +96,13 @@ def _verdict(error: BaseException, files: list[str], origin: Origin) -> Verdict:
         return Verdict.UNSUPPORTED
     if isinstance(error, NotRun | unittest.SkipTest) or type(error).__name__ in _PYTEST_OUTCOMES:
         return Verdict.NOT_RUN
+    if isinstance(error, BdbQuit):
+        return Verdict.ERROR
     if isinstance(error, SystemExit | KeyboardInterrupt):
         return Verdict.CRASH
     if isinstance(error, HarnessError | SetupError) or _ORACLE in files:
+        return Verdict.ERROR
+    if isinstance(error, RuntimeError) and _BACKEND_BROKE.search(_text_of(error)):
         return Verdict.ERROR
     if isinstance(error, Mismatch) or origin is Origin.IMPLEMENTATION:
         return Verdict.FAIL

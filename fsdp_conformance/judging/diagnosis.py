@@ -23,7 +23,7 @@ def _all_unanswered(rank: int, statuses: Mapping[int, Status]) -> Iterator[Colle
                 yield own
 
 
-def _is_stuck(status: Status, statuses: Mapping[int, Status]) -> bool:
+def is_stuck(status: Status, statuses: Mapping[int, Status]) -> bool:
     pending = _all_unanswered(status.rank, statuses)
     return bool(status.blocked_in) or any(status.is_waiting or not each.is_async for each in pending)
 
@@ -32,7 +32,7 @@ def is_deadlocked(statuses: Mapping[int, Status]) -> bool:
     """Whether every unfinished rank waits for something that another has not issued."""
     waiting = [status for status in statuses.values() if not status.finished]
     may_be_transfer = {"send", "recv"} <= {status.blocked_in for status in waiting}
-    all_wait = all(_is_stuck(status, statuses) for status in waiting)
+    all_wait = all(is_stuck(status, statuses) for status in waiting)
     return bool(waiting) and all_wait and not may_be_transfer
 
 

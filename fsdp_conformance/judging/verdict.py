@@ -2,8 +2,8 @@
 
 import signal
 
-from fsdp_conformance.judging.attempt import Attempt, Death, Raised
-from fsdp_conformance.judging.diagnosis import describe_divergence, name_ranks
+from fsdp_conformance.judging.attempt import COULD_NOT_START, Attempt, Death, Raised, Status
+from fsdp_conformance.judging.diagnosis import describe_divergence, is_stuck, name_ranks
 from fsdp_conformance.results import CaseResult, RankReport
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -26,10 +26,16 @@ def judge(attempt: Attempt, result: CaseResult) -> None:
         result.verdict = Verdict.PASS
     if result.verdict in (Verdict.TIMEOUT, Verdict.CRASH):
         result.message += _whereabouts(attempt, hung=result.verdict is Verdict.TIMEOUT)
+    if attempt.never_started and result.verdict in (Verdict.TIMEOUT, Verdict.CRASH):
+        result.verdict, result.message = Verdict.ERROR, f"{COULD_NOT_START}: {result.message}"
     _add_notes(attempt, result)
     if isinstance(cause, Raised) and cause.verdict is Verdict.UNSUPPORTED:
         result.features = list(cause.missing_features)
     reports = [_rank_report(attempt, rank, result.verdict.is_failure) for rank in attempt.ranks]
+    if cause is not None and result.verdict in (Verdict.FAIL, Verdict.CRASH, Verdict.ERROR):
+        for report in reports:
+            if report.rank != cause.rank and _only_waited(attempt, report.rank):
+                report.traceback = _describe_wait(cause.rank, attempt.statuses.get(report.rank))
     reports.sort(key=lambda report: cause is None or report.rank != cause.rank)
     result.ranks = [r for r in reports if result.verdict.is_failure or r.output or r.warnings]
 
@@ -49,6 +55,18 @@ def root_cause(attempt: Attempt) -> Raised | Death | None:
         left_behind = set(attempt.unfinished) - {event.rank for event in attempt.events}
         return cause if attempt.deadlocked and left_behind else None
     return cause
+
+
+def _only_waited(attempt: Attempt, rank: int) -> bool:
+    if events := [event for event in attempt.events if event.rank == rank]:
+        return all(isinstance(event, Raised) and event.by_transport for event in events)
+    status = attempt.statuses.get(rank)
+    return status is not None and not status.finished and is_stuck(status, attempt.statuses)
+
+
+def _describe_wait(culprit: int, status: Status | None) -> str:
+    last = f", after issuing {status.recent[-1]}" if status and status.recent else ""
+    return f"It waited for rank {culprit}{last}."
 
 
 def _manner_of_death(code: int) -> str:

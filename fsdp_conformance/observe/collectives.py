@@ -1,7 +1,7 @@
 """The harness's own trace of collectives, taken in PyTorch's dispatcher below every Python API."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -40,8 +40,8 @@ class Trace:
     def __init__(self) -> None:
         self.collectives: list[Collective] = []
         self.counts: dict[str, int] = {}
-        #: Called just before and just after each collective is issued.
-        self.around: Callable[[], None] | None = None
+        #: Makes a context for the issuing of each device's collective, given its kind and `async_op`.
+        self.around: Callable[[str, bool], AbstractContextManager[object]] | None = None
 
     def clear(self) -> None:
         self.collectives, self.counts, self.around = [], {}, None
@@ -100,12 +100,10 @@ def _tracing_kernel(operator: Any, kind: str, position: int) -> Callable[..., An
         tensors = [data] if isinstance(data, torch.Tensor) else _flattened(data)
         is_async = args[async_position] if async_position < len(args) else kwargs.get("async_op", True)
         TRACE.record(kind, *_groups[group], tensors, is_async)
-        if TRACE.around is not None:
-            TRACE.around()
-        result = operator.redispatch(keyset & below, *args, **kwargs)
-        if TRACE.around is not None:
-            TRACE.around()
-        return result
+        if TRACE.around is None or not tensors or tensors[0].is_cpu:
+            return operator.redispatch(keyset & below, *args, **kwargs)
+        with TRACE.around(kind, is_async):
+            return operator.redispatch(keyset & below, *args, **kwargs)
 
     return kernel
 

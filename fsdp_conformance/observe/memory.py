@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from fsdp_conformance.devices.hooks import DeviceHooks
+from fsdp_conformance.devices.hooks import Allocations, DeviceHooks
 from fsdp_conformance.errors import Mismatch, NotRun
 from fsdp_conformance.observe.records import Notes
 from fsdp_conformance.results import MemoryChart
+
+_LARGEST_SHOWN = 5
 
 
 def local_piece(tensor: Tensor) -> Tensor:
@@ -68,8 +71,12 @@ class Phase:
 class MemoryMeter:
     """Measures from the moment that it is made."""
 
-    def __init__(self, rank: int, hooks: DeviceHooks, notes: Notes) -> None:
-        self._rank, self._hooks, self._notes = rank, hooks, notes
+    def __init__(
+        self, rank: int, hooks: DeviceHooks, notes: Notes, allocations: Allocations | None = None
+    ) -> None:
+        self._rank, self._hooks, self._notes, self._allocations = rank, hooks, notes, allocations
+        #: What was live at the peak of the highest phase so far.
+        self._highest: tuple[int, list[tuple[int, str]]] = (0, [])
         self._timeline: list[tuple[str, int]] = []
         self._device_baseline = self._host_baseline = 0
         self._device_baseline, self._host_baseline = self.on_device(), self.on_host()
@@ -107,6 +114,8 @@ class MemoryMeter:
         phase.peak = self._hooks.peak_memory() - self._device_baseline
         if phase.peak + self._device_baseline <= 0 < phase.after:
             raise NotRun(f"device {self._hooks.type!r} reports no peak; supply it with DeviceHooks")
+        if self._allocations is not None and phase.peak > self._highest[0]:
+            self._highest = phase.peak, self._allocations(True)
         self._timeline += [(f"{name}: peak", phase.peak), (f"after {name}", phase.after)]
 
     def rounding(self, tensors: int) -> int:
@@ -120,5 +129,26 @@ class MemoryMeter:
         labels, values = zip(*self._timeline, (what, measured + above), strict=True)
         self._notes.chart = MemoryChart(what, list(labels), list(values), int(bound) + above)
         raise Mismatch(
-            f"{what}: {measured:,} bytes on rank {self._rank}, where at most {int(bound):,} are due"
+            f"{what}: {measured:,} bytes on rank {self._rank}, where at most {int(bound):,} are due\n"
+            + "\n".join(self._largest())
         )
+
+    def _largest(self) -> Iterator[str]:
+        if self._allocations is not None:
+            yield from _ranking(
+                "on the device at the highest peak, by where they were made", self._highest[1]
+            )
+            yield from _ranking("on the device now, by where they were made", self._allocations(False))
+        untracked = [t for t in live_tensors() if not t.is_meta and (t.is_cpu or self._allocations is None)]
+        storages = {t.untyped_storage()._cdata: t for t in sorted(untracked, key=Tensor.numel)}.values()
+        yield from _ranking(
+            "that Python can reach" if self._allocations is None else "on the host",
+            [(t.untyped_storage().nbytes(), f"{t.dtype} {tuple(t.shape)} on {t.device}") for t in storages],
+        )
+
+
+def _ranking(where: str, tensors: list[tuple[int, str]]) -> Iterator[str]:
+    """Like tensors count together: a leak is often many small ones."""
+    groups = sorted(Counter(tensors).items(), key=lambda group: -group[0][0] * group[1])
+    if lines := [f"  {number} x {size:,} bytes: {what}" for (size, what), number in groups if size]:
+        yield from (f"the largest tensors {where}:", *lines[:_LARGEST_SHOWN])

@@ -23,3 +23,26 @@ PLAIN_SGD = recipe(torch.optim.SGD, lr=0.05)
 ADAMW = recipe(torch.optim.AdamW, lr=0.02, eps=0.25, weight_decay=0.1)
 #: Subtracts the gradient as it is, for cases whose arithmetic must be exact.
 UNIT_SGD = recipe(torch.optim.SGD, lr=1.0)
+
+
+class _Factored(torch.optim.Optimizer):
+    """Adafactor's kind of update. PyTorch's own changes a partial norm in place, which DTensors refuse."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__(parameters, {"lr": 0.02})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for parameter in self.param_groups[0]["params"]:
+            if (update := parameter.grad) is None:
+                continue
+            state, scale = self.state[parameter], 1.0
+            for dim in range(2) if update.dim() == 2 else ():
+                norms = update.square().sum(dim, keepdim=True).sqrt()
+                state[f"norms_{dim}"] = (state.get(f"norms_{dim}", norms) + norms) / 2
+                scale = scale * (state[f"norms_{dim}"] + 0.25).rsqrt()
+            parameter.sub_(update * scale, alpha=self.param_groups[0]["lr"])
+
+
+#: Scales each matrix's gradient by running statistics of its rows and columns.
+ADAFACTOR = recipe(_Factored)

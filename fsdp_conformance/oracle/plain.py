@@ -178,7 +178,7 @@ class Oracle:
     def _lower_precision(self) -> None:
         for name, parameter in self.working.items():
             if (dtype := self.arithmetic.precision_at(name).param) is not None:
-                parameter.data = parameter.data.to(dtype)
+                parameter.data = cast_floats(parameter.data, dtype)
         for name, (owner, key) in self._buffer_owners.items():
             if (dtype := self.arithmetic.precision_at(name).buffer) is not None:
                 owner._buffers[key] = cast_floats(owner._buffers[key], dtype)

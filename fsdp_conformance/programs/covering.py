@@ -30,6 +30,7 @@ _COSTS = {
     "microbatches": 1.8,
     "microbatches=mixed": 2.5,
     "passes": 1.5,
+    "passes=staggered": 2.0,
     "passes=method": 1.0,
     "route=twice": 1.4,
     "recompute": 1.2,

@@ -66,6 +66,8 @@ _HAS_STATE = f"{_SAVES_OPTIMIZER} unused route=skipping reduction=unused"
 _NO_FULL_STATE = "extra=scalar offload mesh=tensor mesh=sequence mesh=subgroups placement=own_mesh"
 # With `fully_shard` these would be PyTorch's own scaler and norm, which fail on offloaded and empty shards.
 _TOOLS = f"api={FULLY_SHARD}"
+# These are asked of an adapter. The drivers of the two APIs know nothing of them.
+_EITHER_API = f"api={FULLY_SHARD} api={WRAPPER}"
 
 _MODEL = [
     *_choices("inputs", "tokens", against="precision=raw_inputs"),
@@ -96,6 +98,14 @@ _MODEL = [
         against="refreeze recompute=reentrant recompute=reentrant_inside",
         refusable="always",
     ),
+    *_choices(
+        "frozen",
+        "base",
+        F.FROZEN,
+        F.FINETUNING,
+        against="refreeze recompute=reentrant recompute=reentrant_inside",
+        refusable="always",
+    ),
     *_choices("route", "twice", F.TIED),
     *_choices("route", "reordered", F.CONTROL_FLOW),
     *_choices("route", "skipping", F.CONTROL_FLOW, against=f"{_PLAIN_SGD} frozen=most"),
@@ -122,6 +132,15 @@ _SETUP = [
     *_choices("mesh", "hybrid replicas", F.HYBRID),
     *_choices("mesh", "subgroups", F.SUBGROUPS),
     *_choices("mesh", "tensor sequence", F.TENSOR_PARALLEL, against=f"{_ONE_MESH} start offload"),
+    *_choices(
+        "mesh",
+        "experts",
+        F.EXPERTS,
+        against=f"{_EITHER_API} scaling optimizer=foreach start offload precision=per_unit",
+    ),
+    *_choices(
+        "mesh", "context", F.CONTEXT_PARALLEL, against=f"{_EITHER_API} extra=batch_norm inputs=gradient"
+    ),
     *_choices("units", "root every nested inner ends", against="precision=per_unit"),
     *_choices("reshard", "never", F.NO_RESHARD),
     *_choices("precision", "bfloat16", F.MIXED_PRECISION),
@@ -159,16 +178,23 @@ _SETUP = [
     *_choices("optimizer", "adamw foreach"),
     *_choices("optimizer", "fused", api=EITHER),
     *_choices("optimizer", "groups", F.PARAM_GROUPS),
+    *_choices(
+        "optimizer",
+        "adafactor",
+        F.WHOLE_SHAPES,
+        against=f"{_EITHER_API} mesh=tensor mesh=sequence mesh=experts checkpoint resume",
+    ),
     *_choices("clip", "two one", F.CLIPPING),
     *_choices("clip", "infinity", F.CLIPPING, against=_TOOLS, refusable="always"),
 ]
 _LOOP = [
     *_choices("microbatches", "synced"),
     *_choices("microbatches", "local mixed", F.NO_SYNC),
-    *_choices("passes", "joint separate reversed", F.AUTOGRAD),
+    *_choices("passes", "joint separate reversed staggered", F.AUTOGRAD),
     *_choices("passes", "retained", F.AUTOGRAD, against="recompute=selective recompute=composable"),
     *_choices("passes", "method", F.FORWARD_METHODS),
     *_choices("evaluate", "first after_step with_graph before_step between_microbatches", F.CONTROL_FLOW),
+    *_choices("loss", "tokens"),
     *_choices("read", "weights"),
     *_choices("read", "gradients", F.FULL_GRADS, against="scaling"),
     *_choices("zero", "in_place", against="refreeze"),
@@ -193,6 +219,7 @@ _LOOP = [
         refusable="evaluate",
     ),
     *_choices("checkpoint", "sharded", F.SHARDED_CHECKPOINT, against=_SAVES_OPTIMIZER, refusable="evaluate"),
+    *_choices("checkpoint", "background", F.ASYNC_SAVE, against=_SAVES_OPTIMIZER, refusable="evaluate"),
     *_choices("resume", "new_model", F.SHARDED_CHECKPOINT, implies="checkpoint=sharded"),
     *_choices("stream", "side", F.STREAMS),
 ]

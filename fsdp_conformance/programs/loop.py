@@ -28,6 +28,7 @@ PASSES = {
     "joint": (2, ((0, 1),)),
     "separate": (2, ((0,), (1,))),
     "reversed": (2, ((1,), (0,))),
+    "staggered": (3, ((0,), (1,), (2,))),
     "retained": (1, ((0,), (0,))),
 }
 
@@ -90,13 +91,15 @@ class Loop:
             drop_in.before_microbatch(program, drive.model, last)
             if program["passes"] in PASSES and (last if index else position == 0):
                 count, backwards = PASSES[program["passes"]]
-                forwards = [drive.forward(**arguments) for _ in range(count)]
+                forwards = [drive.forward(**arguments) for _ in range(min(count, 2))]
                 for number, chosen in enumerate(backwards, start=1):
                     is_final = number == len(backwards)
                     with drive.microbatch(last=last and is_final, sync=sync):
                         drive.backward(
                             *(forwards[each] for each in chosen), retain_graph=count == 1 and not is_final
                         )
+                    if len(forwards) < count:  # as a pipeline's stage does: one backward, one forward
+                        forwards.append(drive.forward(**arguments))
             else:
                 with drive.microbatch(last=last, sync=sync):
                     forwards = [drive.forward(**arguments)]
@@ -115,10 +118,15 @@ class Loop:
         }
         overflows = program["scaling"] == "overflow" and index == 0 and position == 0
         path = {"route": routes[index % len(routes)], "uses_spare": uses_spare.get(program["unused"], False)}
+
+        def share(place: int) -> float:
+            """Of the step's tokens. The second rank has none."""
+            return (place != 1) * (1 + place + position) / 2 if program["loss"] else 1.0
+
         return (path if is_generated(self.drive) else {}) | {
             "method": "other_method" if program["passes"] == "method" else None,
             "input_grad": program["inputs"] == "gradient",
-            "weight": PerRank(lambda place: math.inf if overflows and place == 0 else 1.0),
+            "weight": PerRank(lambda place: math.inf if overflows and place == 0 else share(place)),
         }
 
     def _before_update(self) -> None:

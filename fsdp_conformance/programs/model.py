@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from fsdp_conformance.models import Block
 from fsdp_conformance.oracle.workload import Model, floats, tokens
+from fsdp_conformance.parallel_layers import GroupedExperts, gather_over
 from fsdp_conformance.programs.program import Program
 
 PARTS = 3
@@ -65,6 +66,10 @@ class Part(nn.Module):
         )
         self.again = nn.Linear(width, width, bias=False) if is_middle and program["tie"] == "within" else None
         self.spare = nn.Linear(width, width) if is_middle and program["unused"] else None
+        self.experts = GroupedExperts(width) if is_middle and program["mesh"] == "experts" else None
+        self.adapter = None
+        if program["frozen"] == "base":
+            self.adapter = nn.Sequential(nn.Linear(width, 4, bias=False), nn.Linear(4, width, bias=False))
         if self.again is not None:
             self.again.weight = self.mix.weight
 
@@ -85,7 +90,7 @@ class Part(nn.Module):
 
     def _rest(self, x: Tensor, uses_spare: bool) -> Tensor:
         x = (x + self.inner(self.norm(x))) / 2
-        for layer in (self.again, self.spare if uses_spare else None):
+        for layer in (self.again, self.spare if uses_spare else None, self.experts, self.adapter):
             x = x if layer is None else x + layer(x).tanh() / 2
         return x if self.extra is None else self.extra(x)
 
@@ -108,6 +113,7 @@ class ProgramModel(Model):
             Part(program, width, size, index == 1) for index, size in enumerate(hidden)
         )
         self.head = nn.Linear(width, ends)
+        self.context: DeviceMesh | None = None
         self.inputs = tokens(ends, _ROWS) if takes_tokens else floats(_ROWS, ends)
         if program["tie"] == "ends":
             self.stem.weight = self.head.weight
@@ -115,10 +121,13 @@ class ProgramModel(Model):
             self.get_submodule("parts.2.mix").weight = self.get_parameter("parts.0.mix.weight")
 
     def forward(self, x: Tensor, route: Sequence[int] = range(PARTS), uses_spare: bool = False) -> Tensor:
+        if self.context is not None:
+            x = x.chunk(self.context.size())[self.context.get_local_rank()]
         x, span = self.stem(x), 2 if self.recompute == "across" else 1
         for start in range(0, len(route), span):
             x = self._checkpointed(partial(self._run, route[start : start + span], uses_spare), x)
-        return self.head(x.tanh())
+        output = self.head(x.tanh())
+        return output if self.context is None else gather_over(self.context, output)
 
     def other_method(self, x: Tensor, **arguments: Any) -> Tensor:
         return ProgramModel.forward(self, x, **arguments)
@@ -148,6 +157,13 @@ class ProgramModel(Model):
             }
             x = unpack[self.signature](x) if self.signature in unpack else x
         return x
+
+    def split_context(self, mesh: DeviceMesh) -> None:
+        self.context = mesh
+
+    def distribute_experts(self, mesh: DeviceMesh) -> list[nn.Module]:
+        self.parts[1].experts.distribute(mesh)
+        return [self.parts[1].experts]
 
     def parallelize(self, mesh: DeviceMesh) -> None:
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module

@@ -33,6 +33,7 @@ _FORMATS = {
     "local": Format.LOCAL,
     "optimizer": Format.FULL_WITH_OPTIMIZER,
     "sharded": Format.SHARDED,
+    "background": Format.BACKGROUND,
 }
 
 
@@ -142,6 +143,9 @@ def _bounded_traffic(program: Program, drive: Drive, sync: bool) -> Iterator[Non
     own = [
         c for c in seen if set(c.ranks) <= set(dist.get_process_group_ranks(shard_group)) and len(c.ranks) > 1
     ]
+    layout = drive.layout
+    for mesh in filter(None, (layout.context_mesh, layout.expert_mesh and layout.expert_mesh["expert"])):
+        own = [c for c in own if list(c.ranks) != mesh.mesh.tolist()]  # the model's own traffic
     if not sync and (sums := [c for c in own if c.scatters_sums]):
         raise Mismatch(f"a microbatch without sync reduces gradients: {sums[0]}")
     forwards, backwards = PASSES.get(program["passes"], (1, ((0,),)))

@@ -8,7 +8,7 @@ _ALWAYS = {
     *("api", "defer", "evaluate", "microbatches", "offload", "prefetch", "read", "reduction", "reshard"),
     *("clip", "stream", "transport", "zero", "parameters", "edit=gradients", "units=root", "start=host"),
     *("start=moved", "mesh=one", "mesh=three", "mesh=four", "mesh=hybrid", "mesh=replicas", "mesh=subgroups"),
-    *("passes=joint", "passes=separate", "passes=reversed", "passes=retained"),
+    *("passes=joint", "passes=separate", "passes=reversed", "passes=retained", "passes=staggered", "loss"),
 }
 #: These ask something of the model, so only its owner can choose them.
 _ON_REQUEST = {

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 
 from fsdp_conformance.adapters.plan import Placement
-from fsdp_conformance.oracle.optimizers import ADAMW, MOMENTUM_SGD, PLAIN_SGD, NamedParameters, recipe
+from fsdp_conformance.oracle.optimizers import (
+    ADAFACTOR,
+    ADAMW,
+    MOMENTUM_SGD,
+    PLAIN_SGD,
+    NamedParameters,
+    recipe,
+)
 from fsdp_conformance.oracle.policies import Clip, Precision
 from fsdp_conformance.programs.drop_in import drop_in, replace_parameters
 from fsdp_conformance.programs.model import PARTS, prepare
@@ -34,6 +41,8 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "mesh=subgroups": {"groups": ((0, 2), (1, 3))},
     "mesh=tensor": {"tensor_parallel": 2},
     "mesh=sequence": {"tensor_parallel": 2},
+    "mesh=experts": {"expert_parallel": 2},
+    "mesh=context": {"context_parallel": 2},
     "units=root": {"units": Units.ROOT},
     "units=every": {"units": Units.EVERY_MODULE},
     "units=nested": {"units": [*_PARTS, *(f"{part}.inner" for part in _PARTS)]},
@@ -58,6 +67,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "optimizer=adamw": {"optimizer": ADAMW},
     "optimizer=foreach": {"optimizer": recipe(torch.optim.AdamW, foreach=True, **_ADAMW)},
     "optimizer=fused": {"optimizer": recipe(torch.optim.AdamW, fused=True, **_ADAMW)},
+    "optimizer=adafactor": {"optimizer": ADAFACTOR},
     "optimizer=groups": {"optimizer": _in_groups},
     "clip=two": {"clip": Clip(0.5)},
     "clip=one": {"clip": Clip(8.0, 1.0)},
@@ -66,6 +76,13 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "frozen=biases": {"frozen": tuple(f"{part}.inner.up.bias" for part in _PARTS)},
     "frozen=stem": {"frozen": ("stem",)},
     "frozen=most": {"frozen": ("stem", "parts.0", "parts.1.mix", "parts.1.norm", "parts.2", "head")},
+    "frozen=base": {
+        "frozen": (
+            "stem",
+            "head",
+            *(f"{part}.{name}" for part in _PARTS for name in ("mix", "norm", "inner")),
+        )
+    },
     "refreeze=unfreeze": {"frozen": ("parts.1",)},
     "passes=method": {"forward_methods": ("other_method",)},
 }

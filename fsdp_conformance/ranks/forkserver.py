@@ -18,8 +18,10 @@ from typing import Any, NoReturn
 
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.judging.attempt import Status
+from fsdp_conformance.observe.statements import recording_imports
 from fsdp_conformance.ranks import messages
 from fsdp_conformance.ranks.processes import WorkerProcess, die_with_parent, imports_frozen
+from fsdp_conformance.settings import CoverageRequest
 
 _WORKER_MODULE = "fsdp_conformance.ranks.worker.main"
 
@@ -45,6 +47,7 @@ class ForkServer:
         self.runner = runner
         self.workers: dict[int, WorkerProcess] = {}
         self.scratch = ""
+        self.coverage: CoverageRequest | None = None
         #: A `preparation.Preparation`, which cannot be imported without torch.
         self.prepared: Any = None
 
@@ -78,7 +81,7 @@ class ForkServer:
         if isinstance(order, messages.Prepare):
             self._prepare(order)
         elif isinstance(order, messages.Preload):
-            with imports_frozen():
+            with imports_frozen(), recording_imports(self.coverage):
                 self.prepared.preload(order)
         elif isinstance(order, messages.Start):
             self._start(order)
@@ -94,8 +97,9 @@ class ForkServer:
 
     def _prepare(self, order: messages.Prepare) -> None:
         sys.path[:] = dict.fromkeys([*order.import_path, *sys.path])
+        self.coverage = order.settings.coverage
         try:
-            with imports_frozen():
+            with imports_frozen(), recording_imports(self.coverage):
                 from fsdp_conformance.ranks.worker.preparation import Preparation
 
                 self.prepared = Preparation(order.settings, self.runner.send)
@@ -116,6 +120,9 @@ class ForkServer:
         os.environ["TMPDIR"] = tempfile.tempdir = self.scratch
 
     def _start(self, order: messages.Start) -> None:
+        if self.prepared.machine.is_exclusive:
+            for other in self.workers.values():
+                other.await_end_if_killed()  # until then it holds its device
         if not order.config.environment and self.prepared.can_fork:
             from fsdp_conformance.ranks.worker.main import serve as serve_worker
 

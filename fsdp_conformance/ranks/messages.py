@@ -28,6 +28,8 @@ class Machine:
     #: Where the suites are installed.
     suites: str
     scratch: str = ""
+    #: A device takes one process at a time.
+    is_exclusive: bool = False
 
 
 # Runner to fork server.
@@ -59,7 +61,7 @@ class Start:
 @dataclass(frozen=True)
 class Forward:
     worker: int
-    message: "Job | Rendezvous"
+    message: "Job | Rendezvous | Command"
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class SetupFailed:
 @dataclass(frozen=True)
 class FromWorker:
     worker: int
-    message: "Rendezvous | Joined | Raised | Status | Exited"
+    message: "Rendezvous | Joined | Prompt | Raised | Status | Exited"
     #: What the worker has printed since its last message that carried output.
     output: str = ""
 
@@ -131,3 +133,18 @@ class Rendezvous:
 @dataclass(frozen=True)
 class Joined:
     """The worker has started, so the case's time begins."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A rank's debugger waits for a `Command`, or with `resumes`, lets the rank go on."""
+
+    rank: int
+    #: What it has printed since its last one.
+    text: str
+    resumes: bool = False
+
+
+@dataclass(frozen=True)
+class Command:
+    line: str

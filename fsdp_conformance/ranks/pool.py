@@ -57,7 +57,8 @@ class Pool:
     def lend(self, case: Case, machines: list[Machine], settings: Settings) -> Team | None:
         """`None` while other cases have the devices that it needs."""
         # Every process has simulated devices of its own.
-        rivals = [] if machines[0].device in ("cpu", "sim") else list(self._busy.values())
+        is_private = machines[0].device in ("cpu", "sim") and not machines[0].is_exclusive
+        rivals = [] if is_private else list(self._busy.values())
         # A case that asks for several devices may use any of them.
         if rivals and any(each.min_devices > 1 for each in (case, *(other for _, other in rivals))):
             return None
@@ -67,6 +68,8 @@ class Pool:
         self._retire([team for team in self._idle if not team.usable])
         team = next((team for team in reversed(self._idle) if self._idle[team] == world), None)
         if team is None:
+            if any(machine.is_exclusive for machine in machines):
+                self._retire([t for t, other in self._idle.items() if set(other.places) & set(world.places)])
             team = Team(self._configs(case, world, machines, settings), self._inbox)
         self._idle.pop(team, None)
         self._busy[team] = world, case

@@ -119,6 +119,7 @@ class WorkerProcess:
         self.connection = connection
         self.output = output
         self.hung_up = False
+        self._was_killed = False
         self._handle = handle  # a dropped `Popen` would reap the process behind our back
 
     @classmethod
@@ -154,7 +155,12 @@ class WorkerProcess:
         with suppress(ProcessLookupError):
             os.kill(self.pid, signal_number)
 
+    def await_end_if_killed(self) -> None:
+        if self._was_killed:
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+
     def kill(self) -> None:
+        self._was_killed = True
         self.signal(signal.SIGKILL)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)

@@ -6,6 +6,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -21,6 +22,7 @@ from fsdp_conformance.ranks.messages import Machine, Preload
 from fsdp_conformance.ranks.node import LocalNode, Node
 from fsdp_conformance.ranks.pool import Pool, must_share
 from fsdp_conformance.ranks.programs import ProgramJudge
+from fsdp_conformance.ranks.prompts import Prompts, Terminal
 from fsdp_conformance.ranks.schedule import Schedule
 from fsdp_conformance.results import CaseResult
 from fsdp_conformance.settings import Settings
@@ -52,6 +54,7 @@ class Runner:
         self.warnings: list[RankWarning] = []
         #: The class of the last case's exception and its bases, by name.
         self.raised_types: tuple[str, ...] = ()
+        self.terminal: Terminal = nullcontext
         self._progress = progress
         self._machines: list[Machine] = []
         inbox = Inbox(self.nodes)
@@ -144,6 +147,7 @@ class Runner:
                 result, verdict=Verdict.UNSUPPORTED, message=str(reason), features=list(reason.features)
             ), Attempt([])
         except NotRun as reason:
+            result.devices_needed = 0 if case.missing_extra else self._devices_needed(case)
             return replace(result, verdict=Verdict.NOT_RUN, message=str(reason)), Attempt([])
         self.preload([case])
         result.devices_shared = must_share(case, self.machines)
@@ -175,13 +179,18 @@ class Runner:
             raise Unsupported(f"the adapter does not claim world size {case.world_size}")
         if case.missing_extra:
             raise NotRun(f"needs an extra: pip install '.[{case.missing_extra}]' in a checkout")
-        if case.min_devices > self.device_count:
-            have = f"has {self.device_count}" if self.device_count else f"is on cpu ({machine.device_reason})"
-            raise NotRun(f"needs {case.min_devices} accelerator device(s); this run {have}")
-        if must_share(case, self.machines) and (machine.shared_backend is None or case.mode is Mode.BARE):
-            raise NotRun(
-                f"needs a device for each of {case.world_size} ranks; this run has {self.device_count}"
-            )
+        if (needed := self._devices_needed(case)) <= self.device_count:
+            return
+        if needed > case.min_devices:
+            raise NotRun(f"needs a device for each of {needed} ranks; this run has {self.device_count}")
+        have = f"has {self.device_count}" if self.device_count else f"is on cpu ({machine.device_reason})"
+        raise NotRun(f"needs {needed} accelerator device(s); this run {have}")
+
+    def _devices_needed(self, case: Case) -> int:
+        cannot_share = self.machine.shared_backend is None or case.mode is Mode.BARE
+        if cannot_share and must_share(case, self.machines):
+            return max(case.min_devices, case.world_size, self.device_count + 1)
+        return case.min_devices
 
     def _play(
         self, case: Case, trigger: bool | None = None, reads_last: bool = False, program: str | None = None
@@ -194,7 +203,7 @@ class Runner:
         while (team := self._pool.lend(case, self.machines, self.settings)) is None:
             yield True
         try:
-            return (yield from team.run(job, self.settings.timeout * case.slowness))
+            return (yield from team.run(job, self.settings.timeout * case.slowness, Prompts(self.terminal)))
         finally:
             self._pool.take_back(team, keep=not self.settings.isolate)
             shutil.rmtree(folder, ignore_errors=True)

@@ -9,6 +9,7 @@ from fsdp_conformance.ranks import messages
 from fsdp_conformance.ranks.cluster.link import SILENCE_SECONDS
 from fsdp_conformance.ranks.inbox import Inbox
 from fsdp_conformance.ranks.node import Node
+from fsdp_conformance.ranks.prompts import Prompts
 from fsdp_conformance.ranks.watch import Watch
 from fsdp_conformance.trial.job import Job, Mode, WorkerConfig
 
@@ -35,7 +36,7 @@ class Team:
             inbox.recipients[number] = self._receive
             node.send(messages.Start(number, config))
 
-    def run(self, job: Job, timeout: float) -> Generator[None, None, Attempt]:
+    def run(self, job: Job, timeout: float, prompts: Prompts) -> Generator[None, None, Attempt]:
         """Yields whenever it needs the inbox to deliver more."""
         self.usable, self._mail = False, []
         attempt = Attempt(self.ranks)
@@ -48,7 +49,13 @@ class Team:
             for received in self._take_mail():
                 self._take(received, attempt, job)
                 watch.heard(received.message)
-        self._new = False
+                if isinstance(received.message, messages.Prompt):
+                    prompts.add(received.worker, received.message)
+            if prompts.are_open:
+                watch.start_again()
+            for worker, command in prompts.answer(self._inbox.clock):
+                self.members[worker][0].send(messages.Forward(worker, command))
+        self._new, attempt.never_started = False, watch.starting > 0
         if attempt.unfinished:
             yield from self._stop_and_collect(attempt, watch)
         else:

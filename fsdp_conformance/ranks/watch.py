@@ -46,6 +46,11 @@ class Watch:
         if any(self._is_decisive(event) for event in self.attempt.events):
             self.grace_ends = min(self.grace_ends, now + _GRACE_SECONDS)
 
+    def start_again(self) -> None:
+        """While a rank is in the debugger, it and those that wait for it are not late."""
+        now = self.last_progress = self.inbox.clock
+        self.deadline, self.grace_ends = now + self.timeout, float("inf")
+
     def silent_ranks(self) -> list[int]:
         now = self.inbox.clock
         return [rank for rank in self.attempt.unfinished if now - self.last_heard.get(rank, self.started) > 1]

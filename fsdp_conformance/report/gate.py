@@ -18,7 +18,7 @@ from fsdp_conformance.report.standing import (
 )
 from fsdp_conformance.report.symptoms import is_undeclared
 from fsdp_conformance.report.text import abridge, count, one_line
-from fsdp_conformance.report.wording import caveats, gist, implementation_name
+from fsdp_conformance.report.wording import COLLECTIVES, backend_faults, caveats, gist, implementation_name
 from fsdp_conformance.results import CaseResult, Report
 from fsdp_conformance.spec.features import CORE, OWN, PROFILES, Feature
 from fsdp_conformance.spec.verdicts import Verdict
@@ -39,6 +39,8 @@ class Demands:
     #: The version of the spec that the run must have used.
     spec: int | None = None
     require_declared_refusals: bool = False
+    #: Accept shared devices, and the absence of the cases that need more devices than the run had.
+    allow_few_devices: bool = False
 
 
 class Kind(Enum):
@@ -89,8 +91,19 @@ def decide(report: Report, demands: Demands) -> Decision:
     required = [standing for standing in clause_standings(report) if standing.clause.profile in profiles]
     own = own_cases(report) if OWN in profiles else []
     cases = list({case.id: case for case in (*(c for each in required for c in each.cases), *own)}.values())
+    beyond = [
+        c for c in cases if demands.allow_few_devices and c.devices_needed > report.run.device_count > 0
+    ]
+    cases = [case for case in cases if case not in beyond]
+    out_of_reach = [s for s in required if not s.is_judged and any(case in beyond for case in s.cases)]
+    required = [standing for standing in required if standing not in out_of_reach]
     expectations = demands.expectations.for_run(report.run) if demands.expectations else None
     objections = [
+        *(
+            Objection(Kind.SETUP, text)
+            for text in backend_faults(report)
+            if COLLECTIVES in {c.suite for c in cases} or _failures(cases)
+        ),
         *(Objection(Kind.SETUP, text) for text in _machine_problems(report, cases, demands)),
         *_profile_objections(report, demands.profiles),
         *_coverage_objections(report, required),
@@ -110,10 +123,32 @@ def decide(report: Report, demands: Demands) -> Decision:
     if objections:
         return Decision(objections, [], f"gate failed: {subject} ({scope})", warnings)
     outcome = "no regression" if expectations else "conformant"
-    notes = caveats(report.run)
+    notes = [*caveats(report.run), *_device_notes(report, cases, beyond, out_of_reach)]
     if others := sum(case.verdict.is_failure for case in report.cases) - _failures(cases):
         notes.append(f"Outside the requested profiles, {count(others, 'case')} failed.")
     return Decision([], notes, f"gate passed: {outcome}: {subject} ({scope})", warnings)
+
+
+def _device_notes(
+    report: Report, cases: list[CaseResult], beyond: list[CaseResult], unjudged: list[ClauseStanding]
+) -> Iterator[str]:
+    run, judged = report.run, [case for case in cases if case.verdict.is_judged]
+    if run.device == "cpu" or run.script:
+        return
+    for shared, where, backend in ((False, "separate", run.backend), (True, "shared", run.shared_backend)):
+        if group := [case for case in judged if case.devices_shared == shared]:
+            sizes = ", ".join(map(str, sorted({case.world_size for case in group})))
+            yield f"On {where} devices, with {backend}: {count(len(group), 'case')}, at world sizes {sizes}."
+    apart = {name for case in judged if not case.devices_shared for name in case.clauses}
+    if only_shared := {name for case in judged for name in case.clauses} - apart:
+        yield f"{count(len(only_shared), 'clause')} were judged only on shared devices."
+    if run.device_count == 1:
+        yield f"With one device, no data has passed between devices over {run.backend}."
+    if beyond:
+        needed = max(case.devices_needed for case in beyond)
+        yield f"Not run: {count(len(beyond), 'case')}, for which {needed} devices would be enough."
+    if unjudged:
+        yield f"Not judged for want of devices: {', '.join(each.clause.id for each in unjudged)}."
 
 
 def _failures(cases: list[CaseResult]) -> int:
@@ -145,7 +180,8 @@ def _machine_problems(report: Report, required: list[CaseResult], demands: Deman
     sharing = {case.id for case in report.cases if case.devices_shared}
     only_elsewhere = sharing and sharing.isdisjoint(case.id for case in required)
     # Ranks on the CPU always share it.
-    if run.devices_shared and not only_elsewhere and run.device != "cpu" and not demands.allow_shared_devices:
+    may_share = run.device == "cpu" or demands.allow_shared_devices or demands.allow_few_devices
+    if run.devices_shared and not only_elsewhere and not may_share:
         yield "Some ranks shared a device. Use more devices, or pass --allow-shared-devices."
     if run.cuda_redirected and not run.script and not demands.allow_redirected_cuda:
         yield f"torch.cuda was redirected to {run.device}. To accept that, pass --allow-redirected-cuda."

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from fsdp_conformance.report.standing import BROKEN, is_known
 from fsdp_conformance.report.text import count, one_line
-from fsdp_conformance.results import CaseResult, Difference, MemoryChart, RankReport, RunInfo
+from fsdp_conformance.results import CaseResult, Difference, MemoryChart, RankReport, Report, RunInfo
 from fsdp_conformance.spec.verdicts import Verdict
 
+COLLECTIVES = "collectives"
 UNDECLARED_ADVICE = "Each may be a crash. If it is meant, declare it in the adapter or in the expectations."
 
 
@@ -50,6 +52,18 @@ def caveats(run: RunInfo) -> list[str]:
     if run.cuda_redirected:
         notes.append(f"torch.cuda was redirected to the {run.device} device.")
     return notes
+
+
+def backend_faults(report: Report) -> list[str]:
+    """What a reader must know first, if the backend computes wrong results with no FSDP at all."""
+    broken = [c for c in report.cases if c.suite == COLLECTIVES and c.verdict in BROKEN and not is_known(c)]
+    if not broken:
+        return []
+    return [
+        f"The backend is at fault: {report.run.backend} on {report.run.device} fails "
+        f"{count(len(broken), 'case')} of the {COLLECTIVES} suite, which uses no FSDP. Other failures may "
+        f"follow from that. The first: {gist(broken[0])}"
+    ]
 
 
 def describe_difference(difference: Difference) -> str:

@@ -19,6 +19,7 @@ from fsdp_conformance.report.encoding import to_json
 from fsdp_conformance.report.expectations import Expectations, objection
 from fsdp_conformance.report.render.terminal import explain, header_lines
 from fsdp_conformance.results import CaseResult, RunInfo
+from fsdp_conformance.session.debugging import terminal_of
 from fsdp_conformance.session.nodes import given_nodes
 from fsdp_conformance.session.options import Options
 from fsdp_conformance.session.recording import Recording
@@ -63,6 +64,7 @@ class Execution:
             # Started now, so that it imports torch while pytest collects.
             self.runner = Runner(options.settings, given_nodes(config), self._say)
             config.add_cleanup(self.runner.close)
+            self.runner.terminal = partial(terminal_of, config)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         from fsdp_conformance.authoring.testcase import RankTestCase
@@ -151,10 +153,12 @@ class Execution:
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
         report = yield
         if _CASE not in item.stash or self.run is None:
             return report
+        if _RESULT in item.stash and call.when == "call":
+            call.excinfo = None  # or `--pdb` would open here, after it has on the ranks
         if self._unsent_meta is not None:
             report.fsdp_meta, self._unsent_meta = self._unsent_meta, None
         if report.when == "call" or (report.when == "setup" and not report.passed):
@@ -205,19 +209,12 @@ class Execution:
             self._check_adapter()
 
     def _check_adapter(self) -> None:
-        from fsdp_conformance.session.preflight import AdapterCheck
+        from fsdp_conformance.session.preflight import preflight
 
-        sizes = self.runner.machine.world_sizes or {2}
-        case = replace(describe(AdapterCheck, "test_adapter"), id="adapter check", world_size=min(sizes))
-        result = self.runner.run(case)
-        if result.verdict is Verdict.ERROR:
+        result, fault = preflight(self.runner)
+        if fault:
             self.recording.add(result)
-            story = result.ranks[0].traceback if result.ranks else ""
-            # A `SetupError` says all there is to say; anything else needs its line in the adapter.
-            detail = "" if "SetupError" in story or "HarnessError" in story else f"\n{story}"
-            raise SetupError(
-                f"The adapter {self.options.settings.adapter} is at fault: {result.message}{detail}"
-            )
+            raise SetupError(fault)
 
     def _dispatch(self, item: pytest.Function) -> None:
         __tracebackhide__ = True

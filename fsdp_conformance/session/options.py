@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from fsdp_conformance.errors import SetupError
+from fsdp_conformance.session.debugging import running_coverage
 from fsdp_conformance.settings import DEFAULT_ADAPTER, DEFAULT_TIMEOUT, Settings
 from fsdp_conformance.spec.versions import NEWEST
 
@@ -93,7 +94,11 @@ class Options:
     def read(cls, config: pytest.Config) -> "Options":
         backend, scratch = _value(config, "backend"), _path(config, "scratch")
         worker = getattr(config, "workerinput", None)
+        debugs = bool(config.getoption("usepdb", False))
         settings = Settings(
+            coverage=running_coverage(),
+            post_mortem=debugs,
+            shrinks=not debugs,
             adapter=_target(config, "impl") or DEFAULT_ADAPTER,
             device=(_value(config, "device") or "auto").lower(),
             backend=backend.lower() if backend else None,
@@ -112,7 +117,7 @@ class Options:
             given_choices=_value(config, "with") or "",
             spec=_spec(_value(config, "spec")),
             # pytest-xdist hands a worker one case at a time.
-            jobs=1 if worker else _jobs(_value(config, "jobs")),
+            jobs=1 if worker or debugs else _jobs(_value(config, "jobs")),
             scratch=None if scratch is None else str(scratch),
             device_share=(int(worker["workerid"][2:]) % worker["workercount"], worker["workercount"])
             if worker

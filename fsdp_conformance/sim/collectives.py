@@ -11,10 +11,17 @@ import torch
 import torch.distributed as dist
 
 from fsdp_conformance.sim import device_module, transport
+from fsdp_conformance.sim.deferral import await_collectives, defer_collective, is_deferred
 from fsdp_conformance.sim.names import BACKEND, DEVICE_TYPE
 from fsdp_conformance.sim.reduction import Reduction
 
 _library = torch.library.Library("c10d", "IMPL")
+#: `ncclDataType` in PyTorch's NCCLUtils.hpp. Complex tensors arrive as real ones.
+_DTYPES = frozenset(
+    {torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+    | {torch.float8_e5m2, torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.float8_e4m3fnuz}
+)
 
 
 def register() -> None:
@@ -28,7 +35,9 @@ def end_of_group_stream(group: dist.ProcessGroup) -> dist.Work:
     """A handle on everything that the group has launched asynchronously so far."""
     index = device_module.current_device()
     stream = _group_stream(group.group_name, index, None)
-    return dist.Work.unbox(torch.ops.sim.launch_collective("c10d::coalesced", [], [], index, stream, None))
+    return dist.Work.unbox(
+        torch.ops.sim.launch_collective("c10d::coalesced", [], [], index, stream, None, "")
+    )
 
 
 @functools.cache
@@ -59,25 +68,40 @@ def _launch(name: str, arguments: dict[str, Any]) -> torch.ScriptObject:
     inputs, outputs = (first, []) if _only_reads(name, arguments, group) else (second, first)
     device = _check_tensors(op, operands, [*first, *second])
     if "reduce_op" in arguments:
-        arguments["reduce_op"] = Reduction(arguments["reduce_op"], group.size())
-        inputs += arguments["reduce_op"].device_operands
+        kind, factor, factor_tensor = torch.ops.sim.describe_reduction.default(arguments["reduce_op"])
+        if factor_tensor is not None:
+            inputs += [] if factor_tensor.is_cpu else [factor_tensor]
+            factor = _to_host(factor_tensor, op)
+        arguments["reduce_op"] = Reduction(kind, factor, group.size())
     on_host = arguments | {key: _to_host(arguments[key], op) for key in keys}
-    transfer = transport.OPERATORS[name](transport.Call(group, device, on_host))
-    stream = None
-    if arguments.get("async_op", True):
-        stream = _group_stream(group.group_name, device.index, arguments.get("dst", arguments.get("src")))
+    transport.check_sizes(name, call := transport.Call(group, device, on_host))
+    move = functools.partial(transport.OPERATORS[name], call)
+    peer = arguments.get("dst", arguments.get("src"))
+    stream = _group_stream(group.group_name, device.index, peer) if arguments.get("async_op", True) else None
+    transfer = None
+    if is_deferred() and peer is None:
+        defer_collective(group.group_name, device.index, stream, move)
+    else:
+        if is_deferred():  # Sends and receives are not deferred.
+            device_module.current_stream(device).synchronize()
+        transfer = move()
     boxed_transfer = None if transfer is None else transfer.boxed()
-    return torch.ops.sim.launch_collective.default(op, inputs, outputs, device.index, stream, boxed_transfer)
+    communicator = group.group_name if peer is None else ""
+    return torch.ops.sim.launch_collective.default(
+        op, inputs, outputs, device.index, stream, boxed_transfer, communicator
+    )
 
 
 def _barrier(arguments: dict[str, Any]) -> torch.ScriptObject:
     group = dist.ProcessGroup.unbox(arguments["process_group"])
     device = arguments["tensor"].device
+    if is_deferred():
+        await_collectives(group.group_name)
     transport.OPERATORS["barrier"](transport.Call(group, device, arguments))
     # NCCL's barrier drains the current stream. Gloo's does not.
     if BACKEND in dist.distributed_c10d._world.pg_backend_config.get(group, BACKEND):
         device_module.current_stream(device).synchronize()
-    return torch.ops.sim.launch_collective.default("c10d::barrier", [], [], device.index, None, None)
+    return torch.ops.sim.launch_collective.default("c10d::barrier", [], [], device.index, None, None, "")
 
 
 def _only_reads(name: str, arguments: dict[str, Any], group: dist.ProcessGroup) -> bool:
@@ -93,6 +117,8 @@ def _check_tensors(op: str, operands: list[Any], tensors: list[torch.Tensor]) ->
     if len(devices) > 1:
         found = " and ".join(sorted(map(str, devices)))
         raise ValueError(f"Tensors must be on one {DEVICE_TYPE} device, but {op} got {found}")
+    for dtype in {tensor.dtype for tensor in tensors if not tensor.is_complex()} - _DTYPES:
+        raise TypeError(f"Input tensor data type is not supported for NCCL process group, or on sim: {dtype}")
     for operand in operands:
         # NCCL copies lists of lists through a flat buffer, so any layout will do for them.
         for tensor in operand if isinstance(operand, list) else [operand]:

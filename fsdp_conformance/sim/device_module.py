@@ -185,7 +185,8 @@ def synchronize(device: DeviceLike = None) -> None:
 
 
 def _sleep(cycles: int) -> None:
-    """Tests delay a stream to provoke a race. Here kernels take no time, and the checker needs no delay."""
+    """Keeps the current stream busy, as a clock of 2 GHz would. Only in deferred mode does that take time."""
+    torch.ops.sim.sleep(cycles / 2e9)
 
 
 def is_current_stream_capturing() -> bool:

@@ -90,9 +90,10 @@ def _register() -> None:
     import torch
 
     from fsdp_conformance.sim import collectives, device_module, extra_kernels, process_groups
+    from fsdp_conformance.sim.deferral import is_deferred
 
     torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
-    torch.ops.sim.install()
+    torch.ops.sim.install(is_deferred())
     torch._register_device_module(DEVICE_TYPE, device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     extra_kernels.register()

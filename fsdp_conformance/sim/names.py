@@ -4,6 +4,8 @@ DEVICE_TYPE = "sim"
 BACKEND = "simccl"
 #: The environment variable that makes the device report fewer than `DEVICE_COUNT`.
 DEVICE_COUNT_VARIABLE = "FSDP_SIM_DEVICES"
+#: The environment variable that makes the device defer its work.
+DEFERRED_VARIABLE = "FSDP_SIM_DEFERRED"
 
 # These two repeat csrc/device.h. A lane is the host, or `stream id * DEVICE_COUNT + device index`.
 DEVICE_COUNT = 8

@@ -19,16 +19,10 @@ _COMBINE: dict[str, Any] = {
 class Reduction:
     """A ReduceOp. AVG and PREMUL_SUM become a sum with a step before or after it."""
 
-    def __init__(self, boxed: torch.ScriptObject, group_size: int) -> None:
-        kind, self._factor, factor_tensor = torch.ops.sim.describe_reduction.default(boxed)
-        self._kind = dist.ReduceOp.RedOpType(kind)
+    def __init__(self, kind: int, factor: float | torch.Tensor, group_size: int) -> None:
+        self._kind, self._factor, self._group_size = dist.ReduceOp.RedOpType(kind), factor, group_size
         if self._kind in (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR):
-            raise ValueError(f"Cannot use ReduceOp.{self._kind.name} on sim, as with NCCL")
-        self._group_size = group_size
-        self.device_operands: list[torch.Tensor] = []
-        if factor_tensor is not None:
-            self._factor = torch.ops.sim.cpu_alias.default(factor_tensor, "PREMUL_SUM").item()
-            self.device_operands = [] if factor_tensor.is_cpu else [factor_tensor]
+            raise ValueError(f"Cannot use ReduceOp.{self._kind.name} with NCCL, or in its place")
         is_sum = self._kind in (dist.ReduceOp.AVG, dist.ReduceOp.PREMUL_SUM)
         self._plain_kind = dist.ReduceOp.SUM if is_sum else self._kind
 
@@ -42,12 +36,14 @@ class Reduction:
 
     def contribution(self, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's values, flat, dense and ready to be reduced."""
+        if tensor.is_floating_point() and tensor.itemsize == 1:
+            tensor = tensor.float()  # The CPU has no arithmetic in float8.
         if self._kind == dist.ReduceOp.PREMUL_SUM:
             if not tensor.is_floating_point():
                 raise TypeError(
                     f"PreMulSum Data type must be half, float, bfloat16 or double: {tensor.dtype}"
                 )
-            return tensor.flatten() * self._factor
+            return tensor.flatten() * float(self._factor)
         if self._divides_first(tensor):
             return tensor.flatten() / self._group_size
         if tensor.dtype == torch.bool:

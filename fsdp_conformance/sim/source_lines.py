@@ -25,7 +25,7 @@ _Site = tuple[CodeType, int] | str
 
 
 @functools.cache
-def _is_plumbing(path: str) -> bool:
+def is_plumbing(path: str) -> bool:
     """Code that only passes a call on, and so says nothing about who made it."""
     if path.startswith(_ENGINES_IN_TORCH):
         return False
@@ -37,7 +37,7 @@ def _is_plumbing(path: str) -> bool:
 def _site_of(innermost: FrameType | None) -> _Site:
     frame = innermost
     while frame is not None:
-        if not _is_plumbing(frame.f_code.co_filename):
+        if not is_plumbing(frame.f_code.co_filename):
             return frame.f_code, frame.f_lineno
         frame = frame.f_back
     # The autograd engine's threads run no Python code but hooks.

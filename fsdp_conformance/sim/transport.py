@@ -54,6 +54,16 @@ def _as_bytes(dense: torch.Tensor) -> torch.Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
+def check_sizes(name: str, call: Call) -> None:
+    """Of a flat gather or scatter. NCCL does so as it is called, before anything moves."""
+    if OPERATORS[name] in (_all_gather_flat, _reduce_scatter_flat):
+        for output, source in zip(*map(tensors_in, call.operands), strict=True):
+            if OPERATORS[name] is _all_gather_flat:
+                _check_pair(output, source, call.size, ("output", "input"))
+            else:
+                _check_pair(source, output, call.size, ("input", "output"))
+
+
 def _check_pair(whole: torch.Tensor, part: torch.Tensor, group_size: int, roles: tuple[str, str]) -> None:
     if whole.dtype != part.dtype:
         raise TypeError(f"{roles[0]} tensor must have the same type as {roles[1]} tensor")
@@ -114,7 +124,6 @@ def _gather_bytes(call: Call, output: torch.Tensor, part: torch.Tensor) -> None:
 
 def _all_gather_flat(call: Call) -> None:
     for output, part in zip(*map(tensors_in, call.operands), strict=True):
-        _check_pair(output, part, call.size, ("output", "input"))
         _gather_bytes(call, output, part)
 
 
@@ -159,7 +168,6 @@ def _reduce(call: Call) -> None:
 
 def _reduce_scatter_flat(call: Call) -> None:
     for output, whole in zip(*map(tensors_in, call.operands), strict=True):
-        _check_pair(whole, output, call.size, ("input", "output"))
         rows = _reduced(call, whole).view(call.size, output.numel())
         call.arguments["reduce_op"].store(rows[call.rank], output)
 

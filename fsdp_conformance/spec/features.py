@@ -1,11 +1,23 @@
 """The optional features that an adapter can claim. Each is also a profile."""
 
-from enum import Enum
+from collections.abc import Iterator
+from enum import Enum, EnumMeta
+from typing import Any
 
 from fsdp_conformance.spec.versions import in_version
 
 
-class Feature(str, Enum):
+class _FirstFeatures(EnumMeta):
+    """Adapters claim `frozenset(Feature)`, which must not come to include what they were not written for."""
+
+    def __iter__(cls) -> Iterator[Any]:
+        return (member for member in super().__iter__() if in_version(1, member.value))  # type: ignore[var-annotated]
+
+    def __len__(cls) -> int:
+        return sum(1 for _ in cls.__iter__())
+
+
+class Feature(str, Enum, metaclass=_FirstFeatures):
     """A feature's value is its name in reports and options; `summary` says what claiming it means."""
 
     summary: str
@@ -65,6 +77,16 @@ class Feature(str, Enum):
     THREADS = "threads", "Ranks that are threads of one process."
     FAKE_WORLD = "fake-world", "One rank of a fake process group."
 
+    # Since version 2 of the spec.
+    EXPERTS = "experts", "`plan.expert_units`, on `plan.expert_mesh`."
+    TOKEN_LOSS = "token-loss", "A loss averaged over the tokens of all ranks: `Sharded.step_on_tokens`."
+    FINETUNING = "finetuning", "Low-rank adapters over a frozen base of any dtype, and copies of a model."
+    EXPORT = "export", "The full state, as it is returned, serves other programs."
+    ASYNC_SAVE = "async-save", "Saving to a folder while training goes on: `Sharded.start_save`."
+    WHOLE_SHAPES = "whole-shapes", "Between passes, parameters compute like whole tensors, as DTensors do."
+    PIPELINE = "pipeline", "`Sharded.module` as a stage of `torch.distributed.pipelining`."
+    CONTEXT_PARALLEL = "context-parallel", "`plan.mesh` flattened from data- and context-parallel ranks."
+
     # Drop-in APIs, called directly.
     FSDP1_API = "fsdp1-api", "A drop-in for the `FullyShardedDataParallel` wrapper class."
     FSDP2_API = "fsdp2-api", "A drop-in for `fully_shard`."
@@ -72,9 +94,12 @@ class Feature(str, Enum):
     LIGHTNING_OPTIONS = "lightning-options", "That strategy takes the keywords of Lightning's `FSDPStrategy`."
 
 
+ALL_FEATURES = tuple(Feature.__members__.values())
+
+
 def features_in_spec(version: int) -> frozenset[Feature]:
-    """Every feature of that version of the spec. Unlike `frozenset(Feature)`, a released one never grows."""
-    return frozenset(feature for feature in Feature if in_version(version, feature.value))
+    """Every feature of that version of the spec. Iterating over `Feature` gives those of version 1."""
+    return frozenset(feature for feature in ALL_FEATURES if in_version(version, feature.value))
 
 
 #: What an adapter claims by default: features that need no code in it. It never grows.
@@ -102,4 +127,4 @@ CORE = "core"
 SCRIPT = "script"
 #: What `gate` calls the user's own cases, and those on the user's own model.
 OWN = "own"
-PROFILES = (CORE, *(feature.value for feature in Feature))
+PROFILES = (CORE, *(feature.value for feature in ALL_FEATURES))

@@ -1,10 +1,15 @@
 """Saves a trial in any of the ways an adapter offers, and takes a trial back to such a point."""
 
 import copy
+import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -24,6 +29,8 @@ class Format(Enum):
     LOCAL = "local"
     #: `save` to a folder.
     SHARDED = "sharded"
+    #: `start_save` to a folder. What it leaves to other threads is held back until `finish`.
+    BACKGROUND = "background"
 
 
 _FEATURES = {
@@ -31,7 +38,11 @@ _FEATURES = {
     Format.FULL_WITH_OPTIMIZER: (Feature.LOAD_STATE, Feature.OPTIMIZER_STATE),
     Format.LOCAL: (Feature.LOCAL_STATE,),
     Format.SHARDED: (Feature.SHARDED_CHECKPOINT,),
+    Format.BACKGROUND: (Feature.ASYNC_SAVE,),
 }
+_ON_DISK = (Format.SHARDED, Format.BACKGROUND)
+#: For a save that waits for a thread of its own before it returns.
+_LONGEST_HOLD_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -42,15 +53,21 @@ class Checkpoint:
     state: dict[str, Tensor]
     oracle_optimizers: list[dict[str, Any]]
     clock: int
+    #: Waits for a save in the background. `restore` calls it.
+    finish: Callable[[], object] = lambda: None
 
     @classmethod
     def of(cls, trial: Trial, format: Format) -> "Checkpoint":
         trial.rank.require(*_FEATURES[format])
         payload: Any = None
+        finish: Callable[[], object] = cls.finish
         if format is Format.SHARDED:
             payload = trial.rank.shared_folder(trial.layout.members)
             trial.sharded.save(payload)
             trial.rank.exchange(None)
+        elif format is Format.BACKGROUND:
+            payload = trial.rank.shared_folder(trial.layout.members)
+            finish = _start_held_save(trial, payload)
         elif format is Format.LOCAL:
             payload = trial.sharded.local_state()
         elif format is Format.FULL_WITH_OPTIMIZER:
@@ -58,14 +75,14 @@ class Checkpoint:
         with nullcontext() if format in (Format.FULL, Format.FULL_WITH_OPTIMIZER) else during(Phase.READING):
             state = trial.state()
         trial.check_weights(state)
-        return cls(
-            format, payload, state, [oracle.optimizer_state() for oracle in trial.oracles], trial.clock
-        )
+        optimizers = [oracle.optimizer_state() for oracle in trial.oracles]
+        return cls(format, payload, state, optimizers, trial.clock, finish)
 
     def restore(self, trial: Trial) -> None:
         """Load into the implementation, and take the oracles and the batches back to the same point."""
+        self.finish()
         with trial.loading(self.state):
-            if self.format is Format.SHARDED:
+            if self.format in _ON_DISK:
                 trial.sharded.load(self.payload)
             elif self.format is Format.LOCAL:
                 trial.sharded.load_local_state(self.payload)
@@ -74,9 +91,35 @@ class Checkpoint:
         if self.format is Format.FULL_WITH_OPTIMIZER:
             trial.sharded.load_full_optimizer_state(copy.deepcopy(self.payload))
         trial.clock = self.clock
-        if self.format in (Format.SHARDED, Format.FULL_WITH_OPTIMIZER):
+        if self.format in (*_ON_DISK, Format.FULL_WITH_OPTIMIZER):
             for oracle, state in zip(trial.oracles, self.oracle_optimizers, strict=True):
                 oracle.load_optimizer_state(state)
+
+
+def _start_held_save(trial: Trial, folder: Path) -> Callable[[], None]:
+    """A small model is written at once, which would hide a save that reads the live tensors."""
+    released, run = threading.Event(), threading.Thread.run
+
+    def run_late(thread: threading.Thread) -> None:
+        released.wait(_LONGEST_HOLD_SECONDS)
+        run(thread)
+
+    def start_late(thread: threading.Thread) -> None:
+        thread.run = partial(run_late, thread) if type(thread).run is run else thread.run  # type: ignore[method-assign]
+        start(thread)
+
+    start = threading.Thread.start
+    with mock.patch.object(threading.Thread, "start", start_late):
+        wait = trial.sharded.start_save(folder)
+    rank = trial.rank
+
+    @cache
+    def finish() -> None:
+        released.set()
+        wait()
+        rank.exchange(None)
+
+    return finish
 
 
 def optimizer_state(trial: Trial) -> dict[str, Any]:

@@ -217,7 +217,7 @@ class Drive:
 
     @property
     def loss_divisor(self) -> int:
-        return len(self.layout.feeds) if self.adapter.reduction == "sum" else 1
+        return self.layout.mesh.size() if self.adapter.reduction == "sum" else 1
 
     def _seeded_for(self, batch: Batch) -> AbstractContextManager[None]:
         batch.seed_host_generator()

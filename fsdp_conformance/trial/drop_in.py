@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from fsdp_conformance.adapters.bundled.fsdp1 import FlatFSDP1Adapter, FSDP1Adapter
-from fsdp_conformance.adapters.bundled.fsdp2 import FSDP2Adapter
+from fsdp_conformance.adapters.bundled.fsdp2 import TorchFSDP2Adapter
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
 from fsdp_conformance.oracle.policies import Precision
@@ -59,7 +59,7 @@ class Wrapper(DropIn):
         )
 
 
-class _FullyShardDriver(FSDP2Adapter):
+class _FullyShardDriver(TorchFSDP2Adapter):
     def __init__(self, use: FullyShard) -> None:
         self._use = use
 

@@ -35,6 +35,13 @@ class WorkerConfig:
     #: Variables that must be set before torch is imported, which takes a new interpreter.
     environment: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def backend_with_cpu(self) -> str:
+        """For a group that takes CPU tensors as well."""
+        if "gloo" in self.backend:
+            return self.backend
+        return f"cpu:gloo,{self.device}:{self.backend.rpartition(':')[2]}"
+
 
 @dataclass(frozen=True)
 class CaseAddress:

@@ -1,6 +1,6 @@
 """Arranges the ranks into the meshes that a setup asks for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -19,6 +19,9 @@ class Layout:
     #: One number for each data-parallel rank, which picks its batches; and this rank's place among them.
     feeds: tuple[int, ...]
     place: int
+    context_mesh: DeviceMesh | None = None
+    #: With the dimensions "expert_shard" and "expert".
+    expert_mesh: DeviceMesh | None = None
 
 
 def layout_for(rank: Rank, setup: Setup) -> Layout:
@@ -30,13 +33,18 @@ def layout_for(rank: Rank, setup: Setup) -> Layout:
         and config.mode is Mode.PROCESS
         and "gloo" not in config.backend
     ):
-        backend = f"cpu:gloo,{rank.device.type}:{config.backend.rpartition(':')[2]}"
-    key = (setup.replicas, setup.groups, setup.tensor_parallel, backend)
+        backend = config.backend_with_cpu
+    key = (setup.replicas, setup.groups, setup.tensor_parallel, setup.context_parallel, backend)
     if key not in rank.meshes:
         rank.meshes[key] = (
             _split(rank, setup.groups, backend) if setup.groups else _factorise(rank, setup, backend)
         )
-    return rank.meshes[key]
+    if (ways := setup.expert_parallel) is None:
+        return rank.meshes[key]
+    if (ways, backend) not in rank.meshes:
+        sizes = {"expert_shard": rank.world_size // ways, "expert": ways}
+        rank.meshes[ways, backend] = _mesh(rank, sizes, backend)
+    return replace(rank.meshes[key], expert_mesh=rank.meshes[ways, backend])
 
 
 def destroy_layout(rank: Rank, layout: Layout) -> None:
@@ -45,17 +53,25 @@ def destroy_layout(rank: Rank, layout: Layout) -> None:
     dist.destroy_process_group(layout.mesh.get_group())
 
 
-def _factorise(rank: Rank, setup: Setup, backend: str | None) -> Layout:
-    width = setup.tensor_parallel or 1
-    shards = rank.world_size // (setup.replicas or 1) // width
-    wanted = {"replicate": setup.replicas, "shard": shards, "tensor": setup.tensor_parallel}
-    sizes = {name: size for name, size in wanted.items() if size is not None}
-    world = init_device_mesh(
+def _mesh(rank: Rank, sizes: dict[str, int], backend: str | None) -> DeviceMesh:
+    return init_device_mesh(
         rank.device.type,
         tuple(sizes.values()),
         mesh_dim_names=tuple(sizes),
         backend_override=dict.fromkeys(sizes, backend) if backend else None,
     )
+
+
+def _factorise(rank: Rank, setup: Setup, backend: str | None) -> Layout:
+    if width := setup.context_parallel:
+        world = _mesh(rank, {"data": rank.world_size // width, "context": width}, backend)
+        ranks, folded = tuple(range(rank.world_size)), world._flatten("shard", backend_override=backend)
+        return Layout(folded, None, ranks, ranks[::width], rank.index // width, world["context"])
+    width = setup.tensor_parallel or 1
+    shards = rank.world_size // (setup.replicas or 1) // width
+    wanted = {"replicate": setup.replicas, "shard": shards, "tensor": setup.tensor_parallel}
+    sizes = {name: size for name, size in wanted.items() if size is not None}
+    world = _mesh(rank, sizes, backend)
     members = tuple(range(rank.world_size))
     if setup.tensor_parallel is None:
         return Layout(world, None, members, members, rank.index)

@@ -48,6 +48,10 @@ class Setup:
     groups: tuple[tuple[int, ...], ...] = ()
     #: How many ranks share each batch; the model's `parallelize(mesh)` splits it between them.
     tensor_parallel: int | None = None
+    #: How many ranks share each batch's sequence, by the model's `split_context(mesh)`.
+    context_parallel: int | None = None
+    #: Over how many ranks the model's `distribute_experts(mesh)` deals out the units that it returns.
+    expert_parallel: int | None = None
     optimizer: OptimizerRecipe = MOMENTUM_SGD
     #: Parameters, or modules, that are frozen before wrapping.
     frozen: tuple[str, ...] = ()
@@ -99,6 +103,8 @@ class Setup:
             Feature.HYBRID: self.replicas,
             Feature.SUBGROUPS: self.groups,
             Feature.TENSOR_PARALLEL: self.tensor_parallel,
+            Feature.CONTEXT_PARALLEL: self.context_parallel,
+            Feature.EXPERTS: self.expert_parallel,
             Feature.FROZEN: self.frozen,
             Feature.COMPILE: self.compile,
         }

@@ -29,6 +29,9 @@ def shard(
     setup.prepare(model)
     if layout.tensor_mesh is not None:
         model.parallelize(layout.tensor_mesh)
+    if layout.context_mesh is not None:
+        model.split_context(layout.context_mesh)
+    experts = () if layout.expert_mesh is None else model.distribute_experts(layout.expert_mesh["expert"])
     units = {name: model.get_submodule(name) for name in names}
     if setup.compile:
         for unit in units.values():
@@ -36,7 +39,7 @@ def shard(
     plan = Plan(
         device=device,
         mesh=layout.mesh,
-        units=tuple(dict.fromkeys(units.values())),
+        units=tuple(dict.fromkeys((*experts, *units.values()))),
         wrapping=setup.wrapping,
         min_unit_numel=setup.units if isinstance(setup.units, int) else 0,
         reshard_after_forward=setup.reshard_after_forward,
@@ -48,6 +51,8 @@ def shard(
         clip=setup.clip,
         loss_scale=setup.loss_scale,
         forward_methods=setup.forward_methods,
+        expert_units=tuple(experts),
+        expert_mesh=None if layout.expert_mesh is None else layout.expert_mesh["expert_shard"],
     )
     return check_sharded(adapter, adapter.shard(model, plan, _optimizer_factory(setup, device)))
 

@@ -88,6 +88,28 @@ class Trial(Drive):
         for oracle in self.oracles:
             oracle.accumulate_by(passes, batches)
 
+    def step_on_tokens(self, microbatches: int, kept: Callable[[int, int], int]) -> None:
+        """One step on so many microbatches of a language model. The oracle takes all as one large batch.
+
+        `kept` gives the number of tokens with a label, for a rank and a microbatch.
+        """
+        self.rank.require(Feature.TOKEN_LOSS)
+        drawn = [self._batches(self.clock + each, 1.0, {}) for each in range(microbatches)]
+        for position, batches in enumerate(drawn):
+            for place, batch in enumerate(batches):
+                batch.kwargs["labels"].view(-1)[kept(place, position) :] = -100
+        self.clock += microbatches
+        own = [self._on_device(batches[self.layout.place]).kwargs for batches in drawn]
+        with self._changing_weights():
+            norm = self.sharded.step_on_tokens(own, self.loss_divisor)
+        everything = [batch.kwargs for batches in drawn for batch in batches]
+        large = Batch((), {key: torch.cat([each[key] for each in everything]) for key in own[0]}, 0)
+        for oracle in self.oracles:
+            oracle.accumulate_by(lambda model, **batch: model(**batch)["loss"].backward(), [large])
+        self._follow_step(norm)
+        self.compare.step += 1
+        self.zero_grad()
+
     def zero_grad(self, *, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none=set_to_none)
         for oracle in self.oracles:
@@ -141,7 +163,7 @@ class Trial(Drive):
         """
         if gradients is None:
             setup = self.setup
-            elsewhere = setup.offload or setup.replicas or setup.tensor_parallel
+            elsewhere = setup.offload or setup.replicas or setup.tensor_parallel or setup.expert_parallel
             if Feature.FULL_GRADS not in self.adapter.features or setup.loss_scale or elsewhere:
                 return
             gradients = self.gradients()
@@ -224,7 +246,11 @@ class Trial(Drive):
         )
         self.plain = Oracle(workload.model, ranks, like_implementation, setup.optimizer, setup.prepare)
         self.exact = Oracle(workload.model, ranks, Arithmetic(), setup.optimizer, setup.prepare)
-        dtypes = setup.low_dtypes | {master.dtype for master in self.plain.masters.values()} | {torch.float32}
+        dtypes = (
+            setup.low_dtypes
+            | {m.dtype for m in self.plain.masters.values() if m.is_floating_point()}
+            | {torch.float32}
+        )
         self.coarsest_dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
         #: The state from which updates are measured.
         self.origin = self.plain.state(self.layout.place)
@@ -261,6 +287,9 @@ class Trial(Drive):
     def _update(self) -> Any:
         with self._changing_weights(), during(Phase.STEP):
             norm = self.sharded.step()
+        return self._follow_step(norm)
+
+    def _follow_step(self, norm: Any) -> Any:
         if self.setup.loss_scale is not None and self.plain.has_overflowed():
             self.plain.loss_scale /= 2
             return norm

@@ -102,6 +102,17 @@ class FSDP1Adapter(Adapter):
         return options
 
 
+class TorchFSDP1Adapter(FSDP1Adapter):
+    """What `torch-fsdp1` names: with those features of the newest spec that the wrapper has."""
+
+    features = FSDP1Adapter.features | {
+        Feature.TOKEN_LOSS,
+        Feature.FINETUNING,
+        Feature.EXPORT,
+        Feature.ASYNC_SAVE,
+    }
+
+
 class FlatFSDP1Adapter(FSDP1Adapter):
     """With `use_orig_params=False`: the optimizer sees one flat parameter for each unit."""
 

@@ -1,7 +1,8 @@
 """PyTorch's `fully_shard`. For a drop-in fork, subclass `FSDP2Adapter` and set `api_modules`."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as torch_state
 from torch.distributed.tensor import DTensor
 
+from fsdp_conformance.adapters.groups import background_group
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan
@@ -48,6 +50,8 @@ class FSDP2Adapter(Adapter):
         api = self.api
         for unit in (*plan.units, model):
             self._shard_unit(unit, self._options(unit, model, plan))
+        for experts in plan.expert_units:
+            experts.set_gradient_divide_factor(plan.mesh.size())  # type: ignore[operator]
         for method in plan.forward_methods:
             api.register_fsdp_forward_method(model, method)
         if plan.placement is Placement.META:
@@ -63,13 +67,19 @@ class FSDP2Adapter(Adapter):
         # A unit in full precision must ask for it, or its inputs stay in its neighbour's dtype.
         param = precision.param or (torch.float32 if plan.unit_precision else None)
         return {
-            "mesh": plan.mesh,
+            "mesh": plan.expert_mesh if unit in plan.expert_units else plan.mesh,
             "reshard_after_forward": plan.reshard_after_forward,
             "mp_policy": api.MixedPrecisionPolicy(param, precision.reduce, output),
             "offload_policy": api.CPUOffloadPolicy(plan.device.type != "cpu")
             if plan.offload
             else api.OffloadPolicy(),
         }
+
+
+class TorchFSDP2Adapter(FSDP2Adapter):
+    """What `torch-fsdp2` names: with the features of the newest spec."""
+
+    features = FSDP2Adapter.features | (features_in_spec(2) - features_in_spec(1))
 
 
 def materialize(model: nn.Module, plan: Plan) -> None:
@@ -87,6 +97,11 @@ class TorchCheckpoints(Sharded):
 
     def save(self, folder: Path) -> None:
         dcp.save(self._sharded_state(), checkpoint_id=folder, process_group=self._group())
+
+    def start_save(self, folder: Path) -> Callable[[], object]:
+        group = background_group(self.plan.mesh)
+        saving: Any = dcp.async_save(self._sharded_state(), checkpoint_id=folder, process_group=group)
+        return saving.result
 
     def load(self, folder: Path) -> None:
         state = self._sharded_state()
@@ -123,9 +138,28 @@ class FSDP2Sharded(TorchCheckpoints):
 
     def clip_grad_norm(self, clip: Clip) -> Tensor:
         parameters = self.module.parameters()
+        if self.plan.expert_units:
+            return self._clip_over_meshes(clip)
         return self._whole(
             nn.utils.clip_grad_norm_(parameters, clip.max_norm, clip.norm_type, clip.error_if_nonfinite)
         )
+
+    def _clip_over_meshes(self, clip: Clip) -> Tensor:
+        """PyTorch's function takes one mesh at a time, so users call its two halves for each."""
+        by_mesh = defaultdict(list)
+        for parameter in self.module.parameters():
+            if parameter.grad is not None:
+                by_mesh[parameter.device_mesh].append(parameter)
+        norms = [
+            self._whole(
+                nn.utils.get_total_norm([p.grad for p in group], clip.norm_type, clip.error_if_nonfinite)
+            )
+            for group in by_mesh.values()
+        ]
+        total = torch.linalg.vector_norm(torch.stack(norms), clip.norm_type)
+        for group in by_mesh.values():
+            nn.utils.clip_grads_with_norm_(group, clip.max_norm, total)
+        return total
 
     def make_scaler(self, initial_scale: float) -> Any:
         return torch.amp.GradScaler(self.plan.device.type, init_scale=initial_scale)

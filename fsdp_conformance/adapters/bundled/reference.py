@@ -1,7 +1,7 @@
 """The adapter for this project's own engine, through the `fully_shard` of `reference_impl.fsdp`."""
 
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,14 +12,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fsdp_conformance.adapters.bundled.lightning.options import strategy_options
+from fsdp_conformance.adapters.groups import background_group
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan, Wrapping
 from fsdp_conformance.adapters.wrapping import wrap_by_hand
 from fsdp_conformance.oracle.policies import Clip
 from fsdp_conformance.own_packages import engine_module
-from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.spec.features import Feature, features_in_spec
 from fsdp_conformance.spec.refusals import Refusal
+from fsdp_conformance.spec.versions import NEWEST
 
 #: Claimed only where it can be judged, so that `gate --profile all` passes without the extra.
 _LIGHTNING = {Feature.LIGHTNING, Feature.LIGHTNING_OPTIONS}
@@ -74,6 +76,10 @@ class ReferenceSharded(Sharded):
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(folder, self.module, self.optimizer)
 
+    def start_save(self, folder: Path) -> Callable[[], object]:
+        group = background_group(self.plan.mesh)
+        return self.engine.start_checkpoint(folder, self.module, self.optimizer, process_group=group).result
+
     def load(self, folder: Path) -> None:
         self.engine.load_checkpoint(folder, self.module, self.optimizer)
 
@@ -81,7 +87,7 @@ class ReferenceSharded(Sharded):
 class ReferenceAdapter(Adapter):
     name = "reference"
     libraries = ("fsdp-conformance",)
-    features = frozenset(Feature) - (set() if find_spec("lightning") else _LIGHTNING)
+    features = features_in_spec(NEWEST) - (set() if find_spec("lightning") else _LIGHTNING)
     refusals = (
         Refusal("RankDivergenceError", "The ranks have diverged"),
         Refusal(RuntimeError, "holds parameters from before fully_shard"),
@@ -103,7 +109,7 @@ class ReferenceAdapter(Adapter):
             precision = plan.precision_of(unit)
             api.fully_shard(
                 unit,
-                mesh=plan.mesh,
+                mesh=plan.expert_mesh if unit in plan.expert_units else plan.mesh,
                 reshard_after_forward=plan.reshard_after_forward and (None if unit is model else True),
                 mp_policy=engine.MixedPrecisionPolicy(
                     param_dtype=precision.param,
@@ -115,6 +121,8 @@ class ReferenceAdapter(Adapter):
                 param_init_fn=engine.reset_parameters if plan.placement is Placement.META else None,
                 sync_module_states=plan.broadcast,
             )
+        for experts in plan.expert_units:
+            experts.set_gradient_divide_factor(plan.mesh.size())  # type: ignore[operator]
         for method in plan.forward_methods:
             engine.register_fsdp_forward_method(model, method)
         return ReferenceSharded(engine, model, make_optimizer(model), plan)

@@ -3,6 +3,7 @@
 import inspect
 import random
 import unittest
+from bdb import BdbQuit
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from fsdp_conformance.errors import HarnessError, NotRun
 from fsdp_conformance.judging.blame import blame, setup_failure
 from fsdp_conformance.ranks.worker.case_import import import_case_class
+from fsdp_conformance.ranks.worker.debugger import Debugger
 from fsdp_conformance.ranks.worker.reporter import Reporter
 from fsdp_conformance.trial.global_state import GlobalState
 from fsdp_conformance.trial.job import Job, Mode
@@ -20,7 +22,7 @@ from fsdp_conformance.trial.rank import Rank
 _NEVER_RUNS = "{} is an `async def` or a generator, so its body would never run. Make it a plain method."
 
 
-def run_case(rank: Rank, job: Job, reporter: Reporter) -> None:
+def run_case(rank: Rank, job: Job, reporter: Reporter, debugger: Debugger) -> None:
     rank.begin(job)
     reporter.begin(rank)
     try:
@@ -31,7 +33,7 @@ def run_case(rank: Rank, job: Job, reporter: Reporter) -> None:
         return
     # After the import, whose settings are for all of the file's cases.
     rank.global_state = GlobalState(rank.device)
-    _run_method(case_class, rank, _StreamingResult(rank, reporter))
+    _run_method(case_class, rank, _StreamingResult(rank, reporter, debugger))
     reporter.finish(rank, spent=not rank.global_state.restore() or rank.spent)
 
 
@@ -96,13 +98,18 @@ def _seed(seed: int, device: torch.device) -> None:
 class _StreamingResult(unittest.TestResult):
     """Sends each exception at once: the rank may hang or die before the test method ends."""
 
-    def __init__(self, rank: Rank, reporter: Reporter) -> None:
+    def __init__(self, rank: Rank, reporter: Reporter, debugger: Debugger) -> None:
         super().__init__()
         self._rank = rank
         self._reporter = reporter
+        self._debugger = debugger
 
     def report(self, error: BaseException, subtest: str = "") -> None:
-        self._reporter.send(blame(self._rank, error, subtest))
+        raised = blame(self._rank, error, subtest)
+        is_beside_the_point = raised.by_transport or isinstance(error, BdbQuit)
+        if self._rank.config.settings.post_mortem and raised.verdict.is_failure and not is_beside_the_point:
+            self._debugger.post_mortem(error)
+        self._reporter.send(raised)
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
         self.report(err[1])

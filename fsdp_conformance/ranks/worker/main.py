@@ -10,6 +10,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
+import torch
 import torch.distributed as dist
 
 from fsdp_conformance.adapters.loading import load_adapter
@@ -17,8 +18,9 @@ from fsdp_conformance.devices.builtin import hooks_for
 from fsdp_conformance.devices.host_staging import stage_through_host
 from fsdp_conformance.judging.blame import setup_failure
 from fsdp_conformance.observe.collectives import TRACE, Trace
+from fsdp_conformance.observe.statements import StatementRecorder
 from fsdp_conformance.ranks.cluster.link import listen
-from fsdp_conformance.ranks.messages import Joined, Rendezvous
+from fsdp_conformance.ranks.messages import Command, Joined, Rendezvous
 from fsdp_conformance.ranks.processes import (
     die_with_parent,
     imports_frozen,
@@ -27,6 +29,7 @@ from fsdp_conformance.ranks.processes import (
 )
 from fsdp_conformance.ranks.worker import simulated_groups
 from fsdp_conformance.ranks.worker.changed_code import change_code
+from fsdp_conformance.ranks.worker.debugger import Debugger
 from fsdp_conformance.ranks.worker.execution import run_case
 from fsdp_conformance.ranks.worker.preparation import prepare_process
 from fsdp_conformance.ranks.worker.reporter import Reporter
@@ -52,7 +55,12 @@ class Worker:
     def __init__(self, connection: Connection, config: WorkerConfig) -> None:
         self.connection = connection
         self.config = config
-        self.reporter = Reporter(connection)
+        self.reporter = Reporter(connection, StatementRecorder(config.settings.coverage))
+        #: For threaded ranks, whose connection the main thread reads.
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        receive = self._commands.get if config.mode is Mode.THREAD else connection.recv
+        self.debugger = Debugger(self.reporter.send, receive, self.reporter.current_rank)
+        self.debugger.install()
         # Long, so that the runner's own deadline always comes first and can say more.
         self.timeout = timedelta(seconds=20 * config.settings.timeout + 600)
         spawned = "fsdp_conformance.ranks.forkserver" not in sys.modules
@@ -73,7 +81,7 @@ class Worker:
                 self.connection.recv()
         self.reporter.send(Joined())
         while True:
-            run_case(rank, self.connection.recv(), self.reporter)
+            run_case(rank, self.connection.recv(), self.reporter, self.debugger)
 
     def _rank(self, index: int, store: dist.Store | None, trace: Trace) -> Rank:
         device = self.hooks.activate(self.config.device_index)
@@ -94,12 +102,15 @@ class Worker:
                 stage_through_host(config.device)
             group_store = dist.PrefixStore("default", store)
             dist.init_process_group(
-                config.backend,
+                config.backend_with_cpu if self.adapter.default_group_needs_cpu_backend else config.backend,
                 store=group_store,
                 rank=config.rank,
                 world_size=config.world_size,
                 timeout=self.timeout,
             )
+            if config.device != "cpu":  # NCCL connects only now, and a failure to do so is no case's fault.
+                dist.all_reduce(torch.zeros(1, device=rank.device))
+                self.hooks.synchronize()
             # A rank can leave the set-up while a peer is still connecting, and must not end by then.
             store.set(f"joined/{config.rank}", "")
             store.wait([f"joined/{peer}" for peer in range(config.world_size)])
@@ -136,9 +147,9 @@ class Worker:
             threading.Thread(target=self._serve_thread, args=(index, store, queue), daemon=True).start()
         self.reporter.send(Joined())
         while True:
-            job = self.connection.recv()
-            for queue in queues:
-                queue.put(job)
+            order = self.connection.recv()
+            for recipient in [self._commands] if isinstance(order, Command) else queues:
+                recipient.put(order)
 
     def _serve_thread(self, index: int, store: dist.Store, jobs: SimpleQueue[Job]) -> None:
         try:
@@ -148,4 +159,4 @@ class Worker:
             self.reporter.give_up(setup_failure(index, error))
             return
         while True:
-            run_case(rank, jobs.get(), self.reporter)
+            run_case(rank, jobs.get(), self.reporter, self.debugger)

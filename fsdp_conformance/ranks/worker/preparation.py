@@ -112,7 +112,8 @@ def _describe(settings: Settings, adapter: Adapter, choice: Choice) -> Machine:
         # Every process has simulated devices of its own.
         devices=share_of(choice.count, settings.device_share if hooks.type != "sim" else (0, 1)),
         backend=_checked_backend(settings.backend) if settings.backend else hooks.backend(),
-        shared_backend=hooks.shared_backend,
+        shared_backend=None if choice.is_exclusive else hooks.shared_backend,
+        is_exclusive=choice.is_exclusive,
         cuda_redirected=adapter.redirect_cuda and hooks.type == "sim",
         suites=str(SUITES),
     )
@@ -127,7 +128,7 @@ def prepare_process(adapter: Adapter, hooks: DeviceHooks) -> None:
         adapter.preload()
     install_trace()
     torch.set_num_threads(1)
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    hooks.make_deterministic()
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.set_flags(_allow_tf32=False)  # PyTorch's test modules forbid assigning it
 

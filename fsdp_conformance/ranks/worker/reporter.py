@@ -33,7 +33,7 @@ _LONGEST_WARNING = 2000
 
 
 class Reporter:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, statements: StatementRecorder) -> None:
         self._connection = connection
         # Also orders a rank's last heartbeat before its result.
         self._lock = threading.RLock()
@@ -41,8 +41,7 @@ class Reporter:
         self._running: dict[int, tuple[Rank, float]] = {}
         #: Thread id -> its processor time at the last heartbeat.
         self._processor_times: dict[int, int] = {}
-        self._statements = StatementRecorder()
-        self._statements.start()
+        self._statements = statements
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def send(self, message: object) -> None:
@@ -73,12 +72,19 @@ class Reporter:
         self.send(failure)
         self.send(Status(failure.rank, True, {}, (), Notes(), spent=True))
 
+    def current_rank(self) -> int:
+        entry = self._current()
+        return 0 if entry is None else entry[0].index
+
+    def _current(self) -> tuple[Rank, float] | None:
+        """An autograd thread acts on behalf of the process's only rank."""
+        running = dict(self._running)
+        return running.get(threading.get_ident()) or next(iter(running.values()), None)
+
     def _note_warning(
         self, message: Any, category: type, filename: str, lineno: int, *_: Any, **__: Any
     ) -> None:
-        running = dict(self._running)
-        # An autograd thread warns on behalf of the process's only rank.
-        entry = running.get(threading.get_ident()) or next(iter(running.values()), None)
+        entry = self._current()
         if entry is not None and len(entry[0].notes.warnings) < _MOST_WARNINGS:
             text = str(message)[:_LONGEST_WARNING]
             entry[0].notes.warnings.append(RankWarning(category.__name__, text, filename, lineno))

@@ -55,6 +55,7 @@ def render_html(report: Report) -> str:
         standings=sorted((each for each in clause_standings(report) if each.cases), key=urgency),
         loose_cases=[case for case in report.cases if defined.isdisjoint(case.clauses)],
         findings=findings(report),
+        backend_faults=wording.backend_faults(report),
         pairs=describe_pairs(report),
         undeclared=[case for case in report.cases if symptoms.is_undeclared(case)],
         objected=objected,

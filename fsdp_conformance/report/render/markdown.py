@@ -17,7 +17,14 @@ from fsdp_conformance.report.standing import (
 )
 from fsdp_conformance.report.symptoms import is_undeclared, label
 from fsdp_conformance.report.text import abridge, one_line, split_code
-from fsdp_conformance.report.wording import UNDECLARED_ADVICE, caveats, gist, implementation_name, run_facts
+from fsdp_conformance.report.wording import (
+    UNDECLARED_ADVICE,
+    backend_faults,
+    caveats,
+    gist,
+    implementation_name,
+    run_facts,
+)
 from fsdp_conformance.results import CaseResult, Report
 
 #: With this many rows a table, the summary stays far below the 1 MiB that a GitHub job page accepts.
@@ -46,6 +53,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def render_summary(report: Report) -> str:
     blocks = [
         f"# FSDP conformance: {escape(implementation_name(report.run))}",
+        *(f"> **{escape(fault, 600)}**" for fault in backend_faults(report)),
         *(f"> **Note:** {escape(caveat)}" for caveat in caveats(report.run)),
         f"Cases: {describe_tally(report.cases)}.",
         *_profiles(report),

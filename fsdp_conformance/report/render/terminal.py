@@ -22,6 +22,7 @@ from fsdp_conformance.report.symptoms import MEANINGS, by_cause, describe_cause,
 from fsdp_conformance.report.text import abridge, clip, count, one_line, printable
 from fsdp_conformance.report.wording import (
     UNDECLARED_ADVICE,
+    backend_faults,
     caveats,
     describe_difference,
     describe_peak,
@@ -46,6 +47,7 @@ def header_lines(run: RunInfo) -> list[str]:
 def summary_lines(report: Report) -> list[str]:
     """The closing table by suite, the profile verdicts, the clauses that are broken, and the findings."""
     sections = [
+        [line for fault in backend_faults(report) for line in _wrap(fault, "")],
         _suite_table(report.cases),
         _profile_lines(report),
         _wrap(describe_pairs(report), ""),

@@ -23,6 +23,10 @@ class Call {
     c10::OptionalDeviceGuard guard(device_);
     if (op_.hasTag(at::Tag::nondeterministic_seeded)) supply_generator();
     bool blocks_host = blocking_index_ || reports_to_host();
+    if (is_busy(current_lane())) {
+      if (!blocks_host && defer_kernel()) return;
+      wait_lane(kHost, current_lane());
+    }
     run_cpu_kernel();
 
     Launch launch(schema_.name(), current_lane());
@@ -101,6 +105,91 @@ class Call {
     return !given_size || stack_[base_ + *given_size].isNone();
   }
 
+  // The results must exist before the kernel runs, so a rehearsal on zeros gives their shapes.
+  // Returns false where that does not work.
+  bool defer_kernel() {
+    Stack arguments(frame().begin(), frame().end()), results = arguments;
+    std::vector<Tensor> stand_ins;
+    for (const Operand& operand : operands_) stand_ins.push_back(zeros_shaped_like(operand.cpu));
+    for (size_t i = 0; i < arguments.size(); i++) {
+      if (results[i].isGenerator()) results[i] = results[i].toGenerator().clone();
+      replace_tensors(results[i], [&](const Tensor& tensor) {
+        int64_t index = index_of(tensor);
+        return index < 0 ? tensor : stand_ins[index];
+      });
+      // The host reads its own scalars as it launches.
+      replace_tensors(arguments[i], [&](const Tensor& tensor) {
+        bool keeps = index_of(tensor) >= 0 || tensor.unsafeGetTensorImpl()->is_wrapped_number();
+        return keeps ? tensor : tensor.detach().clone();
+      });
+    }
+    if (!rehearse(results, stand_ins)) return false;
+    std::vector<Storage> outputs;
+    for (IValue& value : results)
+      replace_tensors(value, [&](const Tensor& result) {
+        outputs.emplace_back();
+        for (size_t i = 0; i < stand_ins.size(); i++)
+          if (stand_ins[i].is_same(result)) return operands_[i].device;
+        Tensor made = same_view_of(result, new_storage(result.storage().nbytes()), kSimKeys);
+        if (const Block* block = block_of(made)) outputs.back() = block->bytes;
+        return made;
+      });
+    defer(current_lane(), [op = op_, arguments = std::move(arguments), outputs]() mutable {
+      op.redispatchBoxed(kCpuKeys, &arguments);
+      auto output = outputs.begin();
+      for (const IValue& value : arguments)
+        for_each_tensor(value, [&](const Tensor& result) {
+          if (const Storage& bytes = *output++) std::memcpy(bytes.mutable_data(), result.storage().data(), bytes.nbytes());
+        });
+    });
+    stack_.resize(base_);
+    stack_.insert(stack_.end(), results.begin(), results.end());
+    return true;
+  }
+
+  bool rehearse(Stack& stack, const std::vector<Tensor>& stand_ins) const {
+    try {
+      op_.redispatchBoxed(kCpuKeys, &stack);
+    } catch (const std::exception&) {
+      return false;
+    }
+    bool usable = true;
+    for (size_t i = 0; i < stand_ins.size(); i++) usable &= stand_ins[i].sizes() == operands_[i].cpu.sizes();
+    for (const IValue& value : stack) {
+      usable &= value.isTensor() || value.isTensorList();
+      for_each_tensor(value, [&](const Tensor& result) {
+        usable &= result.has_storage();
+        for (const Tensor& stand_in : stand_ins) usable &= stand_in.is_same(result) || !stand_in.is_alias_of(result);
+      });
+    }
+    return usable;
+  }
+
+  int64_t index_of(const Tensor& alias) const {
+    for (size_t i = 0; i < operands_.size(); i++)
+      if (operands_[i].cpu.is_same(alias)) return i;
+    return -1;
+  }
+
+  static Tensor zeros_shaped_like(const Tensor& tensor) {
+    Tensor zeros = at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+    if (size_t size = zeros.storage().nbytes()) std::memset(zeros.storage().mutable_data(), 0, size);
+    return zeros;
+  }
+
+  static Storage new_storage(size_t size) {
+    return Storage(Storage::use_byte_size_t(), size, device_allocator, /*resizable=*/true);
+  }
+
+  static Storage storage_holding(const Storage& bytes) {
+    if (!defers())
+      return Storage(Storage::use_byte_size_t(), bytes.nbytes(), adopt(bytes, current_device), device_allocator,
+                     /*resizable=*/true);
+    Storage pooled = new_storage(bytes.nbytes());
+    if (bytes.nbytes()) std::memcpy(pooled.mutable_data(), bytes.data(), bytes.nbytes());
+    return pooled;
+  }
+
   void run_cpu_kernel() {
     try {
       op_.redispatchBoxed(kCpuKeys, &stack_);
@@ -130,10 +219,7 @@ class Call {
                                 "sim has only dense tensors, so it cannot run ", schema_.name());
     for (const Operand& operand : operands_)
       if (operand.cpu.is_alias_of(result)) return same_view_of(result, operand.device.storage(), kSimKeys);
-    Storage storage(Storage::use_byte_size_t(), result.storage().nbytes(),
-                    adopt(result.storage(), current_device), device_allocator,
-                    /*resizable=*/true);
-    Tensor moved = same_view_of(result, std::move(storage), kSimKeys);
+    Tensor moved = same_view_of(result, storage_holding(result.storage()), kSimKeys);
     launch.writes(moved);
     return operands_.emplace_back(Operand{std::move(moved), result, true}).device;
   }

@@ -49,10 +49,32 @@ inline void trace_device_copy(const Tensor& from, const Tensor& to) {
   if (source != destination) wait_lane(destination, source);
 }
 
+inline void copy_in_turn(const Tensor& from, const Tensor& to, bool non_blocking) {
+  Lane lane = current_lane((is_sim(from) ? from : to).device().index());
+  Lane destination = is_sim(to) ? current_lane(to.device().index()) : lane;
+  bool staged_upload = !is_sim(from) && !is_direct_transfer(from, to);
+  bool staged_download = !is_sim(to) && !is_direct_transfer(to, from);
+  bool blocks_host = staged_download || (!non_blocking && !(is_sim(from) && is_sim(to)));
+  if (blocks_host) {
+    wait_lane(kHost, lane);
+    cpu_alias(to).copy_(cpu_alias(from));
+    return;
+  }
+  if (lane != destination) wait_lane(lane, destination);
+  run_on(lane, [target = cpu_alias(to), source = staged_upload ? from.detach().clone() : cpu_alias(from)] {
+    target.copy_(source);
+  });
+  if (lane != destination) wait_lane(destination, lane);
+}
+
 inline Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
   check_backed(from, kCopy);
   check_backed(to, kCopy);
-  cpu_alias(to).copy_(cpu_alias(from));
+  if (defers()) {
+    copy_in_turn(from, to, non_blocking);
+  } else {
+    cpu_alias(to).copy_(cpu_alias(from));
+  }
   count_kernel(kCopy, {to, from}, to);
   if (!trace.on() || to.numel() == 0) return to;
   if (!is_sim(from)) {

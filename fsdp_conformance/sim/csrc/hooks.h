@@ -34,12 +34,17 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     DeviceIndex device = checked_index(storage.device().index());
     c10::DataPtr resized = allocate_block(size, device);
     if (size_t kept = std::min(size, storage.nbytes())) {
-      std::memcpy(resized.get(), storage.data(), kept);
-      if (const Block* old = block_of(storage.data_ptr()))
+      const Block* old = block_of(storage.data_ptr());
+      if (!old) std::memcpy(resized.get(), storage.data(), kept);
+      if (old) {
+        run_on(current_lane(device), [to = block_of(resized)->bytes, from = old->bytes, kept] {
+          std::memcpy(to.mutable_data(), from.data(), kept);
+        });
         Launch("storage.resize_", current_lane(device))
             .touches_start_of(*old, kept, /*write=*/false)
             .touches_start_of(*block_of(resized), kept, /*write=*/true)
             .submit();
+      }
     }
     storage.set_data_ptr_noswap(std::move(resized));
     storage.set_nbytes(size);

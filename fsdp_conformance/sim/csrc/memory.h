@@ -9,7 +9,8 @@
 #include <map>
 #include <set>
 
-#include "log.h"
+#include "origins.h"
+#include "pools.h"
 
 namespace sim {
 
@@ -24,6 +25,7 @@ struct Block {
   DeviceIndex device;
   Lane home;                   // The stream whose pool a caching allocator would return it to.
   std::set<Lane> recorded_on;  // The streams given to record_stream.
+  Storage pooled;              // In deferred mode: the memory that `bytes` is the start of.
 };
 
 struct Memory {
@@ -34,7 +36,7 @@ struct Memory {
 };
 inline Memory& memory = *new Memory;
 
-// Nothing is cached or rounded, so the requested, allocated, active and reserved figures agree.
+// The figures count no cache and no rounding, so the requested, allocated, active and reserved figures agree.
 template <class Visit>
 void for_each_stat(DeviceIndex device, size_t size, Visit&& visit) {
   DeviceStats& stats = memory.stats[device];
@@ -46,6 +48,12 @@ void for_each_stat(DeviceIndex device, size_t size, Visit&& visit) {
 
 inline void release_block(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
+  if (block->pooled) {
+    std::vector<EventId> uses;
+    for (Lane lane : block->recorded_on) uses.push_back(record_event(lane));
+    pools.give_back(std::move(block->pooled), block->home, std::move(uses));
+  }
+  origins.forget(block->id);
   std::lock_guard lock(memory.mutex);
   if (block->device == kPinned) {
     memory.pinned_ends.erase(static_cast<const char*>(block->bytes.data()));
@@ -78,14 +86,16 @@ inline bool is_pinned_address(const void* pointer) {
 }
 
 // Turns a CPU storage into an allocation of `device`, without copying.
-inline c10::DataPtr adopt(Storage bytes, DeviceIndex device) {
+inline c10::DataPtr adopt(Storage bytes, DeviceIndex device, Storage pooled = {}) {
   Device place = device == kPinned ? Device(c10::kCPU) : Device(kSim, device);
   size_t size = bytes.nbytes();
   if (size == 0) return {nullptr, place};
   auto* start = static_cast<char*>(bytes.mutable_data());
   Lane home = device == kPinned ? kHost : current_lane(device);
+  int64_t line = device == kPinned ? -1 : origins.current_line();
   std::lock_guard lock(memory.mutex);
-  auto* block = new Block{std::move(bytes), size, memory.next_block_id++, device, home, {}};
+  auto* block = new Block{std::move(bytes), size, memory.next_block_id++, device, home, {}, std::move(pooled)};
+  origins.note(block->id, size, line);
   if (device == kPinned) {
     memory.pinned_ends[start] = start + size;
   } else {
@@ -95,10 +105,18 @@ inline c10::DataPtr adopt(Storage bytes, DeviceIndex device) {
   return {start, block, release_block, place};
 }
 
-inline c10::DataPtr allocate_block(size_t size, DeviceIndex device) {
+inline Storage fresh_bytes(size_t size) {
   Storage bytes(Storage::use_byte_size_t(), size, c10::GetCPUAllocator(), /*resizable=*/true);
   if (size) std::memset(bytes.mutable_data(), 0xFF, size);  // NaN in every float type.
-  return adopt(std::move(bytes), device);
+  return bytes;
+}
+
+inline c10::DataPtr allocate_block(size_t size, DeviceIndex device) {
+  if (!defers() || device == kPinned || size == 0) return adopt(fresh_bytes(size), device);
+  constexpr size_t kGranule = 512;
+  Storage pooled = pools.take(size, current_lane(device));
+  if (!pooled) pooled = fresh_bytes((size + kGranule - 1) / kGranule * kGranule);
+  return adopt(start_of(pooled, size), device, pooled);
 }
 
 inline void record_on(Block* block, Lane lane) {
@@ -131,6 +149,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   void resetPeakStats(DeviceIndex device) override {
     std::lock_guard lock(memory.mutex);
     for_each_stat(checked_index(device), 0, [](auto& stat, size_t) { stat.reset_peak(); });
+    origins.reset_peak();
   }
 
   // Free and total bytes. The total is nominal, and no limit is enforced.

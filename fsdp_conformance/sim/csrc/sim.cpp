@@ -41,7 +41,8 @@ void claim_cpu_operators(torch::Library& aten) {
   }
 }
 
-void install() {
+void install(bool deferred) {
+  queues.on = deferred;
   c10::SetAllocator(kSim, device_allocator);
   c10::impl::registerDeviceGuard(kSim, new GuardImpl);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
@@ -90,6 +91,12 @@ TORCH_LIBRARY(sim, ops) {
   ops.def("default_generator", [](int64_t device) -> at::Generator { return default_generator(device); });
   ops.def("cpu_alias", checked_cpu_alias);
   ops.def("launch_collective", launch_collective);
+  ops.def("hold_stream", hold_stream);
+  ops.def("await_event", await_event);
+  ops.def("close_event", close_event);
+  ops.def("sleep", sleep_on_current_stream);
+  ops.def("track_origins", [](int64_t locator_address) { origins.start(locator_address); });
+  ops.def("describe_origins", [](bool at_peak) { return origins.describe(at_peak); });
   ops.def("describe_reduction", describe_reduction);
   ops.def("start_trace", start_trace);
   ops.def("stop_trace", stop_trace);

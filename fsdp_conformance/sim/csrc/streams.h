@@ -1,34 +1,11 @@
-// Streams and events. Kernels run at once, so these only write the order they would impose into the trace.
+// Streams and events, as PyTorch asks for them.
 #pragma once
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <chrono>
-
 #include "memory.h"
 
 namespace sim {
-
-// An event is the time of its recording in nanoseconds, made unique. So it needs no memory of its own.
-using EventId = int64_t;
-
-inline EventId record_event(Lane lane) {
-  static std::atomic<EventId> last{0};
-  EventId now = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-  EventId previous = last.load();
-  EventId event = 0;
-  do {
-    event = std::max(now, previous + 1);
-  } while (!last.compare_exchange_weak(previous, event));
-  trace.add("record", event, lane);
-  return event;
-}
-
-inline void wait_event(Lane lane, EventId event) { trace.add("wait", event, lane); }
-
-inline void wait_lane(Lane waiter, Lane awaited) {
-  if (trace.on()) wait_event(waiter, record_event(awaited));
-}
 
 struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kSim; }
@@ -65,17 +42,17 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   void block(void* event, const Stream& stream) const override { wait_event(lane_of(stream), id_of(event)); }
   void synchronizeEvent(void* event) const override { wait_event(kHost, id_of(event)); }
   void synchronizeStream(const Stream& stream) const override { wait_lane(kHost, lane_of(stream)); }
-  void synchronizeDevice(DeviceIndex device) const override {
-    trace.add("synchronize", checked_index(device));
-  }
+  void synchronizeDevice(DeviceIndex device) const override { synchronize_device(checked_index(device)); }
 
   // A query that answers "done" tells the host as much as waiting does.
   bool queryEvent(void* event) const override {
+    if (is_pending(id_of(event))) return false;
     synchronizeEvent(event);
     return true;
   }
 
   bool queryStream(const Stream& stream) const override {
+    if (is_busy(lane_of(stream))) return false;
     synchronizeStream(stream);
     return true;
   }

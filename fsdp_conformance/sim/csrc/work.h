@@ -48,6 +48,7 @@ class Work final : public c10d::Work {
 
   bool isCompleted() override {
     finish_transfer(kNoTimeout);
+    if (is_pending(end_)) return false;
     wait_event(kHost, end_);
     return true;
   }
@@ -73,16 +74,40 @@ class Work final : public c10d::Work {
   DeviceIndex device_;
 };
 
-// Traces a collective on the group's own stream, or on the current one if `stream_id` is absent.
+// The group's own stream, once it has caught up with the current one; or the current one if `id` is absent.
+inline Stream stream_for_collective(int64_t device, std::optional<int64_t> id) {
+  Stream stream = id ? make_stream(device, *id) : current_stream(device);
+  if (id) wait_lane(lane_of(stream), current_lane(device));
+  return stream;
+}
+
+// For deferred mode. The first event happens when the stream gets here. It goes on when the second is closed.
+inline std::tuple<EventId, EventId> hold_stream(int64_t device, std::optional<int64_t> stream_id) {
+  Lane lane = lane_of(stream_for_collective(device, stream_id));
+  EventId start = record_event(lane), end = open_event();
+  wait_event(lane, end);
+  return {start, end};
+}
+
+// NCCL runs the collectives of one communicator in the order of their issue, whatever their streams.
+inline EventId exchange_last_of(const std::string& communicator, EventId end) {
+  static auto& mutex = *new std::mutex;
+  static auto& last = *new std::map<std::string, EventId>;
+  std::lock_guard lock(mutex);
+  return std::exchange(last[communicator], end);
+}
+
 inline WorkPtr launch_collective(std::string op, std::vector<Tensor> inputs, std::vector<Tensor> outputs,
                                  int64_t device, std::optional<int64_t> stream_id,
-                                 std::optional<WorkPtr> transfer) {
-  Stream stream = stream_id ? make_stream(device, *stream_id) : current_stream(device);
-  if (stream_id) wait_lane(lane_of(stream), current_lane(device));
+                                 std::optional<WorkPtr> transfer, std::string communicator) {
+  Stream stream = stream_for_collective(device, stream_id);
+  bool in_order = trace.on() && !communicator.empty();
+  if (in_order) wait_event(lane_of(stream), exchange_last_of(communicator, 0));
   Launch launch(op, lane_of(stream));
   for (const Tensor& input : inputs) launch.reads(input);
   for (const Tensor& output : outputs) launch.writes(output);
   launch.submit();
+  if (in_order) exchange_last_of(communicator, record_event(lane_of(stream)));
   std::vector<Tensor> stash;
   if (stream_id) {
     stash = std::move(inputs);

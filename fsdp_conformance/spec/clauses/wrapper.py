@@ -73,6 +73,18 @@ CLAUSES = (
         "They decide what is sharded, and how.",
     ),
     _clause(
+        "wrapper_options.order-check",
+        "At the debug level `DETAIL`, ranks that run different units raise in the first forward. An order "
+        "that changes on all ranks alike still trains correctly.",
+        "Units of one size would otherwise exchange their weights in silence.",
+    ),
+    _clause(
+        "wrapper_options.scaler",
+        "`ShardedGradScaler` scales nested outputs, grows after its interval, takes a new scale, and does "
+        "nothing when it is disabled.",
+        "Programs use it wherever they would use `GradScaler`.",
+    ),
+    _clause(
         "wrapper_options.bad-arguments",
         "Arguments and calls that PyTorch refuses raise the same type of exception.",
         "A program that works only here is not portable, and one that ignores them is wrong.",

@@ -1,0 +1,1 @@
+"""Small programs that show where `sim` and a real device differ."""

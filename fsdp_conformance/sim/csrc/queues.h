@@ -1,0 +1,163 @@
+// Events, and in deferred mode the work that each stream has yet to do. A thread for each busy stream does it.
+#pragma once
+
+#include <ATen/Parallel.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <set>
+#include <thread>
+
+#include "log.h"
+
+extern "C" {
+int PyGILState_Check();
+struct _ts* PyEval_SaveThread();
+void PyEval_RestoreThread(struct _ts*);
+}
+
+namespace sim {
+
+// An event is the time of its recording in nanoseconds, made unique. So it needs no memory of its own.
+using EventId = int64_t;
+using Task = std::function<void()>;
+
+struct Queues {
+  std::atomic<bool> on{false};
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::map<Lane, std::deque<Task>> busy;
+  std::set<EventId> pending;
+  std::string failure;  // Of a deferred kernel. As on a GPU, the host hears of it when it next waits.
+};
+inline Queues& queues = *new Queues;
+
+inline bool defers() { return queues.on.load(std::memory_order_relaxed); }
+
+inline bool is_busy(Lane lane) {
+  if (!defers()) return false;
+  std::lock_guard lock(queues.mutex);
+  return queues.busy.count(lane);
+}
+
+inline bool is_pending(EventId event) {
+  if (!defers()) return false;
+  std::lock_guard lock(queues.mutex);
+  return queues.pending.count(event);
+}
+
+inline void work_off(Lane lane) {
+  at::init_num_threads();
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  std::unique_lock lock(queues.mutex);
+  for (auto& tasks = queues.busy[lane]; !tasks.empty();) {
+    Task task = std::move(tasks.front());
+    tasks.pop_front();
+    lock.unlock();
+    try {
+      task();
+    } catch (const std::exception& error) {
+      std::lock_guard relock(queues.mutex);
+      queues.failure = error.what();
+    }
+    task = nullptr;
+    lock.lock();
+  }
+  queues.busy.erase(lane);
+  queues.changed.notify_all();
+}
+
+inline void defer(Lane lane, Task task) {
+  std::lock_guard lock(queues.mutex);
+  bool idle = !queues.busy.count(lane);
+  queues.busy[lane].push_back(std::move(task));
+  if (idle) std::thread(work_off, lane).detach();
+}
+
+inline void run_on(Lane lane, Task task) { is_busy(lane) ? defer(lane, std::move(task)) : task(); }
+
+// Collectives are carried out by Python threads, so nobody may wait with the interpreter's lock.
+template <class Condition>
+void block_until(Condition&& holds) {
+  auto* python = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  {
+    std::unique_lock lock(queues.mutex);
+    queues.changed.wait(lock, holds);
+  }
+  if (python) PyEval_RestoreThread(python);
+}
+
+inline void raise_failure() {
+  std::lock_guard lock(queues.mutex);
+  std::string failure = std::exchange(queues.failure, {});
+  TORCH_CHECK(failure.empty(), "sim: deferred work failed: ", failure);
+}
+
+inline EventId new_event() {
+  static std::atomic<EventId> last{0};
+  EventId now = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  EventId previous = last.load();
+  EventId event = 0;
+  do {
+    event = std::max(now, previous + 1);
+  } while (!last.compare_exchange_weak(previous, event));
+  return event;
+}
+
+// An event that has not happened until `close_event`.
+inline EventId open_event() {
+  EventId event = new_event();
+  std::lock_guard lock(queues.mutex);
+  queues.pending.insert(event);
+  return event;
+}
+
+inline void close_event(EventId event, std::string failure = {}) {
+  std::lock_guard lock(queues.mutex);
+  queues.pending.erase(event);
+  if (!failure.empty()) queues.failure = std::move(failure);
+  queues.changed.notify_all();
+}
+
+inline void await_event(EventId event) {
+  block_until([event] { return !queues.pending.count(event); });
+}
+
+inline EventId record_event(Lane lane) {
+  bool later = is_busy(lane);
+  EventId event = later ? open_event() : new_event();
+  if (later) defer(lane, [event] { close_event(event); });
+  trace.add("record", event, lane);
+  return event;
+}
+
+inline void wait_event(Lane lane, EventId event) {
+  trace.add("wait", event, lane);
+  if (is_pending(event)) lane == kHost ? await_event(event) : defer(lane, [event] { await_event(event); });
+  if (defers() && lane == kHost) raise_failure();
+}
+
+inline void wait_lane(Lane waiter, Lane awaited) {
+  if (trace.on() || defers()) wait_event(waiter, record_event(awaited));
+}
+
+inline void synchronize_device(DeviceIndex device) {
+  trace.add("synchronize", device);
+  if (!defers()) return;
+  block_until([device] {
+    return std::none_of(queues.busy.begin(), queues.busy.end(),
+                        [&](const auto& queue) { return queue.first % kDeviceCount == device; });
+  });
+  raise_failure();
+}
+
+inline void sleep_on_current_stream(double seconds) {
+  if (defers())
+    defer(current_lane(), [seconds] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });
+}
+
+}  // namespace sim

@@ -1,0 +1,121 @@
+"""Finds races on a device that has no checker: holds back one kind of work at a time, and compares results.
+
+A delay cannot change what a correct program computes. It shows a race only if the host does not wait
+for the device in between, so nothing here does.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_conformance.adapters.interface import Adapter
+from fsdp_conformance.oracle.comparison import Comparison
+from fsdp_conformance.oracle.workload import ModelFactory, Workload, named_tensors
+from fsdp_conformance.trial.drive import Drive, Forward
+from fsdp_conformance.trial.rank import Rank
+from fsdp_conformance.trial.setup import Setup
+
+#: So many delays outlast the issuing of what comes next, up to the first operation that could race.
+_LONG = 8
+
+
+class Slowed(Enum):
+    NOTHING = "nothing"
+    COMPUTE = "compute"
+    GATHERS = "gathers"
+    REDUCTIONS = "reductions"
+    #: What their streams do next, such as the copy of an offloaded gradient, or the next gather's input.
+    AFTER_COLLECTIVES = "work after collectives"
+
+
+def check_with_delays(
+    rank: Rank,
+    model: ModelFactory,
+    setup: Setup,
+    scenario: Callable[[Drive], object],
+    adapter: Adapter | None,
+) -> None:
+    def play(slowed: Slowed) -> dict[str, Tensor]:
+        with closing(_DelayedDrive(rank, model, setup, adapter, slowed)) as drive:
+            with drive.delaying_collectives():
+                scenario(drive)
+            return drive.state() | {"sum of all outputs": drive.output_sum.cpu()}
+
+    undisturbed, compare = play(Slowed.NOTHING), Comparison(rank.index, rank.notes)
+    for slowed in list(Slowed)[1:]:
+        compare.identical(f"with delayed {slowed.value}, the", play(slowed), undisturbed)
+
+
+class _DelayedDrive(Drive):
+    def __init__(
+        self, rank: Rank, factory: ModelFactory, setup: Setup, adapter: Adapter | None, slowed: Slowed
+    ) -> None:
+        self._slowed = slowed
+        #: An evaluation leaves no trace in the weights.
+        self.output_sum = torch.zeros((), dtype=torch.float32, device=rank.device)
+        super().__init__(rank, factory, setup, adapter)
+
+    @contextmanager
+    def delaying_collectives(self) -> Iterator[None]:
+        self.rank.trace.around = self._around_collective
+        try:
+            yield
+        finally:
+            self.rank.trace.around = None
+
+    @contextmanager
+    def _around_collective(self, kind: str, is_async: bool) -> Iterator[None]:
+        is_gather = kind in ("all_gather", "broadcast")
+        with ExitStack() as stack:
+            if self._slowed is (Slowed.GATHERS if is_gather else Slowed.REDUCTIONS):
+                if is_async:
+                    stack.enter_context(_on_a_branch(self.rank.device))
+                self._delay(_LONG)
+            yield
+        if self._slowed is Slowed.AFTER_COLLECTIVES and not is_async:
+            self._delay(_LONG)
+
+    def _delay(self, times: int = 1) -> None:
+        for _ in range(times):
+            self.rank.hooks.delay()
+
+    def _before_sharding(self, workload: Workload) -> None:
+        delay = self.rank.hooks.delay  # The hooks must not keep this object alive.
+
+        def delay_backward(module: nn.Module, args: object, output: object) -> None:
+            if isinstance(output, Tensor) and output.requires_grad:
+                output.register_hook(lambda _: delay())
+
+        for leaf in workload.model.modules() if self._slowed is Slowed.COMPUTE else ():
+            if next(leaf.children(), None) is None:
+                leaf.register_forward_pre_hook(lambda *_: delay())
+                leaf.register_forward_hook(delay_backward)
+
+    def _after_forward(self, result: Forward, *_: Any) -> None:  # type: ignore[override]
+        for _path, tensor in named_tensors(result.output):
+            if type(tensor) is Tensor and tensor.device == self.output_sum.device:
+                self.output_sum += tensor.detach().float().nan_to_num(1.0, 2.0, 3.0).sum()
+
+    def _update(self) -> Any:
+        if self._slowed is Slowed.COMPUTE:
+            self._delay(_LONG)
+        return super()._update()
+
+
+@contextmanager
+def _on_a_branch(device: torch.device) -> Iterator[None]:
+    """An asynchronous collective runs on the backend's own stream, which waits for the current one.
+
+    Issued from a branch of the caller's stream, it can be held back while the caller's goes on.
+    """
+    caller, branch = torch.accelerator.current_stream(), torch.Stream(device)
+    branch.wait_stream(caller)
+    torch.accelerator.set_stream(branch)
+    try:
+        yield
+    finally:
+        torch.accelerator.set_stream(caller)
