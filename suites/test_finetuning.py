@@ -38,6 +38,8 @@ def with_lora(base_dtype: torch.dtype = torch.float32, apart: bool = True) -> Wo
     base = TiedLM(tied=False).to(base_dtype)
     model = get_peft_model(base, LoraConfig(r=3, target_modules=["up", "down"], init_lora_weights=False))  # type: ignore[arg-type]
     leaves = [n for n, m in model.named_modules() if "lora_" in n and isinstance(m, nn.Linear)]
+    for name in leaves:  # PEFT's first values are the base's, rounded
+        model.get_submodule(name).reset_parameters()  # type: ignore[operator]
     blocks = [f"base_model.model.blocks.{index}" for index in range(2)]
     return Workload(model, base.inputs, [*leaves, *blocks] if apart else blocks)
 
@@ -81,7 +83,8 @@ class TestFinetuning(FSDPTest):
     @conforms("finetuning.lora")
     @needs_peft
     def test_resume(self) -> None:
-        first, second = (self.start(with_lora, optimizer=ADAMW, variant=variant) for variant in range(2))
+        """Onto the same base, which a checkpoint may leave out."""
+        first, second = (self.start(with_lora, optimizer=ADAMW) for _ in range(2))
         first.train(1)
         Checkpoint.of(first, Format.SHARDED).restore(second)
         second.train(1)

@@ -42,6 +42,8 @@ class Trace:
         self.counts: dict[str, int] = {}
         #: Makes a context for the issuing of each device's collective, given its kind and `async_op`.
         self.around: Callable[[str, bool], AbstractContextManager[object]] | None = None
+        #: Called as each collective is recorded.
+        self.listener: Callable[[], None] | None = None
 
     def clear(self) -> None:
         self.collectives, self.counts, self.around = [], {}, None
@@ -100,6 +102,8 @@ def _tracing_kernel(operator: Any, kind: str, position: int) -> Callable[..., An
         tensors = [data] if isinstance(data, torch.Tensor) else _flattened(data)
         is_async = args[async_position] if async_position < len(args) else kwargs.get("async_op", True)
         TRACE.record(kind, *_groups[group], tensors, is_async)
+        if TRACE.listener is not None:
+            TRACE.listener()
         if TRACE.around is None or not tensors or tensors[0].is_cpu:
             return operator.redispatch(keyset & below, *args, **kwargs)
         with TRACE.around(kind, is_async):

@@ -57,6 +57,7 @@ def apply() -> None:
     _redirect_tensors()
     _redirect_autocast()
     _redirect_distributed()
+    _redirect_accelerator_for_accelerate()
     _allow_attention_on_dtensors()
 
 
@@ -202,6 +203,18 @@ def _redirect_distributed() -> None:
     translate_arguments_of(
         importlib.import_module("torch.distributed.fsdp").FullyShardedDataParallel, "__init__"
     )
+
+
+def _redirect_accelerator_for_accelerate() -> None:
+    """On an accelerator that it does not know, Accelerate runs as one process, and says nothing."""
+    current = torch.accelerator.current_accelerator
+
+    @functools.wraps(current)
+    def current_accelerator(*args: Any, **kwargs: Any) -> torch.device | None:
+        is_for_accelerate = sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate.")
+        return torch.device("cuda") if is_for_accelerate else current(*args, **kwargs)
+
+    _replace(torch.accelerator, current_accelerator=current_accelerator)
 
 
 def _allow_attention_on_dtensors() -> None:

@@ -95,7 +95,7 @@ class _Rank:
             if job.api_modules and job.device == sim.DEVICE_TYPE:
                 translate_arguments_of(entry_points.wrapper_class(), "__init__")
         self._loop.install()
-        TRACE.around = self._report_collectives
+        TRACE.listener = self._report_collectives
         _run_compiled_code_eagerly()
         # Unless the script seeds them, ranks differ, as under torchrun; and the two runs must not.
         seed = (job.seed * 1_000_003 + 7919 * (self._rank + 1)) % 2**32

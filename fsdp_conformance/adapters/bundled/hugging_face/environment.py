@@ -1,23 +1,17 @@
 """Prepares a rank and a model for Accelerate, which `Trainer` uses as well."""
 
-import os
 from functools import cache
 from typing import Any
 
 from torch import nn
 
 from fsdp_conformance.adapters.bundled.cuda_only import CudaOnlyAdapter
-from fsdp_conformance.adapters.interface import RankContext
 from fsdp_conformance.adapters.plan import Plan
 from fsdp_conformance.errors import HarnessError
 
 
 class HuggingFaceAdapter(CudaOnlyAdapter):
     default_group_needs_cpu_backend = True  # as Accelerate would make it, for offload and full states
-
-    def setup(self, context: RankContext) -> None:
-        super().setup(context)
-        os.environ["ACCELERATE_TORCH_DEVICE"] = str(context.device)
 
 
 def forget_earlier_accelerators() -> None:
