@@ -111,7 +111,7 @@ class TestFinetuning(FSDPTest):
         for _ in range(2):
             with ExitStack() as switched_off:
                 for model in (trial.model, *(oracle.model for oracle in trial.oracles)):
-                    switched_off.enter_context(model.disable_adapter())
+                    switched_off.enter_context(model.disable_adapter())  # type: ignore[operator]
                 trial.evaluate()
             trial.train(1)
 

@@ -1,5 +1,6 @@
 # Runs the suites on real GPUs and gates on the report.
 # It needs a self-hosted runner labelled `gpu`, or whatever the repository variable GPU_RUNNER_LABEL says.
+# It uses that runner's own Python and torch, on any number of GPUs.
 name: GPU gate
 
 # Not on pull requests: those would run a stranger's code on your own machine.
@@ -22,20 +23,17 @@ jobs:
       - self-hosted
       - linux
       - ${{ vars.GPU_RUNNER_LABEL || 'gpu' }}
-    timeout-minutes: 90
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.11"
       - name: Show the GPUs
         run: nvidia-smi
       - name: Install tox
         run: python -m pip install tox
       - name: Run the suites and the gate
-        run: tox -e gpu
+        run: python -m tox -e gpu -- --annotate
       - name: Put the summary on the job page
         if: always() && hashFiles('reports/latest/summary.md') != ''
         run: cat reports/latest/summary.md >> "$GITHUB_STEP_SUMMARY"

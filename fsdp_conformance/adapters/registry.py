@@ -35,6 +35,9 @@ BUNDLED = {
     "fairscale": Bundled("fairscale_fsdp:FairScaleAdapter", "fairscale", "fairscale"),
     "megatron-fsdp": Bundled("megatron:MegatronAdapter", "megatron-fsdp", "megatron-fsdp"),
     "megatron-fsdp-optimizer": Bundled("megatron:MegatronOptimizerAdapter", "megatron-fsdp", "megatron-fsdp"),
+    "megatron-fsdp-experimental": Bundled(
+        "megatron:MegatronExperimentalAdapter", "megatron-fsdp", "megatron-fsdp"
+    ),
     "simple-fsdp": Bundled("simple_fsdp:SimpleFSDPAdapter", "torchtitan", "simple-fsdp"),
     "accelerate-fsdp2": Bundled("hugging_face.accelerate:AccelerateFSDP2", "accelerate", "accelerate-fsdp2"),
     "accelerate-fsdp1": Bundled("hugging_face.accelerate:AccelerateFSDP1", "accelerate", "accelerate-fsdp1"),

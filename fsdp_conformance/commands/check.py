@@ -20,6 +20,7 @@ from fsdp_conformance.report.render.terminal import header_lines
 from fsdp_conformance.report.storage import write_reports
 from fsdp_conformance.report.text import count
 from fsdp_conformance.results import Report
+from fsdp_conformance.script.accelerate_config import launch_variables
 from fsdp_conformance.script.records import Job
 from fsdp_conformance.script.rules import Waivers
 from fsdp_conformance.spec.verdicts import Verdict
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fsdp-seed", type=int, default=0, metavar="N", help="for a script that sets no seed")
     add("--fsdp-report", type=Path, default=Path("reports", "check"), metavar="DIR", help="%(default)s")
     add("--fsdp-expect", type=Path, metavar="FILE", help="findings in this expectations file are accepted")
+    add("--accelerate-config", type=Path, metavar="FILE", help="as for `accelerate launch --config_file`")
     add("--standalone", action="store_true", help="as for torchrun; it always is")
     add("--nnodes", choices=["1"], help="as for torchrun; the check runs on one machine")
     add("-m", "--module", action="store_true", help="SCRIPT is a module, as for `python -m`")
@@ -56,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
     _check_launch(args)
     max_memory = int(args.max_memory * 2**30 if args.max_memory else 0.8 * available_memory())
     environment = rank_environment("127.0.0.1")
+    if args.accelerate_config:
+        environment |= launch_variables(args.accelerate_config, args.nproc_per_node)
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the ranks and the scratch folder go

@@ -129,6 +129,7 @@ def _choose_accelerator(hooks: DeviceHooks, reason: str) -> Choice | None:
             return 0, _first_line(error)
 
     count, name = _in_child(survey) or (0, "the process that asked for it died or hung")
+    failure: str | None
     if not count and "fork" in name:  # It is open here already, so asking here spoils nothing more.
         count, name = survey()
         failure = _failure_to_compute(hooks) if count else name

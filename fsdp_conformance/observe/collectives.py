@@ -40,8 +40,9 @@ class Trace:
     def __init__(self) -> None:
         self.collectives: list[Collective] = []
         self.counts: dict[str, int] = {}
-        #: Makes a context for the issuing of each device's collective, given its kind and `async_op`.
-        self.around: Callable[[str, bool], AbstractContextManager[object]] | None = None
+        #: Makes a context for the issuing of each device's collective, given its kind, `async_op`, and
+        #: for an all-gather what this rank sends.
+        self.around: Callable[[str, bool, list[torch.Tensor]], AbstractContextManager[object]] | None = None
         #: Called as each collective is recorded.
         self.listener: Callable[[], None] | None = None
 
@@ -98,15 +99,14 @@ def _tracing_kernel(operator: Any, kind: str, position: int) -> Callable[..., An
         if group not in _groups:
             ranks = _ranks_of(group)
             _groups[group] = f"{group.group_name}@{ranks[0] if ranks else ''}", ranks
-        data = args[position]
-        tensors = [data] if isinstance(data, torch.Tensor) else _flattened(data)
+        tensors = _flattened(args[position])
         is_async = args[async_position] if async_position < len(args) else kwargs.get("async_op", True)
         TRACE.record(kind, *_groups[group], tensors, is_async)
         if TRACE.listener is not None:
             TRACE.listener()
         if TRACE.around is None or not tensors or tensors[0].is_cpu:
             return operator.redispatch(keyset & below, *args, **kwargs)
-        with TRACE.around(kind, is_async):
+        with TRACE.around(kind, is_async, _flattened(args[1]) if kind == "all_gather" else []):
             return operator.redispatch(keyset & below, *args, **kwargs)
 
     return kernel
@@ -119,5 +119,7 @@ def _ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
         return ()
 
 
-def _flattened(tensors: list[Any]) -> list[torch.Tensor]:
+def _flattened(tensors: torch.Tensor | list[Any]) -> list[torch.Tensor]:
+    if isinstance(tensors, torch.Tensor):
+        return [tensors]
     return [tensor for item in tensors for tensor in (item if isinstance(item, list) else (item,))]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_conformance.adapters.interface import Adapter
+from fsdp_conformance.errors import Mismatch
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.workload import ModelFactory, Workload, named_tensors
 from fsdp_conformance.trial.drive import Drive, Forward
@@ -20,7 +21,9 @@ from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.setup import Setup
 
 #: So many delays outlast the issuing of what comes next, up to the first operation that could race.
-_LONG = 8
+_FOR_A_COLLECTIVE, _FOR_THE_OPTIMIZER = 3, 8
+#: What a rank put into each all-gather, and how many steps it had made.
+_Sent = list[tuple[int, Tensor]]
 
 
 class Slowed(Enum):
@@ -39,22 +42,39 @@ def check_with_delays(
     scenario: Callable[[Drive], object],
     adapter: Adapter | None,
 ) -> None:
-    def play(slowed: Slowed) -> dict[str, Tensor]:
+    def play(slowed: Slowed) -> tuple[dict[str, Tensor], _Sent]:
         with closing(_DelayedDrive(rank, model, setup, adapter, slowed)) as drive:
             with drive.delaying_collectives():
                 scenario(drive)
-            return drive.state() | {"sum of all outputs": drive.output_sum.cpu()}
+            results = drive.state() | {"sum of all outputs": drive.output_sum.cpu()}
+            return results, [(steps, data.cpu()) for steps, data in drive.sent]
 
-    undisturbed, compare = play(Slowed.NOTHING), Comparison(rank.index, rank.notes)
+    (undisturbed, usually_sent), compare = play(Slowed.NOTHING), Comparison(rank.index, rank.notes)
     for slowed in list(Slowed)[1:]:
-        compare.identical(f"with delayed {slowed.value}, the", play(slowed), undisturbed)
+        results, sent = play(slowed)
+        compare.identical(f"with delayed {slowed.value}, the", results, undisturbed)
+        if (step := _overtaken_gather(sent, usually_sent)) is not None:
+            raise Mismatch(
+                f"with delayed {slowed.value}, an all-gather that rank {rank.index} issued before step "
+                f"{step} sent the weights from after it: the optimizer does not wait for that all-gather"
+            )
+
+
+def _overtaken_gather(sent: _Sent, usually_sent: _Sent) -> int | None:
+    """A prefetch that nobody uses leaves no trace in the results. Padding may differ for no reason."""
+    for (steps, data), (_, usual) in zip(sent, usually_sent, strict=False):
+        mostly_differs = data.shape == usual.shape and 2 * data.ne(usual).sum() > data.numel()
+        if mostly_differs and any(later > steps and torch.equal(data, each) for later, each in usually_sent):
+            return steps + 1
+    return None
 
 
 class _DelayedDrive(Drive):
     def __init__(
         self, rank: Rank, factory: ModelFactory, setup: Setup, adapter: Adapter | None, slowed: Slowed
     ) -> None:
-        self._slowed = slowed
+        self._slowed, self._updates = slowed, 0
+        self.sent: _Sent = []
         #: An evaluation leaves no trace in the weights.
         self.output_sum = torch.zeros((), dtype=torch.float32, device=rank.device)
         super().__init__(rank, factory, setup, adapter)
@@ -68,16 +88,18 @@ class _DelayedDrive(Drive):
             self.rank.trace.around = None
 
     @contextmanager
-    def _around_collective(self, kind: str, is_async: bool) -> Iterator[None]:
+    def _around_collective(self, kind: str, is_async: bool, sent: list[Tensor]) -> Iterator[None]:
+        plain = [each.detach() for each in sent if each.is_floating_point()]
+        self.sent += [(self._updates, each.float().nan_to_num()) for each in plain]
         is_gather = kind in ("all_gather", "broadcast")
         with ExitStack() as stack:
             if self._slowed is (Slowed.GATHERS if is_gather else Slowed.REDUCTIONS):
                 if is_async:
                     stack.enter_context(_on_a_branch(self.rank.device))
-                self._delay(_LONG)
+                self._delay(_FOR_A_COLLECTIVE)
             yield
         if self._slowed is Slowed.AFTER_COLLECTIVES and not is_async:
-            self._delay(_LONG)
+            self._delay(_FOR_A_COLLECTIVE)
 
     def _delay(self, times: int = 1) -> None:
         for _ in range(times):
@@ -102,7 +124,8 @@ class _DelayedDrive(Drive):
 
     def _update(self) -> Any:
         if self._slowed is Slowed.COMPUTE:
-            self._delay(_LONG)
+            self._delay(_FOR_THE_OPTIMIZER)
+        self._updates += 1
         return super()._update()
 
 

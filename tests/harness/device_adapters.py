@@ -1,5 +1,11 @@
 """Adapters whose hooks make `sim` stand in for a vendor's machine with one device."""
 
+import fcntl
+import os
+import time
+
+import torch.distributed as dist
+
 from fsdp_conformance import FSDP2Adapter
 from fsdp_conformance.adapters.bundled.reference import ReferenceAdapter
 from fsdp_conformance.devices.builtin import SimHooks
@@ -33,3 +39,49 @@ class Unsharable(ReferenceAdapter):
 
 class Spawning(ReferenceAdapter):
     spawn = True
+
+
+class ExclusiveDevices(SimHooks):
+    """As in exclusive-process mode, a device that one process has opened is closed to all others."""
+
+    def activate(self, index):
+        if (os.getpid(), index) not in _opened:
+            file = open(f"{os.environ['DEVICE_LOCKS']}/{index}", "w")  # noqa: SIM115 - held until the end
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _opened[os.getpid(), index] = file
+        return super().activate(index)
+
+
+_opened = {}
+
+
+class OnExclusiveDevices(ReferenceAdapter):
+    device_hooks = ExclusiveDevices()
+
+
+class BackendThatRaises(ReferenceAdapter):
+    def setup(self, context):
+        dist.all_gather_into_tensor = self.collective
+        self.shard = self.collective
+
+    def collective(self, *args, **kwargs):
+        raise RuntimeError("unhandled cuda error")
+
+
+class BackendThatHangs(BackendThatRaises):
+    def collective(self, *args, **kwargs):
+        time.sleep(600)
+
+
+class EngineThatHangs(ReferenceAdapter):
+    def shard(self, model, plan, make_optimizer):
+        time.sleep(600)
+
+
+class SlowToConnect(SimHooks):
+    def synchronize(self):
+        time.sleep(600)
+
+
+class NeverConnects(ReferenceAdapter):
+    device_hooks = SlowToConnect()

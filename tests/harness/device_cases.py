@@ -3,7 +3,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from fsdp_conformance import FSDPTest, needs_devices
+from fsdp_conformance import FSDPTest, FSDPTestMultiThread, needs_devices
 from fsdp_conformance.models import MLP
 
 
@@ -38,3 +38,57 @@ class Cases(FSDPTest):
         self.assertNotIn("fsdp_conformance.ranks.forkserver", sys.modules)
         self.assertEqual(self.exchange(self.device.index), [0, 1])
         self.start(MLP).train(1)
+
+    def test_what_gloo_lacks(self):
+        own = torch.full((2,), self.rank + 1.0, device=self.device)
+        part, whole = own.new_empty(1), own.new_empty(1, 4).to(torch.float8_e4m3fn)
+        dist.reduce_scatter_tensor(part, own, dist._make_nccl_premul_sum(0.25))
+        dist.all_gather_into_tensor(whole, own.to(whole.dtype))
+        self.assertEqual((part.tolist(), whole.float().tolist()), ([0.75], [[1, 1, 2, 2]]))
+
+    def test_determinism(self):
+        self.assertTrue(torch.are_deterministic_algorithms_enabled())
+        with self.context.hooks.count_kernels() as kernels:
+            torch.empty(4, device=self.device)
+        self.assertEqual([name for name in kernels if "fill" in name], [])
+        cuda = torch.backends.cuda
+        self.assertFalse(
+            cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
+        )
+
+    def test_leak(self):
+        meter = self.memory_meter()
+        kept = [torch.ones(1000, device=self.device) for _ in range(3)]
+        meter.check("after the step", meter.on_device(), len(kept))
+
+    def test_network_fault(self):
+        raise dist.DistBackendError("NCCL error: ncclSystemError: a system call failed")
+
+
+class Three(FSDPTest):
+    world_size = 3
+
+    def test_training(self):
+        self.start(MLP).train(1)
+
+
+class Threads(FSDPTestMultiThread):
+    def test_collectives_follow_each_ranks_stream(self):
+        own = torch.zeros(2, device=self.device)
+        with torch.sim.stream(torch.sim.Stream()):
+            for _ in range(5 * self.rank):
+                self.context.hooks.delay()
+            dist.all_reduce(total := torch.ones_like(own).add_(self.rank))
+            self.assertEqual(total.tolist(), [sum(range(self.world_size + 1))] * 2)
+
+
+class Reference(FSDPTest):
+    def test_the_host_runs_ahead(self):
+        drive = self.drive(MLP)
+        drive.preload(2)
+        drive.train(1)
+        for _ in range(100):
+            self.context.hooks.delay()
+        held_back = torch.sim.current_stream().record_event()
+        drive.train(1)
+        self.assertFalse(held_back.query())

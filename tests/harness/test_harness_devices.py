@@ -1,5 +1,9 @@
 """Choosing a device, and placing more ranks than there are devices."""
 
+import fcntl
+import os
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import device_cases
@@ -10,8 +14,10 @@ from inner_runs import without_compiler
 from fsdp_conformance import DeviceHooks, sim
 from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.devices.choice import choose_device, share_of, works_after_fork
+from fsdp_conformance.devices.cuda_history import replay
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.session.preflight import preflight
 from fsdp_conformance.settings import Settings
 
 ADAPTERS = Path(__file__).with_name("device_adapters.py")
@@ -35,6 +41,23 @@ class Acme(DeviceHooks):
     def activate(self, index):
         if self.asked_here:
             raise RuntimeError("cannot open the device again in a forked process")
+        return torch.device("cpu")
+
+
+class WithoutKernels(Acme):
+    def activate(self, index):
+        raise RuntimeError("no kernel image is available")
+
+
+class Fatal(Acme):
+    def count(self):
+        os._exit(1)
+
+
+class Exclusive(Acme):
+    def activate(self, index):
+        self.lock = open(self.path, "w")  # noqa: SIM115 - held until the process ends
+        fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return torch.device("cpu")
 
 
@@ -75,6 +98,36 @@ def test_a_request_never_falls_back(no_compiler, requested, words):
         choose_device(requested, None, print)
 
 
+@pytest.mark.parametrize(("hooks", "why"), [(WithoutKernels(2), "no kernel image"), (Fatal(2), "died")])
+def test_a_device_that_is_present_but_unusable(no_compiler, hooks, why):
+    choice = choose_device("auto", hooks, print)
+    assert choice.hooks.type == "cpu" and re.search(f"present but unusable.*{why}", choice.reason)
+    with pytest.raises(SetupError, match=f"{why}.*Check the driver"):
+        choose_device("xpu", hooks, print)
+
+
+def test_exclusive_process_mode_is_noticed(tmp_path):
+    hooks = Exclusive(2)
+    hooks.path = tmp_path / "lock"
+    assert choose_device("xpu", hooks, print).is_exclusive
+    assert not choose_device("xpu", Acme(2), print).is_exclusive
+
+
+def test_cudas_history_gives_what_is_live_now_and_at_the_peak():
+    def event(action, address, size):
+        frames = [{"filename": "engine.py", "line": address, "name": "gather"}]
+        return {"action": action, "addr": address, "size": size, "frames": frames}
+
+    events = [
+        event("alloc", 1, 8),
+        event("alloc", 2, 64),
+        event("free_requested", 2, 64),
+        event("alloc", 3, 4),
+    ]
+    assert replay(events, at_peak=True) == [(8, "engine.py:1 in gather"), (64, "engine.py:2 in gather")]
+    assert [size for size, _ in replay(events, at_peak=False)] == [8, 4]
+
+
 @pytest.mark.parametrize(
     ("count", "shares"),
     [(8, [(0, 1), (2, 3), (4, 5)]), (3, [(0,), (1,), (2,)]), (2, [(0,), (1,), (0,)]), (0, [(), (), ()])],
@@ -102,7 +155,12 @@ def judge(sim_runner):
 
 @pytest.mark.parametrize(
     ("adapter", "method"),
-    [("Reference", "shared_collectives"), ("Reference", "training"), ("Stock", "training")],
+    [
+        ("Reference", "shared_collectives"),
+        ("Reference", "what_gloo_lacks"),
+        ("Reference", "training"),
+        ("Stock", "training"),
+    ],
 )
 def test_ranks_share_a_device(judge, sim_runner, adapter, method):
     result = judge(adapter, method)
@@ -126,3 +184,43 @@ def test_too_few_devices(judge, adapter, method, words):
 def test_an_adapter_can_ask_for_new_interpreters(judge):
     result = judge("Spawning", "spawned")
     assert result.verdict == "pass", result.ranks
+
+
+def test_deterministic_mode_writes_nothing_and_avoids_fused_attention(judge):
+    result = judge("Reference", "determinism")
+    assert result.verdict == "pass", result.ranks
+
+
+def test_a_memory_failure_says_where_the_largest_tensors_were_made(judge):
+    assert re.search(r"3 x 4,000 bytes: .*device_cases.py:\d+", judge("Reference", "leak").message)
+
+
+def test_a_fault_of_the_network_is_not_the_implementations(judge):
+    assert judge("Reference", "network_fault").verdict == "error"
+
+
+@pytest.mark.parametrize(
+    ("adapter", "verdict"),
+    [
+        ("BackendThatRaises", "error"),
+        ("BackendThatHangs", "error"),
+        ("NeverConnects", "error"),
+        ("EngineThatHangs", "timeout"),
+    ],
+)
+def test_the_preflight_tells_a_broken_backend_from_a_broken_engine(sim_runner, monkeypatch, adapter, verdict):
+    sim_runner.use_adapter(f"{ADAPTERS}:{adapter}")
+    sim_runner.machines  # noqa: B018 - loaded with the usual timeout
+    monkeypatch.setattr(sim_runner, "settings", replace(sim_runner.settings, timeout=2.0))
+    monkeypatch.setattr("fsdp_conformance.ranks.watch._START_SECONDS", 2.0)
+    result, fault = preflight(sim_runner)
+    assert result.verdict == verdict
+    assert ("The set-up is at fault" in fault) == (verdict == "error")
+
+
+def test_an_exclusive_device_has_one_team_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEVICE_LOCKS", str(tmp_path))
+    cases = [describe(each, "test_training") for each in (device_cases.Cases, device_cases.Three)]
+    with Runner(Settings(f"{ADAPTERS}:OnExclusiveDevices", "sim")) as runner:
+        runner.machines[0] = replace(runner.machine, is_exclusive=True)
+        assert [runner.run(case).verdict for case in cases * 2] == ["pass"] * 4

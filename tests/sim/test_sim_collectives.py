@@ -212,3 +212,21 @@ def test_distributed_data_parallel_averages_without_a_race():
         for _ in range(3):
             model(batch).sum().backward()
     assert (model.module.weight.grad.item(), report.races) == (1.5, [])
+
+
+@on_sim(ranks=2)
+def test_the_integers_that_nccl_lacks_are_rejected():
+    for dtype in (torch.int16, torch.uint16, torch.uint32):
+        with pytest.raises(TypeError, match="not supported for NCCL"):
+            dist.broadcast(torch.empty(2, dtype=dtype, device="sim"), 0)
+
+
+@on_sim(ranks=2)
+def test_one_communicator_keeps_its_order_across_streams():
+    side, value = torch.sim.Stream(), on_device([1.0])
+    for group, is_ordered in ((None, True), (dist.new_group(), False)):
+        with sim.record_races() as report:
+            dist.all_reduce(value)
+            with side:
+                dist.all_reduce(value, group=group)
+        assert bool(report.races) != is_ordered

@@ -1,4 +1,4 @@
-"""NVIDIA's Megatron-FSDP. It takes its units as classes."""
+"""NVIDIA's Megatron-FSDP, which takes its units as classes, and the experimental engine beside it."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -20,6 +20,13 @@ from fsdp_conformance.spec.features import BEHAVIOURS, Feature
 def _mesh_with_tensor_dimension(device_type: str, size: int) -> DeviceMesh:
     """It requires that dimension, if only of size 1. Cached, because process groups are never freed."""
     return init_device_mesh(device_type, (size, 1), mesh_dim_names=("shard", "tensor"))
+
+
+def _cast_for_compute(model: nn.Module, plan: Plan) -> None:
+    """It computes in the dtype that it is given."""
+    if plan.precision.param is not None:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(plan.precision.param)
 
 
 class MegatronAdapter(CudaOnlyAdapter):
@@ -46,9 +53,7 @@ class MegatronAdapter(CudaOnlyAdapter):
 
     def _wrap(self, model: nn.Module, plan: Plan) -> Any:
         precision = plan.precision
-        if precision.param is not None:  # it computes in the dtype that it is given
-            for parameter in model.parameters():
-                parameter.data = parameter.data.to(precision.param)
+        _cast_for_compute(model, plan)
         mesh = _mesh_with_tensor_dimension(plan.device.type, plan.mesh.size())
         units = plan.units or (model,)
         unit = max(sum(p.numel() for p in module.parameters()) for module in units)
@@ -77,6 +82,27 @@ class MegatronOptimizerAdapter(MegatronAdapter):
         wrapped = self._wrap(model, plan)
         optimizer = self.library.fully_shard_optimizer(make_optimizer(wrapped.module))
         return MegatronOptimizerSharded(wrapped, optimizer, plan)
+
+
+class MegatronExperimentalAdapter(CudaOnlyAdapter):
+    """`megatron_fsdp.experimental`: a second engine in the same package, shaped like `fully_shard`."""
+
+    libraries = ("megatron-fsdp",)
+    features = BEHAVIOURS | {Feature.MIXED_PRECISION, Feature.PARAM_GROUPS}
+
+    def preload(self) -> None:
+        from megatron_fsdp import experimental
+
+        self.library = experimental
+
+    def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
+        library = self.library
+        _cast_for_compute(model, plan)
+        placements = library.Placements([0], [library.Flat()], [library.Flat()], [library.Flat()])
+        for module in (*plan.units, model):
+            library.fully_shard(module, plan.mesh, placements)
+        library.fully_shard_optimizer(optimizer := make_optimizer(model))
+        return _MegatronState(model, optimizer, plan)
 
 
 class _MegatronState(Sharded):

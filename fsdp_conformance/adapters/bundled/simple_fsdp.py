@@ -1,6 +1,7 @@
 """torchtitan's SimpleFSDP, in eager mode. Each parameter is gathered whenever its attribute is read."""
 
-from importlib import metadata
+from importlib import import_module, metadata
+from pathlib import Path
 
 from torch import nn
 
@@ -10,7 +11,8 @@ from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan
 from fsdp_conformance.importing import import_source
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
 
-_SOURCE = "torchtitan/experiments/simple_fsdp/simple_fsdp.py"
+_MODULE = "torchtitan.experiments.graph_trainer.simple_fsdp"
+_OLD_SOURCE = "torchtitan/experiments/simple_fsdp/simple_fsdp.py"
 
 
 class SimpleFSDPAdapter(Adapter):
@@ -37,9 +39,9 @@ class SimpleFSDPAdapter(Adapter):
     }
 
     def preload(self) -> None:
-        # The file needs only torch, but importing the package around it needs Triton.
-        file = metadata.distribution("torchtitan").locate_file(_SOURCE)
-        self.library = import_source(str(file))
+        # Until 0.2 the file needs only torch, but importing the package around it needs Triton.
+        file = Path(str(metadata.distribution("torchtitan").locate_file(_OLD_SOURCE)))
+        self.library = import_source(str(file)) if file.exists() else import_module(_MODULE)
 
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
         library = self.library

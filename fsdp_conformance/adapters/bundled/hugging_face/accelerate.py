@@ -76,7 +76,8 @@ class AccelerateFSDP2(_Accelerate):
             mixed_precision_policy=MixedPrecisionPolicy(precision.param, precision.reduce),
             cpu_ram_efficient_loading=plan.broadcast,
         )
-        return AccelerateSharded(accelerator, *accelerator.prepare(model, make_optimizer(model)), plan)
+        prepared, optimizer = accelerator.prepare(model, make_optimizer(model))
+        return AccelerateSharded(accelerator, prepared, optimizer, plan)
 
 
 class AccelerateFSDP1(_Accelerate):

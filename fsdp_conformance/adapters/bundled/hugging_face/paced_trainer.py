@@ -6,7 +6,7 @@ Preparation, backward, `no_sync`, clipping, the step, evaluation, saving and res
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from greenlet import greenlet
@@ -91,7 +91,7 @@ class PacedTrainer(Trainer):
 
     def save_into(self, folder: Path) -> None:
         self.args.output_dir = str(folder)
-        self._save_checkpoint(self.model, None)
+        self._save_checkpoint(cast(nn.Module, self.model), None)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         order = self.pause()

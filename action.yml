@@ -1,0 +1,65 @@
+name: FSDP conformance
+description: Runs the conformance suites on an FSDP implementation, and fails the job unless the report proves it.
+
+inputs:
+  implementation:
+    description: An adapter's name, module:attribute or path.py.
+    default: reference
+  device:
+    description: sim, cuda, cpu or a vendor's type. The run never falls back to another.
+    default: sim
+  profiles:
+    description: The profiles to prove, with commas between them. `all` is core and every claimed feature.
+    default: all
+  expectations:
+    description: A file of known verdicts.
+    default: ""
+  extras:
+    description: The package's extras to install.
+    default: models,lightning,finetuning,float8
+  run-arguments:
+    description: More options for the run, separated by spaces.
+    default: ""
+  gate-arguments:
+    description: More options for the gate, such as --allow-few-devices.
+    default: ""
+  report:
+    description: The folder for the reports.
+    default: fsdp-report
+  artifact:
+    description: The name under which the reports are kept; empty to keep none.
+    default: fsdp-conformance-report
+
+runs:
+  using: composite
+  steps:
+    - name: Install beside the job's torch
+      id: install
+      shell: bash
+      env:
+        EXTRAS: ${{ inputs.extras }}
+      run: '"$GITHUB_ACTION_PATH/.github/action/install"'
+    - name: Cache the simulated accelerator
+      if: inputs.device == 'sim'
+      uses: actions/cache@v4
+      with:
+        path: ${{ runner.temp }}/fsdp-conformance
+        key: fsdp-sim-${{ runner.os }}-${{ runner.arch }}-${{ steps.install.outputs.sim }}
+    - name: Run the suites and the gate
+      shell: bash
+      env:
+        FSDP_CONFORMANCE_CACHE: ${{ runner.temp }}/fsdp-conformance
+        IMPLEMENTATION: ${{ inputs.implementation }}
+        DEVICE: ${{ inputs.device }}
+        PROFILES: ${{ inputs.profiles }}
+        EXPECTATIONS: ${{ inputs.expectations }}
+        RUN_ARGUMENTS: ${{ inputs.run-arguments }}
+        GATE_ARGUMENTS: ${{ inputs.gate-arguments }}
+        REPORT: ${{ inputs.report }}
+      run: '"$GITHUB_ACTION_PATH/.github/action/run"'
+    - name: Keep the reports
+      if: always() && inputs.artifact != ''
+      uses: actions/upload-artifact@v4
+      with:
+        name: ${{ inputs.artifact }}
+        path: ${{ inputs.report }}
