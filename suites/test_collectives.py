@@ -84,6 +84,10 @@ class CollectiveTest(FSDPTest):
             f"all-reduce by {op}", dist.all_reduce(own, self.reduction(op), async_op=is_async), own, due
         )
 
+    def named(self, name: str) -> Callable[..., None]:
+        methods = self.all_gather, self.broadcast, self.reduce_scatter, self.all_reduce
+        return next(method for method in methods if method.__name__ == name)
+
     def reduction(self, op: str) -> Any:
         return dist._make_nccl_premul_sum(0.25) if op == "PREMUL_SUM" else getattr(dist.ReduceOp, op)
 
@@ -105,13 +109,13 @@ class TestCollectives(CollectiveTest):
     @grid(name=("all_gather", "broadcast"), world_size=(1, 3))
     @conforms("collectives.copies")
     def test_forms(self, name: str) -> None:
-        self.in_every_form(getattr(self, name), MOVED)
+        self.in_every_form(self.named(name), MOVED)
 
     @grid(name=("all_gather", "broadcast"), world_size=(2, 4))
     @conforms("collectives.copies")
     @allow_time(2)
     def test_sizes(self, name: str) -> None:
-        self.at_every_size(getattr(self, name))
+        self.at_every_size(self.named(name))
 
 
 @needs_devices(1)
@@ -121,7 +125,7 @@ class TestReductions(CollectiveTest):
     def test_forms(self, name: str) -> None:
         for op in ("SUM", "AVG", "MAX", "MIN"):
             integers = () if op == "AVG" else (torch.int32, torch.int64)
-            self.in_every_form(partial(getattr(self, name), op), (*FLOATS, *integers))
+            self.in_every_form(partial(self.named(name), op), (*FLOATS, *integers))
 
     @grid(
         [{"op": "SUM", "world_size": 2}, {"op": "AVG", "world_size": 2}, {"op": "AVG", "world_size": 4}],
@@ -130,9 +134,9 @@ class TestReductions(CollectiveTest):
     @conforms("collectives.reductions")
     @allow_time(2)
     def test_sizes(self, name: str, op: str) -> None:
-        self.at_every_size(partial(getattr(self, name), op))
+        self.at_every_size(partial(self.named(name), op))
 
     @grid(name=("reduce_scatter", "all_reduce"))
     @conforms("collectives.scaled-sum")
     def test_scaled_sum(self, name: str) -> None:
-        self.in_every_form(partial(getattr(self, name), "PREMUL_SUM"), FLOATS)
+        self.in_every_form(partial(self.named(name), "PREMUL_SUM"), FLOATS)

@@ -250,7 +250,7 @@ class TestIrregularOptimizers(FSDPTest):
         model.load_state_dict(source.state_dict())
         config = api.FullOptimStateDictConfig(rank0_only=way == "first_rank")
         for each in (source, model):
-            fsdp.set_state_dict_type(each, api.StateDictType.FULL_STATE_DICT, None, config)
+            fsdp.set_state_dict_type(each, api.StateDictType.FULL_STATE_DICT, optim_state_dict_config=config)
         if way == "by_input":
             state = fsdp.full_optim_state_dict(source, saver, in_two_groups(source), rank0_only=False)
             loadable = fsdp.shard_full_optim_state_dict(state, model, in_two_groups(model))

@@ -42,7 +42,7 @@ BUNDLED = {
     "accelerate-fsdp2": Bundled("hugging_face.accelerate:AccelerateFSDP2", "accelerate", "accelerate-fsdp2"),
     "accelerate-fsdp1": Bundled("hugging_face.accelerate:AccelerateFSDP1", "accelerate", "accelerate-fsdp1"),
     "transformers-trainer": Bundled(
-        "hugging_face.trainer:TrainerAdapter", "greenlet", "transformers-trainer"
+        "hugging_face.trainer:TrainerAdapter", "accelerate", "transformers-trainer"
     ),
     "lightning-fsdp": Bundled("lightning.fsdp:LightningFSDPAdapter", "lightning", "lightning-fsdp"),
     "lightning-fsdp2": Bundled(

@@ -48,10 +48,6 @@ class Setup:
     groups: tuple[tuple[int, ...], ...] = ()
     #: How many ranks share each batch; the model's `parallelize(mesh)` splits it between them.
     tensor_parallel: int | None = None
-    #: How many ranks share each batch's sequence, by the model's `split_context(mesh)`.
-    context_parallel: int | None = None
-    #: Over how many ranks the model's `distribute_experts(mesh)` deals out the units that it returns.
-    expert_parallel: int | None = None
     optimizer: OptimizerRecipe = MOMENTUM_SGD
     #: Parameters, or modules, that are frozen before wrapping.
     frozen: tuple[str, ...] = ()
@@ -66,6 +62,10 @@ class Setup:
     variant: int = 0
     #: One of PyTorch's APIs, to drive the implementation through in its adapter's place.
     through: DropIn | None = None
+    #: How many ranks share each batch's sequence, by the model's `split_context(mesh)`.
+    context_parallel: int | None = None
+    #: Over how many ranks the model's `distribute_experts(mesh)` deals out the units that it returns.
+    expert_parallel: int | None = None
 
     @property
     def precisions(self) -> list[Precision]:

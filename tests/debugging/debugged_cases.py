@@ -17,6 +17,7 @@ class Cases(FSDPTest):
         secret = 40 + self.rank
         if self.rank == 1:
             breakpoint()
+            halve(0, 0)
         dist.all_reduce(halve(torch.ones(1), self.rank))
         self.assertEqual(secret, 40 + self.rank)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import debugged_cases
 import pexpect
 import pytest
-from inner_runs import PATIENCE_SECONDS, PYTEST, run_pytest
+from inner_runs import PYTEST, run_pytest
 
 CASES = Path(debugged_cases.__file__)
 OPTIONS = ("--fsdp-device", "cpu", "--fsdp-report", "out")
@@ -22,16 +22,17 @@ def test_a_prompt_in_the_rank_with_the_clock_stopped(tmp_path):
     words = [*PYTEST, CASES.name, *OPTIONS, "--fsdp-timeout", "3", "--pdb", "-k", "not halves"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     with pexpect.spawn(
-        sys.executable, words, cwd=tmp_path, env=environment, timeout=PATIENCE_SECONDS, encoding="utf-8"
+        sys.executable, words, cwd=tmp_path, env=environment, timeout=60, encoding="utf-8"
     ) as terminal:
         terminal.expect_exact(PROMPT)
         time.sleep(4)  # Past the limit, while the other rank waits in a collective.
-        for command, answer in (("p secret * 2", "82"), ("step", "halve"), ("continue", "of 2 digits")):
+        for command, answer in (("p secret * 2", "82"), ("step", "def halve"), ("continue", "of 2 digits")):
             terminal.sendline(command)
             terminal.expect_exact(answer)
             terminal.expect_exact(PROMPT)
         terminal.sendline("p secret * 2")
         terminal.expect_exact("102")
+        terminal.expect_exact(PROMPT)
         terminal.sendline("continue")
         assert terminal.expect_exact([pexpect.EOF, "(Pdb"]) == 0
     cases = json.loads((tmp_path / "out/report.json").read_text())["cases"]

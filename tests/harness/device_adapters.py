@@ -59,18 +59,25 @@ class OnExclusiveDevices(ReferenceAdapter):
     device_hooks = ExclusiveDevices()
 
 
+class BrokenBackend(SimHooks):
+    """It connects, and then its gathers fail."""
+
+    def __init__(self, failure):
+        super().__init__()
+        self.failure = failure
+
+    def activate(self, index):
+        for name in ("all_gather_into_tensor", "all_gather_single"):
+            setattr(dist, name, lambda *args, **kwargs: self.failure())
+        return super().activate(index)
+
+
 class BackendThatRaises(ReferenceAdapter):
-    def setup(self, context):
-        dist.all_gather_into_tensor = self.collective
-        self.shard = self.collective
-
-    def collective(self, *args, **kwargs):
-        raise RuntimeError("unhandled cuda error")
+    device_hooks = BrokenBackend(lambda: dist.get_backend("no such group"))
 
 
-class BackendThatHangs(BackendThatRaises):
-    def collective(self, *args, **kwargs):
-        time.sleep(600)
+class BackendThatHangs(ReferenceAdapter):
+    device_hooks = BrokenBackend(lambda: time.sleep(600))
 
 
 class EngineThatHangs(ReferenceAdapter):

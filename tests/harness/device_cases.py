@@ -84,11 +84,14 @@ class Threads(FSDPTestMultiThread):
 
 class Reference(FSDPTest):
     def test_the_host_runs_ahead(self):
-        drive = self.drive(MLP)
+        drive, idle = self.drive(MLP), torch.sim.Stream()
         drive.preload(2)
         drive.train(1)
-        for _ in range(100):
-            self.context.hooks.delay()
-        held_back = torch.sim.current_stream().record_event()
-        drive.train(1)
-        self.assertFalse(held_back.query())
+
+        def scenario(before, after):
+            before()
+            drive.train(1)
+            with idle:
+                after()
+
+        self.assertTrue(self.overlaps(scenario))

@@ -22,16 +22,9 @@ def deferred():
         yield runner
 
 
-@pytest.mark.parametrize(
-    ("case_class", "method"),
-    [
-        (device_cases.Threads, "test_collectives_follow_each_ranks_stream"),
-        (device_cases.Reference, "test_the_host_runs_ahead"),
-    ],
-)
-def test_order(deferred, case_class, method):
+def test_threaded_collectives_follow_each_ranks_stream(deferred):
     deferred.use_adapter("reference")
-    result = deferred.run(describe(case_class, method))
+    result = deferred.run(describe(device_cases.Threads, "test_collectives_follow_each_ranks_stream"))
     assert result.verdict == "pass", result.ranks
 
 

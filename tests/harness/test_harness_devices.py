@@ -224,3 +224,9 @@ def test_an_exclusive_device_has_one_team_at_a_time(tmp_path, monkeypatch):
     with Runner(Settings(f"{ADAPTERS}:OnExclusiveDevices", "sim")) as runner:
         runner.machines[0] = replace(runner.machine, is_exclusive=True)
         assert [runner.run(case).verdict for case in cases * 2] == ["pass"] * 4
+
+
+def test_the_reference_engines_order_check_leaves_the_stream_alone(sim_runner):
+    sim_runner.use_adapter("reference")
+    result = sim_runner.run(describe(device_cases.Reference, "test_the_host_runs_ahead"))
+    assert result.verdict == "pass", result.ranks

@@ -31,7 +31,7 @@ def report_of(runner, count):
         results.append(result)
     runner.machines[0] = usual
     run = passing_report(device="cuda", device_requested="cuda", backend="nccl", device_count=count).run
-    run.features = [feature.value for feature in usual.features]
+    run.features = list(usual.features)
     run.devices_shared, run.shared_backend = any(result.devices_shared for result in results), "gloo"
     named = {name for result in results for name in result.clauses}
     clauses = [
