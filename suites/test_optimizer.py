@@ -45,7 +45,7 @@ class Orthogonalizing(torch.optim.Optimizer):
     """Muon's kind of update, in the weights' own dtype. Like Muon, it steps along all else as it is."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
-        super().__init__(parameters, {})
+        super().__init__(parameters, {"lr": 0.05})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -54,7 +54,7 @@ class Orthogonalizing(torch.optim.Optimizer):
             if update.dim() == 2:
                 update = update / update.norm()
                 update = 1.5 * update - 0.5 * update @ update.T @ update
-            parameter.sub_(update, alpha=0.05)
+            parameter.sub_(update, alpha=self.param_groups[0]["lr"])
 
 
 WHOLE_MATRICES = {"muon": recipe(Orthogonalizing), "adafactor": ADAFACTOR}

@@ -59,6 +59,8 @@ def apply() -> None:
     _redirect_distributed()
     _redirect_accelerator_for_accelerate()
     _allow_attention_on_dtensors()
+    # transformers would ask the model hub for compiled kernels, and refuses a device that has none.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
 def _translate(value: Any) -> Any:

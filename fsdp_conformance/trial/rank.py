@@ -19,6 +19,8 @@ from fsdp_conformance.trial.global_state import GlobalState
 from fsdp_conformance.trial.job import Job, WorkerConfig
 
 T = TypeVar("T")
+#: The store drops a connection that sends more than 8 MiB at once.
+_LARGEST_WRITE = 4 << 20
 
 
 @dataclass
@@ -80,11 +82,19 @@ class Rank:
         self.trace.record("exchange", "harness", ranks, [])
         prefix = f"exchange/{Path(self.job.folder).name}/{self._exchanges}/"
         self._exchanges += 1
-        self.store.set(f"{prefix}{self.index}", pickle.dumps(value))  # type: ignore[arg-type]
-        values = list(map(pickle.loads, self.store.multi_get([f"{prefix}{rank}" for rank in ranks])))
+        data = pickle.dumps(value)
+        for start in range(_LARGEST_WRITE, len(data) + 1, _LARGEST_WRITE):
+            self.store.append(f"{prefix}{self.index}/rest", data[start : start + _LARGEST_WRITE])  # type: ignore[arg-type]
+        # The first part goes last, since the others wait for it.
+        self.store.set(f"{prefix}{self.index}", data[:_LARGEST_WRITE])  # type: ignore[arg-type]
+        parts = self.store.multi_get([f"{prefix}{rank}" for rank in ranks])
+        rests = {rank: f"{rank}/rest" for rank in ranks if len(parts[rank]) == _LARGEST_WRITE}
+        for rank, key in rests.items():
+            parts[rank] += self.store.get(f"{prefix}{key}")
+        values = list(map(pickle.loads, parts))
         if self.store.add(f"{prefix}read", 1) == self.world_size:
-            for key in (*ranks, "read"):
-                self.store.delete_key(f"{prefix}{key}")
+            for name in (*ranks, *rests.values(), "read"):
+                self.store.delete_key(f"{prefix}{name}")
         return values
 
     def await_all_refusals(self) -> None:

@@ -135,7 +135,9 @@ class Comparer(Loop):
                 raise CannotFollow("the script does not feed the same batches when it is run again")
             account = explanations.wrong_gradients(wrong, their_raw, our_raw)
             self._found(Rule.GRADIENTS, stepping, "gradient", wrong, account, self._backward_line)
-        elif changed := self._apart(Rule.CLIPPING, their_used, our_used, terms=terms):
+            return
+        rounding = _rounding_of_the_norm(our_raw) if self.clipped_at else 0.0
+        if changed := self._apart(Rule.CLIPPING, their_used, our_used, terms=terms, rounding=rounding):
             factors = explanations.factors_by_rank(self._reference, key)
             account = explanations.handled_differently(changed, factors, self._script_communicated)
             self._found(Rule.CLIPPING, stepping, "clipped gradient", changed, account, self.clipped_at)
@@ -168,9 +170,19 @@ class Comparer(Loop):
         return {name: pieces[name][1].take(whole) for name, whole in wholes.items() if whole is not None}
 
     def _apart(
-        self, rule: Rule, theirs: Tensors, ours: Tensors, *, terms: int = 0, stored: Tensors | None = None
+        self,
+        rule: Rule,
+        theirs: Tensors,
+        ours: Tensors,
+        *,
+        terms: int = 0,
+        stored: Tensors | None = None,
+        rounding: float = 0.0,
     ) -> list[Deviation]:
-        """Worst first. Gradients are sums of `terms` rounded values; weights are rounded when `stored`."""
+        """Worst first. Gradients are sums of `terms` rounded values; weights are rounded when `stored`.
+
+        `rounding` is the relative error that plain PyTorch has put into `ours`.
+        """
         names = [
             name
             for name in dict.fromkeys([*ours, *theirs])
@@ -186,7 +198,8 @@ class Comparer(Loop):
             noise = {name: _epsilon(dtype) * math.sqrt(terms) * rms(exact[name]) for name in names}
         else:
             noise = {name: _epsilon(stored[name].dtype) * rms(stored[name].double()) for name in names}
-        found = sorted(deviations(actual, exact, exact, dtype, noise), key=lambda each: -each.margin)
+        plain = {name: values * (1 + rounding) for name, values in exact.items()} if rounding else exact
+        found = sorted(deviations(actual, plain, exact, dtype, noise), key=lambda each: -each.margin)
         if rule is Rule.GRADIENTS and found:
             self._margin = found[0].margin
         return [each for each in found if each.margin > 1]
@@ -209,6 +222,19 @@ class Comparer(Loop):
         )
         line = line or lines.current_line()
         self.send(Finding(rule, *account, stepping.number, (self.rank,), line, difference))
+
+
+def _rounding_of_the_norm(gradients: Tensors) -> float:
+    """A float32 norm of millions of elements is off by hundreds of epsilons, and a shard's by fewer."""
+    norm = torch.linalg.vector_norm
+    squares = [
+        (float(norm(each.float())) ** 2, float(norm(each, dtype=torch.float64)) ** 2)
+        for each in gradients.values()
+    ]
+    total = sum(exact for _, exact in squares)
+    return (
+        sum(abs(rounded - exact) for rounded, exact in squares) / (2 * total) if 0 < total < math.inf else 0.0
+    )
 
 
 def _epsilon(dtype: torch.dtype) -> float:

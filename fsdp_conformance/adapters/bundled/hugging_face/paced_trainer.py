@@ -46,7 +46,6 @@ class PacedTrainer(Trainer):
             **arguments,
             max_steps=_ENDLESS,
             gradient_accumulation_steps=_ENDLESS,
-            lr_scheduler_type="constant",
             logging_strategy="no",
             save_strategy="no",
             logging_nan_inf_filter=False,
@@ -92,6 +91,11 @@ class PacedTrainer(Trainer):
     def save_into(self, folder: Path) -> None:
         self.args.output_dir = str(folder)
         self._save_checkpoint(cast(nn.Module, self.model), None)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """The `Trainer`'s constant schedule would undo a case's own change of the learning rate."""
+        self.lr_scheduler = torch.optim.lr_scheduler.ConstantLR(cast(Any, self.optimizer), 1.0, 0)
+        return self.lr_scheduler
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         order = self.pause()

@@ -98,6 +98,10 @@ class TrainerSharded(Sharded):
     def step(self) -> Tensor | None:
         return self.trainer.update()
 
+    def zero_grad(self, *, set_to_none: bool = True) -> None:
+        """As the `Trainer` does. Its optimizer ignores the call while gradients accumulate."""
+        self.module.zero_grad(set_to_none=set_to_none)
+
     def step_on_tokens(self, microbatches: Sequence[Mapping[str, Tensor]], loss_divisor: int) -> object:
         return self.trainer.update(microbatches)
 

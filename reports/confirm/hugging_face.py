@@ -1,0 +1,79 @@
+"""Accelerate's own faults in reports/expected, which the Trainer shares, without the harness."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from launcher import main, reproduction
+from pieces import data, device, distance, evaluate_inside_a_step, layers, step
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, wrap
+
+
+def prepared(model: nn.Module, version: int = 2, **options: Any) -> tuple[Any, Any, Any]:
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    options = {"cpu_ram_efficient_loading": False, "state_dict_type": "SHARDED_STATE_DICT"} | options
+    accelerator = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=version, **options))
+    if version == 1:
+        model = accelerator.prepare(model)
+        return accelerator, model, accelerator.prepare(sgd(model))
+    return accelerator, *accelerator.prepare(model, sgd(model))
+
+
+def sgd(model: nn.Module) -> torch.optim.SGD:
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def beside(plain: nn.Module, model: nn.Module) -> str:
+    with torch.no_grad():
+        return distance({"output": model(data())}, {"output": plain(data())})
+
+
+@reproduction()
+def root_is_never_resharded() -> str:
+    plain = layers()
+    _, model, optimizer = prepared(layers(), reshard_after_forward=True)
+    evaluate_inside_a_step(model, optimizer)
+    evaluate_inside_a_step(plain, sgd(plain))
+    return beside(plain, model)
+
+
+@reproduction()
+def efficient_loading_leaves_out_buffers() -> str:
+    model = layers()
+    model.register_buffer("table", torch.tensor(float(dist.get_rank())), persistent=False)
+    return f"rank 0 had 0.0; now {float(prepared(model, cpu_ram_efficient_loading=True)[1].table)}"
+
+
+@reproduction()
+def efficient_loading_unties_weights() -> str:
+    plain = layers()
+    plain[2].weight = plain[0].weight
+    _, model, optimizer = prepared(copy.deepcopy(plain), cpu_ram_efficient_loading=True)
+    step(model, optimizer)
+    step(plain, sgd(plain))
+    return beside(plain, model)
+
+
+@reproduction()
+def t5_cannot_run() -> None:
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    model = prepared(T5ForConditionalGeneration(config), auto_wrap_policy="TRANSFORMER_BASED_WRAP")[1]
+    tokens = torch.ones(1, 2, dtype=torch.long, device=device())
+    model(input_ids=tokens, decoder_input_ids=tokens)
+
+
+@reproduction()
+def callable_policy_is_ignored() -> str:
+    policy = partial(wrap.lambda_auto_wrap_policy, lambda_fn=lambda module: isinstance(module, nn.Linear))
+    model = prepared(layers(), auto_wrap_policy=policy)[1]
+    return f"{sum(isinstance(layer, FSDPModule) for layer in model)} of 3 layers are units"
+
+
+if __name__ == "__main__":
+    main(redirect_cuda=True)
