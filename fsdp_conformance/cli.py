@@ -17,6 +17,7 @@ _COMMANDS = {
     "spec": "list the clauses with their levels, reasons and cases",
     "new-adapter": "write an adapter file to start from",
     "mutants": "prove that the suites catch broken engines and accept correct ones",
+    "bugs": "bring publicly reported bugs about in real engines, and say which case catches each",
     "reach": "list the statements of an implementation that the suites run",
     "fuzz": "compare random models and training loops with the oracle",
     "report": "show, merge or render stored reports",

@@ -8,13 +8,10 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-from rich.text import Text
-
 from fsdp_conformance.authoring.catalog import suite_cases, suite_names
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.commands.arguments import positive_number
+from fsdp_conformance.commands.progress import GOOD, progress_bar, show_outcome
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.mutants import mechanical
 from fsdp_conformance.mutants.assertions import assertions_of, provoke
@@ -26,8 +23,6 @@ from fsdp_conformance.ranks.capacity import default_jobs
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.storage import read_report
 from fsdp_conformance.settings import DEFAULT_TIMEOUT, Settings
-
-_GOOD = ("caught", "accepted", "equivalent", "unspecified", "can-fail")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         print(", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items())))
     # As in a run of the suites, what needs an absent extra is left out; but that alone proves nothing.
     judged = set(outcomes) - {"left-out"}
-    return int(bool(outcomes) and not (judged and judged <= set(_GOOD)))
+    return int(bool(outcomes) and not (judged and judged <= set(GOOD)))
 
 
 def select(names: Sequence[str], quick: bool) -> list[Entry]:
@@ -95,7 +90,7 @@ def _run_chosen(args: argparse.Namespace) -> Counter[str]:
         for entry in chosen:
             print(f"{entry.name} [{entry.clause or 'correct variant'}]: {entry.about}")
         return outcomes
-    with _bench(args) as (bench, cases), _progress() as progress:
+    with _bench(args) as (bench, cases), progress_bar() as progress:
         task = progress.add_task("", total=len(chosen))
         for entry in chosen:
             progress.update(task, description=entry.name)
@@ -107,7 +102,7 @@ def _run_chosen(args: argparse.Namespace) -> Counter[str]:
                 finding = vet(bench, entry, own, partial(progress.advance, inner))
                 progress.remove_task(inner)
             outcomes[finding.outcome] += 1
-            _show(progress, finding.outcome, f"{entry.name}: {finding.detail}")
+            show_outcome(progress, finding.outcome, f"{entry.name}: {finding.detail}")
             progress.advance(task)
     return outcomes
 
@@ -119,16 +114,16 @@ def _run_assertions(args: argparse.Namespace) -> Counter[str]:
         cases = _runnable([case for case in suite_cases() if case.suite in suites])
         print(*sorted(set().union(*map(assertions_of, cases))), sep="\n")
         return outcomes
-    with _bench(args) as (bench, every_case), _progress() as progress:
+    with _bench(args) as (bench, every_case), progress_bar() as progress:
         cases = _runnable(every_case)
         open_ones = set().union(*map(assertions_of, cases))
         for mutant in progress.track(mutants, description="mutants"):
             for assertion, case in provoke(bench, mutant, cases, open_ones):
                 outcomes["can-fail"] += 1
-                _show(progress, "can-fail", f"{assertion} ({mutant.name}, {case.address.method})")
+                show_outcome(progress, "can-fail", f"{assertion} ({mutant.name}, {case.address.method})")
         for assertion in sorted(open_ones):
             outcomes["unproven"] += 1
-            _show(progress, "unproven", str(assertion))
+            show_outcome(progress, "unproven", str(assertion))
     return outcomes
 
 
@@ -141,7 +136,7 @@ def _run_mechanical(args: argparse.Namespace) -> Counter[str]:
         print("\n".join(f"{name} {changes[name]}" for name in names))
         return outcomes
     attempts = mechanical.load_attempts(args.state)
-    with _bench(args) as (bench, cases), _progress() as progress:
+    with _bench(args) as (bench, cases), progress_bar() as progress:
         cases, every_case = _runnable(cases), _runnable(suite_cases())
         for name in progress.track(names, description="changes"):
             attempt = attempts.setdefault(name, mechanical.Attempt())
@@ -153,7 +148,7 @@ def _run_mechanical(args: argparse.Namespace) -> Counter[str]:
             outcome = attempt.outcome(name, every_case)
             outcomes[outcome] += 1
             detail = attempt.caught_by or mechanical.explanations().get(name, ("", ""))[1]
-            _show(
+            show_outcome(
                 progress,
                 outcome,
                 f"{name} {changes[name]}: {detail or f'passed {len(attempt.passed)} cases'}",
@@ -188,7 +183,7 @@ def _run_package(args: argparse.Namespace) -> Counter[str]:
         jobs=default_jobs(),
         shrinks=False,
     )
-    with Runner(settings) as runner, _progress() as progress:
+    with Runner(settings) as runner, progress_bar() as progress:
         every_case = _runnable(suite_cases())
         for name in progress.track(names, description="changes"):
             attempt, cases = (
@@ -211,7 +206,7 @@ def _run_package(args: argparse.Namespace) -> Counter[str]:
                 mechanical.save_attempts(args.state, attempts)
             outcomes[outcome := attempt.outcome(name, cases)] += 1
             detail = detail or attempt.caught_by or f"passed {len(attempt.passed)} of {len(cases)} cases"
-            _show(progress, outcome, f"{name} {changes[name]}: {detail}")
+            show_outcome(progress, outcome, f"{name} {changes[name]}: {detail}")
     return outcomes
 
 
@@ -236,13 +231,3 @@ def _bench(args: argparse.Namespace) -> Iterator[tuple[Bench, Sequence[Case]]]:
         cases = [case for case in suite_cases() if case.suite in suites]  # while the fork server starts
         print(f"{len(cases)} cases, on {runner.machine.device} ({runner.machine.device_reason})", flush=True)
         yield Bench(runner, unmutated_runner), cases
-
-
-def _progress() -> Progress:
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    console = Console(highlight=False, soft_wrap=True)
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-
-
-def _show(progress: Progress, outcome: str, text: str) -> None:
-    progress.console.print(Text.assemble((f"{outcome:<11} ", "green" if outcome in _GOOD else "red"), text))

@@ -29,9 +29,9 @@ def hunt(bench: Bench, mutant: Entry, cases: Sequence[Case]) -> Finding:
         if result.verdict not in CATCHES:
             missed.append(result)
         elif bench.unmutated_passes(case):
-            return Finding("caught", f"{case.id} ({_gist(result)})")
+            return Finding("caught", f"{case.id} ({gist(result)})")
     if missed and not any(result.verdict.is_judged for result in missed):
-        return Finding("not-run", _gist(missed[0]))
+        return Finding("not-run", gist(missed[0]))
     detail = f"{len(missed)} case(s) of {mutant.clause} miss it"
     if blind := len(own) - len(missed):
         detail += f", and {blind} fail without it too"
@@ -42,7 +42,7 @@ def vet(bench: Bench, variant: Entry, cases: Sequence[Case], advance: Callable[[
     """Run every case. A variant may miss a SHOULD, and nothing else."""
     results = list(_run_all(bench, variant, cases, advance))
     if flags := [result for result in results if result.verdict.is_failure]:
-        return Finding("flagged", "\n".join(f"{result.id} ({_gist(result)})" for result in flags))
+        return Finding("flagged", "\n".join(f"{result.id} ({gist(result)})" for result in flags))
     judged = sum(result.verdict.is_judged for result in results)
     warned = sum(result.verdict is Verdict.WARN for result in results)
     outcome = "accepted" if judged else "not-run"
@@ -57,6 +57,6 @@ def _run_all(
         advance()
 
 
-def _gist(result: CaseResult) -> str:
+def gist(result: CaseResult) -> str:
     first_line = result.message.partition("\n")[0]
     return f"{result.verdict}: {first_line[:160]}"

@@ -1,4 +1,4 @@
-"""Small edits to the text of the reference engine, which itself carries no fault switches.
+"""Small edits to the text of an engine, which itself carries no fault switches.
 
 A patch is a few hunks. `@ file.py` chooses the file, `-` lines give the text to find, and `+` lines the
 text that takes its place::
@@ -12,6 +12,7 @@ are put in are indented like the line on which the found text starts.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class _Hunk:
         matches = list(re.finditer(pattern, source))
         if len(matches) != 1:
             raise SetupError(
-                f"A patch needs {' '.join(self.old)!r} once in {engine_file(self.file)}, where it occurs "
+                f"A patch needs {' '.join(self.old)!r} once in {self.file}, where it occurs "
                 f"{len(matches)} times. Bring the patch up to date with the engine."
             )
         start, end = matches[0].span()
@@ -50,11 +51,11 @@ class _Hunk:
 class Patch:
     text: str
 
-    def apply(self) -> dict[str, str]:
+    def apply(self, locate: Callable[[str], Path] = engine_file) -> dict[str, str]:
         """The new source of each file that the patch touches."""
         sources: dict[str, str] = {}
         for hunk in self._hunks():
-            source = sources.get(hunk.file) or engine_file(hunk.file).read_text(encoding="utf-8")
+            source = sources.get(hunk.file) or locate(hunk.file).read_text(encoding="utf-8")
             sources[hunk.file] = hunk.apply(source)
         return sources
 

@@ -24,7 +24,7 @@ from fsdp_conformance.trial.setup import Setup, Units
 
 BF16 = torch.bfloat16
 _PARTS = [f"parts.{index}" for index in range(PARTS)]
-_MIDDLE_IN_FLOAT32 = {"parts.1": Precision(), "parts.2": Precision(BF16)}
+_MIDDLE_IN_FLOAT32 = {"parts.1": Precision(torch.float32), "parts.2": Precision(BF16)}
 _ADAMW = {"lr": 0.02, "eps": 0.25, "weight_decay": 0.1}
 
 

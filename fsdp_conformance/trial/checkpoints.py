@@ -54,13 +54,13 @@ class Checkpoint:
     oracle_optimizers: list[dict[str, Any]]
     clock: int
     #: Waits for a save in the background. `restore` calls it.
-    finish: Callable[[], object] = lambda: None
+    finish: Callable[[], object] | None = None
 
     @classmethod
     def of(cls, trial: Trial, format: Format) -> "Checkpoint":
         trial.rank.require(*_FEATURES[format])
         payload: Any = None
-        finish: Callable[[], object] = cls.finish
+        finish = None
         if format is Format.SHARDED:
             payload = trial.rank.shared_folder(trial.layout.members)
             trial.sharded.save(payload)
@@ -80,7 +80,8 @@ class Checkpoint:
 
     def restore(self, trial: Trial) -> None:
         """Load into the implementation, and take the oracles and the batches back to the same point."""
-        self.finish()
+        if self.finish:
+            self.finish()
         with trial.loading(self.state):
             if self.format in _ON_DISK:
                 trial.sharded.load(self.payload)

@@ -75,5 +75,24 @@ def callable_policy_is_ignored() -> str:
     return f"{sum(isinstance(layer, FSDPModule) for layer in model)} of 3 layers are units"
 
 
+@reproduction()
+def resuming_loses_optimizer_state() -> str:
+    accelerator, model, optimizer = prepared(layers(), 1, use_orig_params=True)
+    step(model, optimizer)
+    accelerator.save_state("saved")
+    accelerator.free_memory()
+    accelerator, model, resumed = prepared(layers(), 1, use_orig_params=True)
+    accelerator.load_state("saved")
+    return f"parameters with momentum: {len(optimizer.state)} saved, {len(resumed.state)} loaded"
+
+
+@reproduction()
+def loading_an_empty_shard_raises() -> None:
+    accelerator, model, optimizer = prepared(nn.Linear(4, 1), 1, use_orig_params=True)
+    step(model, optimizer)
+    accelerator.save_state("saved")
+    accelerator.load_state("saved")
+
+
 if __name__ == "__main__":
     main(redirect_cuda=True)

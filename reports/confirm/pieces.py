@@ -1,5 +1,6 @@
 """The small models and loops that reproductions share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,3 +61,11 @@ class Routed(nn.Sequential):
         for index in route:
             x = self[index](x)
         return x
+
+
+def races_in(run: Callable[[], object]) -> str:
+    from fsdp_conformance import sim
+
+    with sim.record_races() as log:
+        run()
+    return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"

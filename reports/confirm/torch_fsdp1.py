@@ -14,7 +14,17 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from launcher import main, reproduction
-from pieces import Routed, data, device, distance, evaluate_inside_a_step, layer_in_two_blocks, layers, step
+from pieces import (
+    Routed,
+    data,
+    device,
+    distance,
+    evaluate_inside_a_step,
+    layer_in_two_blocks,
+    layers,
+    races_in,
+    step,
+)
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import (
@@ -354,16 +364,55 @@ def summoning_offloaded_gradients() -> None:
 
 @reproduction(accelerator=True)
 def offload_step_races_with_an_evaluation() -> str:
-    from fsdp_conformance import sim
-
     model, x = wrap(layers(), cpu_offload=OFFLOAD), data()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with sim.record_races() as log:
+
+    def evaluate_and_step() -> None:
         model(x).sum().backward()
         with torch.no_grad():
             model(x)
         optimizer.step()
-    return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
+
+    return races_in(evaluate_and_step)
+
+
+def races_in_two_backwards(model: Any) -> str:
+    x = data()
+    return races_in(lambda: [model(x).sum().backward() for _ in range(2)])
+
+
+@reproduction(accelerator=True)
+def frozen_parameter_races_with_accumulation() -> str:
+    model = layers()
+    model[1].bias.requires_grad_(False)
+    return races_in_two_backwards(wrap(model))
+
+
+@reproduction(world_size=1, accelerator=True)
+def offload_races_on_one_rank() -> str:
+    return races_in_two_backwards(wrap(layers(5), cpu_offload=OFFLOAD))
+
+
+@reproduction()
+def change_after_an_evaluation_is_lost() -> str:
+    model = wrap(layers(), nested=False)
+    held = list(model.parameters())
+    with torch.no_grad():
+        before = model(data())
+        for parameter in held:
+            parameter.mul_(0.5)
+        return f"after halving the weights, the output is unchanged: {torch.equal(model(data()), before)}"
+
+
+@reproduction(accelerator=True)
+def state_for_rank_zero_after_a_forward() -> None:
+    model = wrap(layers())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(data())
+    only_first = fsdp.FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
+    with FSDP.state_dict_type(model, fsdp.StateDictType.FULL_STATE_DICT, only_first):
+        model.state_dict()
+    step(model, optimizer)
 
 
 @reproduction(accelerator=True)

@@ -9,7 +9,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import RecomputedTwice, Routed, data, device, distance, layer_in_two_blocks, layers, step
+from pieces import (
+    RecomputedTwice,
+    Routed,
+    data,
+    device,
+    distance,
+    layer_in_two_blocks,
+    layers,
+    races_in,
+    step,
+)
 from torch import nn
 from torch.autograd import forward_ad
 from torch.distributed.checkpoint import state_dict as dcp
@@ -243,14 +253,6 @@ def offload_step_races_with_an_evaluation() -> str:
 @reproduction()
 def module_in_two_units() -> str:
     return beside_plain(step, layer_in_two_blocks())
-
-
-def races_in(run: Callable[[], object]) -> str:
-    from fsdp_conformance import sim
-
-    with sim.record_races() as log:
-        run()
-    return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
 
 
 @reproduction(accelerator=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,11 @@ class _Accelerate(HuggingFaceAdapter):
     def _accelerator(self, plan: Plan, mixed_precision: str = "no", **options: Any) -> Any:
         forget_earlier_accelerators()
         plugin = self.library.FullyShardedDataParallelPlugin(
-            cpu_offload=plan.offload, state_dict_type="SHARDED_STATE_DICT", **options
+            auto_wrap_policy="TRANSFORMER_BASED_WRAP" if plan.units else "NO_WRAP",
+            transformer_cls_names_to_wrap=name_unit_classes(plan),
+            cpu_offload=plan.offload,
+            state_dict_type="SHARDED_STATE_DICT",
+            **options,
         )
         accelerator = self.library.Accelerator(fsdp_plugin=plugin, mixed_precision=mixed_precision)
         check_distributed(accelerator, plan)
@@ -70,8 +73,6 @@ class AccelerateFSDP2(_Accelerate):
             plan,
             "bf16" if precision.param is torch.bfloat16 else "no",
             fsdp_version=2,
-            auto_wrap_policy="TRANSFORMER_BASED_WRAP" if plan.units else "NO_WRAP",
-            transformer_cls_names_to_wrap=name_unit_classes(plan),
             reshard_after_forward=plan.reshard_after_forward,
             mixed_precision_policy=MixedPrecisionPolicy(precision.param, precision.reduce),
             cpu_ram_efficient_loading=plan.broadcast,
@@ -85,15 +86,16 @@ class AccelerateFSDP1(_Accelerate):
     refusals = FSDP1Adapter.refusals
 
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
-        from torch.distributed.fsdp import MixedPrecision, wrap
+        from torch.distributed.fsdp import MixedPrecision
 
         precision = plan.precision
         accelerator = self._accelerator(
             plan,
             fsdp_version=1,
-            auto_wrap_policy=partial(wrap.lambda_auto_wrap_policy, lambda_fn=plan.units.__contains__),
             sharding_strategy="FULL_SHARD" if plan.reshard_after_forward else "SHARD_GRAD_OP",
-            mixed_precision_policy=MixedPrecision(precision.param, precision.reduce, precision.buffer),
+            mixed_precision_policy=MixedPrecision(
+                precision.param, precision.reduce, precision.buffer, cast_forward_inputs=True
+            ),
             use_orig_params=True,
             sync_module_states=plan.broadcast,
             cpu_ram_efficient_loading=False,
@@ -132,7 +134,8 @@ class AccelerateSharded(Sharded):
         return self.step()
 
     def full_state(self) -> Mapping[str, Tensor]:
-        return self.accelerator.get_state_dict(self.module)
+        state = self.accelerator.get_state_dict(self.module)
+        return state if self.accelerator.is_main_process else {}  # It promises nothing on the others.
 
     def save(self, folder: Path) -> None:
         self.accelerator.save_state(str(folder))

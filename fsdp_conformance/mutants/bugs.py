@@ -1,0 +1,95 @@
+"""The public bug reports in `bugs.toml`, each brought about in a real implementation."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import tomlkit
+
+from fsdp_conformance.authoring.description import Case
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.mutants.bench import CATCHES, breadth_first
+from fsdp_conformance.mutants.chosen import Finding, gist
+from fsdp_conformance.mutants.patch import Patch
+from fsdp_conformance.mutants.reach import source_files
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.settings import DEFAULT_ADAPTER
+from fsdp_conformance.spec.verdicts import Verdict
+
+
+@dataclass(frozen=True)
+class Bug:
+    #: The report, as `owner/repository#number`.
+    name: str
+    about: str
+    adapter: str = "torch-fsdp2"
+    #: What takes the fix out of the installed torch. Files are named from `torch/distributed`.
+    patch: str = ""
+    #: Without a patch: the release that has the bug.
+    release: str = ""
+    #: Parts of case ids. With a patch they only decide what runs first; without, only these cases count.
+    cases: Sequence[str] = ()
+    #: The choices of a generated program, for the case `as_given`.
+    program: str = ""
+    #: For a report that was unknown when the cases were written: its batch, and the result of the first try.
+    batch: int = 0
+    caught_blind: bool = False
+    #: Why `sim` cannot show it.
+    left_out: str = ""
+
+    @property
+    def link(self) -> str:
+        return "https://github.com/" + self.name.replace("#", "/issues/")
+
+    def changed_files(self) -> tuple[tuple[str, str], ...]:
+        root = source_files("torch.distributed.fsdp")[0].parent
+        return tuple(
+            (str(root / name), text) for name, text in Patch(self.patch).apply(root.joinpath).items()
+        )
+
+
+@cache
+def bugs() -> dict[str, Bug]:
+    tables = tomlkit.parse(Path(__file__).with_name("bugs.toml").read_text(encoding="utf-8")).unwrap()
+    return {name: Bug(name, **fields) for name, fields in tables.items()}
+
+
+def hunt_bug(runner: Runner, control: Runner, bug: Bug, cases: Sequence[Case], seconds: float) -> Finding:
+    """A case catches it if it fails, and passes without the patch, or else on the reference engine."""
+    if bug.left_out:
+        return Finding("left-out", bug.left_out)
+    own = _cases_for(bug, cases)
+    if not own:
+        return Finding("missed", "no case is known to fail for it")
+    try:
+        _switch(runner, bug.adapter, bug)
+    except SetupError as error:
+        return Finding("left-out", str(error))
+    deadline = time.monotonic() + seconds
+    runner.plan(own)
+    for count, case in enumerate(own, 1):
+        result = runner.run(case)
+        if result.verdict in CATCHES:
+            _switch(control, bug.adapter if bug.patch else DEFAULT_ADAPTER, replace(bug, patch=""))
+            if control.run(case).verdict in (Verdict.PASS, Verdict.REFUSED):
+                return Finding("caught", f"{case.id} ({gist(result)})")
+        if time.monotonic() > deadline and count < len(own):
+            return Finding("undecided", f"{count} of {len(own)} cases miss it")
+    doubt = "" if bug.patch else f", or only {bug.release} has it"
+    return Finding("missed", f"{len(own)} case(s) miss it{doubt}")
+
+
+def _cases_for(bug: Bug, cases: Sequence[Case]) -> list[Case]:
+    parts = ("::test_as_given",) if bug.program else bug.cases
+    named = [case for part in parts for case in breadth_first(c for c in cases if part in c.id)]
+    return list({case.id: case for case in (*named, *breadth_first(cases if bug.patch else ()))}.values())
+
+
+def _switch(runner: Runner, adapter: str, bug: Bug) -> None:
+    files, settings = bug.changed_files(), runner.settings
+    if (settings.adapter, settings.changed_files, settings.given_choices) != (adapter, files, bug.program):
+        runner.settings = replace(settings, given_choices=bug.program)
+        runner.use_adapter(adapter, files)
+    runner.machines  # noqa: B018 - raises if the library is absent, or the change cannot be applied
