@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance import PLAIN_SGD, FSDPTest, Model, Units, conforms, floats, grid
+from fsdp_conformance import PLAIN_SGD, FSDPTest, Model, Precision, Units, conforms, floats, grid
 from fsdp_conformance.models import MLP, Stack
 
 
@@ -139,6 +139,11 @@ HOOKS: dict[str, Callable[[Any], object]] = {
 
 
 class TestAutograd(FSDPTest):
+    @grid(kind=CONTAINERS)
+    @conforms("precision.inputs")
+    def test_inputs_in_containers_are_cast(self, kind: str) -> None:
+        self.drive(lambda: Boxed(kind), precision=Precision(torch.bfloat16), raw_inputs=True).train(1)
+
     @grid(kind=CONTAINERS)
     @conforms("autograd.containers")
     def test_containers(self, kind: str) -> None:

@@ -22,6 +22,7 @@ from fsdp_conformance import (
     FSDPTest,
     FullyShard,
     PerRank,
+    Placement,
     Precision,
     conforms,
     grid,
@@ -86,6 +87,18 @@ class TestDTensors(FSDPTest):
             self.check_distribution(trial.model.state_dict()[name], trial.origin[name], ranks, dims)
             self.check_distribution(parameter.grad, trial.gradients()[name], ranks, dims)
         trial.check_gradients(trial.gradients())
+
+    @grid(placement=(Placement.DEVICE, Placement.META), offload=(False, True), world_size=(3,))
+    @conforms("dtensors.live-state")
+    def test_kept_state_follows_training(self, placement: Placement, offload: bool) -> None:
+        trial = self.start(MLP, through=FullyShard(), placement=placement, offload=offload)
+        kept = [trial.model.state_dict()]
+        for _ in range(2):
+            trial.train(1)
+            kept.append(trial.model.state_dict())
+        *earlier, now = ({name: entry.to_local().cpu() for name, entry in state.items()} for state in kept)
+        for state in earlier:
+            self.compare.identical("in an earlier state dict,", state, now)
 
     @grid([{"dim": 1, "mesh": "flat"}, {"dim": -1, "mesh": "hybrid"}], dtype=(torch.float32, torch.bfloat16))
     @conforms("dtensors.other-dimension")

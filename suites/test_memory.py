@@ -25,6 +25,8 @@ MODES: dict[str, dict[str, Any]] = {
     "mixed_precision": {"precision": Precision(torch.bfloat16)},
     "reduced_in_float32": {"precision": Precision(torch.bfloat16, torch.float32)},
     "hybrid": {"replicas": 2},
+    "hybrid_in_mixed_precision": {"replicas": 2, "precision": Precision(torch.bfloat16)},
+    "offload_in_mixed_precision": {"offload": True, "precision": Precision(torch.bfloat16)},
     "frozen": {},
     "offload": {"offload": True},
     "recompute": {},

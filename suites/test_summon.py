@@ -93,6 +93,17 @@ class TestSummon(FSDPTest):
         trial.step()
         trial.check_weights()
 
+    @grid(dtype=(torch.bfloat16, torch.float64))
+    @conforms("summon.gradients")
+    def test_gradients_of_a_model_in_another_dtype(self, dtype: torch.dtype) -> None:
+        layer = nn.Linear(5, 2, device=self.device, dtype=dtype)
+        model = self.api.FullyShardedDataParallel(layer, device_id=self.device, use_orig_params=True)
+        model(torch.ones(3, 5, device=self.device, dtype=dtype)).sum().backward()
+        with self.api.FullyShardedDataParallel.summon_full_params(model, with_grads=True):
+            found = {name: parameter.grad for name, parameter in model.named_parameters()}
+            due = {name: torch.full_like(parameter, 3) for name, parameter in model.named_parameters()}
+            self.assertEqual(found, due)
+
     @grid(writeback=(True, False), orig=(False, True))
     @conforms("summon.writeback")
     def test_writeback(self, writeback: bool, orig: bool) -> None:

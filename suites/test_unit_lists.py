@@ -27,6 +27,20 @@ class Headless(MLP):
         return self.head(x) if with_head else x
 
 
+HEAD_IN_A_LIST: dict[str, Any] = {
+    "units": ["blocks.0", "blocks.1", "head"],
+    "through": FullyShard(lists=[("blocks.1", "head")]),
+}
+
+
+def backward_in_chunks(model: Any, x: Tensor) -> None:
+    hidden = model(x, with_head=False)
+    chunks = [chunk.detach().requires_grad_() for chunk in hidden.chunk(3)]
+    for chunk in chunks:
+        model.head(chunk).square().mean().backward()
+    hidden.backward(torch.cat([chunk.grad for chunk in chunks]))  # type: ignore[misc]
+
+
 def every_route(drive: Drive) -> None:
     drive.preload(len(ROUTES))
     for route in ROUTES.values():
@@ -76,18 +90,20 @@ class TestUnitLists(FSDPTest):
 
     @conforms("unit_lists.any-calls")
     def test_head_is_called_apart_on_chunks(self) -> None:
-        through = FullyShard(lists=[("blocks.1", "head")])
-        trial = self.start(partial(Headless, 2), units=["blocks.0", "blocks.1", "head"], through=through)
-
-        def backward_in_chunks(model: Any, x: Tensor) -> None:
-            hidden = model(x, with_head=False)
-            chunks = [chunk.detach().requires_grad_() for chunk in hidden.chunk(3)]
-            for chunk in chunks:
-                model.head(chunk).square().mean().backward()
-            hidden.backward(torch.cat([chunk.grad for chunk in chunks]))
-
+        trial = self.start(partial(Headless, 2), **HEAD_IN_A_LIST)
         for _ in range(2):
             trial.accumulate_by(backward_in_chunks)
             trial.check_gradients()
             trial.step()
         trial.check_weights()
+
+    @conforms("unit_lists.any-calls")
+    @needs_devices(1)
+    def test_timing_of_chunks(self) -> None:
+        def scenario(drive: Drive) -> None:
+            drive.preload(2)
+            for _ in range(2):
+                drive.accumulate_by(backward_in_chunks)
+                drive.step()
+
+        self.check_timing_independence(partial(Headless, 2), scenario, **HEAD_IN_A_LIST)

@@ -6,7 +6,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Callable, Generator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +19,7 @@ from fsdp_conformance.observe.records import RankWarning
 from fsdp_conformance.ranks.cluster.agreement import check_alike
 from fsdp_conformance.ranks.inbox import Inbox
 from fsdp_conformance.ranks.messages import Machine, Preload
-from fsdp_conformance.ranks.node import LocalNode, Node
+from fsdp_conformance.ranks.node import LocalNode, Node, NodeLost
 from fsdp_conformance.ranks.pool import Pool, must_share
 from fsdp_conformance.ranks.programs import ProgramJudge
 from fsdp_conformance.ranks.prompts import Prompts, Terminal
@@ -162,6 +162,8 @@ class Runner:
         return result, attempt
 
     def close(self) -> None:
+        with suppress(NodeLost):
+            self._schedule.plan([])  # Cases that started early still hold ranks.
         for node in self._own_nodes:
             node.close()
 

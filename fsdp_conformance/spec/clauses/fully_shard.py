@@ -16,6 +16,11 @@ CLAUSES = (
         "Optimizers, clipping and checkpoints know where a shard belongs only from that.",
     ),
     _clause(
+        "dtensors.live-state",
+        "The entries of `state_dict()` go on sharing memory with the shards, however early it was called.",
+        "Trainers take the state dict once and save it again and again. A stale one saves the first weights.",
+    ),
+    _clause(
         "dtensors.other-dimension",
         "`shard_placement_fn` shards each parameter along the dimension that it returns, and the model "
         "trains correctly.",
