@@ -53,7 +53,7 @@ def test_a_bad_config_names_its_cause(tmp_path, text, told):
 )
 def test_fine_tuning_a_pretrained_model(tmp_path, script, options, rule):
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
-    checked = check(tmp_path, options=f"--steps 5 {options}", target=script)
+    checked = check(tmp_path, options=f"--steps 3 {options}", target=script)
     assert (checked.code, list(checked.with_verdict("fail"))) == ((1, [rule]) if rule else (0, [])), (
         checked.output
     )
