@@ -382,5 +382,18 @@ def process_groups_for_each_unit() -> str:
     return f"11 units made {dist.get_pg_count() - before} process groups"
 
 
+@reproduction(world_size=4, accelerator=True)
+def hybrid_keeps_every_reduced_buffer() -> str:
+    mesh = init_device_mesh("sim", (2, 2), mesh_dim_names=("replicate", "shard"))
+    beyond = []
+    for depth in (4, 16):
+        model = shard(layers(depth, 128), mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        loss = model(data(1, 128)).sum()
+        torch.accelerator.reset_peak_memory_stats()
+        loss.backward()
+        beyond.append(torch.accelerator.max_memory_allocated() - torch.accelerator.memory_allocated())
+    return f"backward's peak above what it leaves, for 4 and 16 layers: {beyond} bytes"
+
+
 if __name__ == "__main__":
     main()
