@@ -136,6 +136,19 @@ class TestUnfinishedPasses(FSDPTest):
             trial.step()
         trial.check_weights()
 
+    @conforms("control_flow.evaluation")
+    def test_evaluation_leaves_cleared_gradients_alone(self) -> None:
+        """As when one of two optimizers has stepped. With zeros in their place, momentum would move them."""
+        drive = self.drive(MLP)
+        drive.accumulate()
+        cleared = [p for group in drive.sharded.optimizer.param_groups for p in group["params"]][::2]
+        for parameter in cleared:
+            parameter.grad = None
+        drive.evaluate()
+        self.assertEqual(
+            sum(parameter.grad is not None for parameter in cleared), 0, "gradients that came back"
+        )
+
     @grid(reshard=(True, False))
     @conforms("control_flow.evaluation")
     def test_forward_that_outlives_the_step(self, reshard: bool) -> None:

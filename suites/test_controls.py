@@ -160,27 +160,24 @@ class TestReductions(FSDPTest):
     @grid(
         [{"world_size": 1}, {}, *({"replicas": count} for count in (1, 2, 4))],
         dtype=(torch.float32, torch.float16),
+        sums=(False, True),
     )
     @conforms("controls.divide-factor")
-    def test_divide_factor(self, dtype: torch.dtype, replicas: int | None = None) -> None:
-        def check(factor: float, only_sums: bool) -> None:
-            def configure(unit: Any) -> None:
-                unit.set_gradient_divide_factor(factor)
-                unit.set_force_sum_reduction_for_comms(only_sums)
+    def test_divide_factor(self, dtype: torch.dtype, sums: bool, replicas: int | None = None) -> None:
+        def configure(factor: float, unit: Any) -> None:
+            unit.set_gradient_divide_factor(factor)
+            unit.set_force_sum_reduction_for_comms(sums)
 
+        for factor in (2.0, 4.0, 16.0):
             drive = self.drive(
                 Summed,
-                through=on_each_unit(configure),
+                through=on_each_unit(partial(configure, factor)),
                 replicas=replicas,
                 precision=Precision(dtype),
                 optimizer=UNIT_SGD,
             )
             drive.train(1, weight=PerRank(lambda place: 2.0**place))
             drive.check_all_weights_equal(-(2**self.world_size - 1) / factor)
-
-        for factor in (2.0, 4.0, 16.0):
-            for only_sums in (False, True):
-                check(factor, only_sums)
 
     @conforms("controls.divide-factor")
     def test_older_name_of_the_divide_factor(self) -> None:

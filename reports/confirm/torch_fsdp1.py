@@ -34,8 +34,14 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.utils.checkpoint import checkpoint
 
 OFFLOAD = fsdp.CPUOffload(offload_params=True)
@@ -376,21 +382,85 @@ def offload_step_races_with_an_evaluation() -> str:
     return races_in(evaluate_and_step)
 
 
-def races_in_two_backwards(model: Any) -> str:
-    x = data()
+@reproduction(accelerator=True)
+def frozen_parameter_races_with_accumulation() -> str:
+    model, x = layers(), data()
+    model[1].bias.requires_grad_(False)
+    model = wrap(model)
     return races_in(lambda: [model(x).sum().backward() for _ in range(2)])
 
 
 @reproduction(accelerator=True)
-def frozen_parameter_races_with_accumulation() -> str:
-    model = layers()
-    model[1].bias.requires_grad_(False)
-    return races_in_two_backwards(wrap(model))
+def unsharded_offload_is_freed_in_flight() -> str:
+    def train() -> None:
+        options = {"cpu_offload": OFFLOAD, "sharding_strategy": fsdp.ShardingStrategy.NO_SHARD}
+        first, *middle, last = layers(5)
+        model = wrap(
+            nn.Sequential(first, *(wrap(each, False, **options) for each in middle), last), False, **options
+        )
+        step(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+    return races_in(train)
+
+
+@reproduction(accelerator=True)
+def scaler_races_with_offloaded_gradients() -> str:
+    model, scaler = wrap(layers(), cpu_offload=OFFLOAD), ShardedGradScaler("sim")
+    scaler.scale(model(data()).sum()).backward()
+    return races_in(lambda: scaler.step(torch.optim.SGD(model.parameters(), lr=0.1)))
 
 
 @reproduction(world_size=1, accelerator=True)
-def offload_races_on_one_rank() -> str:
-    return races_in_two_backwards(wrap(layers(5), cpu_offload=OFFLOAD))
+def tied_weight_without_sync_on_one_rank() -> None:
+    model = layers()
+    model[2].weight = model[0].weight
+    model = wrap(model, nested=False, mixed_precision=fsdp.MixedPrecision(torch.float16))
+    with model.no_sync():
+        model(data()).sum().backward()
+    step(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+
+@reproduction(accelerator=True)
+def saving_in_the_background() -> None:
+    dcp.async_save(get_model_state_dict(wrap(layers())), checkpoint_id="saved").result()
+
+
+@reproduction(accelerator=True)
+def order_check_fails_to_name_parameters() -> None:
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    wrap(Routed(*layers()))(data(), (dist.get_rank(),))
+
+
+@reproduction(accelerator=True)
+def plain_number_in_optimizer_state() -> None:
+    model = wrap(layers())
+    step(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5))
+    for state in optimizer.state.values():
+        state["count"] = 1
+    config = fsdp.FullOptimStateDictConfig(rank0_only=True)
+    FSDP.set_state_dict_type(model, fsdp.StateDictType.FULL_STATE_DICT, optim_state_dict_config=config)
+    FSDP.optim_state_dict_to_load(model, optimizer, FSDP.optim_state_dict(model, optimizer))
+
+
+@reproduction()
+def lora_in_mixed_precision() -> None:
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(layers(), LoraConfig(r=2, target_modules=["1"]))
+    adapters = CustomPolicy(lambda module: isinstance(module, nn.Linear) and module.weight.requires_grad)
+    low = fsdp.MixedPrecision(torch.bfloat16)
+    FSDP(model, auto_wrap_policy=adapters, device_id=device(), mixed_precision=low)(data())
+
+
+@reproduction(world_size=4)
+def tensor_parallel_sum_is_narrow() -> str:
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("shard", "tensor"))
+    model = parallelize_module(nn.LayerNorm(4), mesh["tensor"], SequenceParallel(sequence_dim=0))
+    wide = fsdp.MixedPrecision(torch.bfloat16, torch.float32)
+    model = wrap(model, nested=False, device_mesh=mesh["shard"], mixed_precision=wide)
+    (model(data(1, 4)).to_local().sum() * (256, 1)[mesh["tensor"].get_local_rank()]).backward()
+    with FSDP.summon_full_params(model, with_grads=True):
+        return f"256 + 1 = {model.bias.grad.to_local()[0]}"
 
 
 @reproduction()
