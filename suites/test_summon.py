@@ -93,6 +93,16 @@ class TestSummon(FSDPTest):
         trial.step()
         trial.check_weights()
 
+    @grid(strategy=("FULL_SHARD", "SHARD_GRAD_OP"), dtype=(torch.float32, torch.bfloat16))
+    @conforms("summon.parameters")
+    def test_between_two_forwards(self, strategy: str, dtype: torch.dtype) -> None:
+        low = None if dtype == torch.float32 else dtype
+        trial = self.wrapped(orig=True, dtype=low, sharding_strategy=self.api.ShardingStrategy[strategy])
+        trial.evaluate(grad=True)
+        with self.summon(trial) as module:
+            self.compare.identical("summoned", copies(module), trial.origin)
+        trial.evaluate()
+
     @grid(dtype=(torch.bfloat16, torch.float64))
     @conforms("summon.gradients")
     def test_gradients_of_a_model_in_another_dtype(self, dtype: torch.dtype) -> None:

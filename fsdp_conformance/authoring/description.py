@@ -96,21 +96,26 @@ def describe(case_class: Any, method_name: str, node_id: str | None = None) -> C
 
 def is_abstract(case_class: Any) -> bool:
     """Whether it leaves the world size to its subclasses, which then run its tests."""
-    size = case_class.world_size
+    return bool(case_class.__subclasses__()) and _declared_size(case_class, "runTest") is None
+
+
+def _declared_size(case_class: Any, method_name: str) -> Any:
+    if not isinstance(case_class.world_size, property):
+        return case_class.world_size
     try:
-        size = case_class().world_size if isinstance(size, property) else size
+        return case_class(method_name).world_size
     except NotImplementedError:
-        size = None
-    return size is None and bool(case_class.__subclasses__())
+        return None
+    except Exception as error:
+        raise SetupError(
+            f"{case_class.__qualname__}.world_size raised {type(error).__name__}: {error}. It is read in "
+            "pytest's own process, which has no device. Give it a number."
+        ) from None
 
 
 def _world_size(case_class: Any, method_name: str, case_id: str) -> int:
-    size = _parameters(getattr(case_class, method_name)).get("world_size", case_class.world_size)
-    if isinstance(size, property):
-        try:
-            size = case_class(method_name).world_size
-        except NotImplementedError:
-            size = None
+    given = _parameters(getattr(case_class, method_name))
+    size = given["world_size"] if "world_size" in given else _declared_size(case_class, method_name)
     if not isinstance(size, int) or size < 1:
         raise SetupError(f"{case_id}: world_size is {size!r}. Make it a whole number of at least 1.")
     return size

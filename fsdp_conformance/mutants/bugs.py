@@ -84,7 +84,11 @@ def hunt_bug(runner: Runner, control: Runner, bug: Bug, cases: Sequence[Case], s
 def _cases_for(bug: Bug, cases: Sequence[Case]) -> list[Case]:
     parts = ("::test_as_given",) if bug.program else bug.cases
     named = [case for part in parts for case in breadth_first(c for c in cases if part in c.id)]
-    return list({case.id: case for case in (*named, *breadth_first(cases if bug.patch else ()))}.values())
+    return list(
+        {
+            case.id: case for case in (*named, *breadth_first(cases if bug.patch and not bug.program else ()))
+        }.values()
+    )
 
 
 def _switch(runner: Runner, adapter: str, bug: Bug) -> None:

@@ -70,10 +70,10 @@ class Execution:
         from fsdp_conformance.authoring.testcase import RankTestCase
 
         if isinstance(item, pytest.Function) and item.cls is not None and issubclass(item.cls, RankTestCase):
-            if is_abstract(item.cls):
-                self._abstract.add(item)
-                return
             try:
+                if is_abstract(item.cls):
+                    self._abstract.add(item)
+                    return
                 case = describe(item.cls, item.name, item.nodeid)
             except SetupError as error:
                 self._bad_case = error

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -393,6 +394,66 @@ def hybrid_keeps_every_reduced_buffer() -> str:
         loss.backward()
         beyond.append(torch.accelerator.max_memory_allocated() - torch.accelerator.memory_allocated())
     return f"backward's peak above what it leaves, for 4 and 16 layers: {beyond} bytes"
+
+
+@reproduction()
+def part_of_a_list_runs() -> str:
+    model = Routed(*layers())
+    shard(model, units=[[model[1], model[2]]])
+    for _ in range(2):
+        hidden = model(data(3, 4), (0, 1))
+        for chunk in hidden.detach().requires_grad_().chunk(3):
+            model[2](chunk).sum().backward()
+        hidden.sum().backward()
+    return "no error"
+
+
+@reproduction()
+def member_of_a_list_is_not_cast() -> str:
+    model = layers()
+    policy = MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float32)
+    shard(model, [[model[0], model[1]], model[2]], mp_policy=policy)(data()).sum().backward()
+    return f"the first member returns {model[0](data()).dtype}"
+
+
+@reproduction()
+def integer_parameter() -> str:
+    model = layers()
+    model.codes = nn.Parameter(torch.ones(4, dtype=torch.int8), requires_grad=False)
+    return f"sharded as {shard(model).codes.dtype}"
+
+
+@dataclass
+class Boxed:
+    value: torch.Tensor
+
+
+@reproduction()
+def dataclass_output() -> str:
+    model = layers(2)
+    model[1].register_forward_hook(lambda _, __, output: Boxed(output))
+    shard(model)(data()).value.sum().backward()
+    return "no error"
+
+
+@reproduction()
+def tie_across_units() -> str:
+    model = layers()
+    model[2].weight = model[0].weight
+    return beside_plain(lambda model: step(model, sgd(model)), model)
+
+
+@reproduction()
+def gradients_survive_an_exception() -> str:
+    def loop(model: Any) -> None:
+        optimizer, hook = sgd(model), model[0].register_full_backward_hook(lambda *_: 1 / 0)
+        with suppress(ZeroDivisionError):
+            model(data().requires_grad_()).sum().backward()
+        hook.remove()
+        optimizer.zero_grad()
+        step(model, optimizer)
+
+    return beside_plain(loop, units=[])
 
 
 if __name__ == "__main__":
