@@ -226,5 +226,16 @@ def deleted_model_stays() -> str:
     return f"bytes left: {torch.accelerator.memory_allocated()}"
 
 
+@reproduction()
+def optimizer_wrapper_with_a_weight_tied_three_ways() -> None:
+    from megatron_fsdp import fully_shard_optimizer
+
+    model = layers().append(Unit(*layers(1)))
+    model[1].weight = model[2].weight = model[0].weight
+    fully_shard_optimizer(
+        torch.optim.SGD(wrap(model, Unit).parameters(), lr=0.1, weight_decay=0.1, foreach=True)
+    )
+
+
 if __name__ == "__main__":
     main(redirect_cuda=True)

@@ -1,13 +1,16 @@
 """torchtitan's SimpleFSDP, in eager mode. Each parameter is gathered whenever its attribute is read."""
 
+import inspect
 from importlib import import_module, metadata
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from fsdp_conformance.adapters.bundled.fsdp2 import FSDP2Sharded, materialize
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan
+from fsdp_conformance.errors import SetupError
 from fsdp_conformance.importing import import_source
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
 
@@ -42,6 +45,14 @@ class SimpleFSDPAdapter(Adapter):
         # Until 0.2 the file needs only torch, but importing the package around it needs Triton.
         file = Path(str(metadata.distribution("torchtitan").locate_file(_OLD_SOURCE)))
         self.library = import_source(str(file)) if file.exists() else import_module(_MODULE)
+        # It would raise inside a property, which a module takes for a missing attribute.
+        needed = "set_output_grad_dtype"
+        if needed in inspect.getsource(self.library) and not hasattr(
+            torch.autograd.function.FunctionCtx, needed
+        ):
+            raise SetupError(
+                "This torchtitan needs torch 2.14 or later. With an older torch, install torchtitan 0.2.2."
+            )
 
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
         library = self.library
