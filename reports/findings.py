@@ -49,15 +49,27 @@ SECTIONS = (
     Section(
         "The same with `use_orig_params=False`", "torch-fsdp1-flat", "torch_fsdp1", "torch-fsdp1", "FLAT=1 "
     ),
+    Section(
+        "Accelerate 1.16.0 over `fully_shard`",
+        "accelerate-fsdp2",
+        "hugging_face",
+        "torch-fsdp2",
+        remark="It also ignores a callable `auto_wrap_policy`, and shards the model as one unit "
+        "(`callable_policy_is_ignored`). No case shows that, since the adapter names units by class. The "
+        "`Trainer` of transformers 5.27.1 shares the faults about the root and T5, and has none of its own.",
+    ),
+    Section("Accelerate 1.16.0 over the wrapper class", "accelerate-fsdp1", "hugging_face", "torch-fsdp1"),
     Section("DeepSpeed 0.20.3: ZeRO stage 3", "deepspeed-zero3", "deepspeed_zero3"),
     Section("FairScale 0.4.13", "fairscale", "fairscale_fsdp"),
+    Section("Megatron-FSDP 0.6.1", "megatron-fsdp", "megatron_sharding"),
     Section(
-        "Megatron-FSDP 0.6.1",
-        "megatron-fsdp",
+        "The same with `fully_shard_optimizer`",
+        "megatron-fsdp-optimizer",
         "megatron_sharding",
-        remark="Besides these, `fully_shard_optimizer` silently lets weight decay move the weights before "
-        "training (`parity.initial-state`). See it with the adapter `megatron-fsdp-optimizer` and the case "
-        "`test_initial_state`, or with the name `optimizer_wrapper_takes_a_step`.",
+        "megatron-fsdp",
+    ),
+    Section(
+        "Megatron-FSDP 0.6.1: the experimental engine", "megatron-fsdp-experimental", "megatron_experimental"
     ),
     Section("torchtitan 0.2.2: SimpleFSDP", "simple-fsdp", "simple_fsdp"),
     Section("Lightning 2.6.6: `FSDPStrategy`", "lightning-fsdp", "lightning_fsdp", "torch-fsdp1"),

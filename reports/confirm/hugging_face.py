@@ -94,5 +94,14 @@ def loading_an_empty_shard_raises() -> None:
     accelerator.load_state("saved")
 
 
+@reproduction()
+def state_for_rank_zero_after_a_forward() -> None:
+    policy = partial(wrap.lambda_auto_wrap_policy, lambda_fn=lambda module: isinstance(module, nn.Linear))
+    accelerator, model, optimizer = prepared(layers(), 1, use_orig_params=True, auto_wrap_policy=policy)
+    model(data())
+    accelerator.get_state_dict(model)
+    step(model, optimizer)
+
+
 if __name__ == "__main__":
     main(redirect_cuda=True)

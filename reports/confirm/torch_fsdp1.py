@@ -475,17 +475,6 @@ def change_after_an_evaluation_is_lost() -> str:
 
 
 @reproduction(accelerator=True)
-def state_for_rank_zero_after_a_forward() -> None:
-    model = wrap(layers())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    model(data())
-    only_first = fsdp.FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
-    with FSDP.state_dict_type(model, fsdp.StateDictType.FULL_STATE_DICT, only_first):
-        model.state_dict()
-    step(model, optimizer)
-
-
-@reproduction(accelerator=True)
 def loading_an_empty_shard_needs_cuda() -> None:
     state = get_model_state_dict(wrap(nn.Linear(4, 1, device=device())))
     dcp.save(state, checkpoint_id="saved")

@@ -1,10 +1,10 @@
 """torchtitan's SimpleFSDP, in eager mode. Each parameter is gathered whenever its attribute is read."""
 
-import inspect
 from importlib import import_module, metadata
 from pathlib import Path
 
 import torch
+from packaging.version import Version
 from torch import nn
 
 from fsdp_conformance.adapters.bundled.fsdp2 import FSDP2Sharded, materialize
@@ -45,14 +45,13 @@ class SimpleFSDPAdapter(Adapter):
         # Until 0.2 the file needs only torch, but importing the package around it needs Triton.
         file = Path(str(metadata.distribution("torchtitan").locate_file(_OLD_SOURCE)))
         self.library = import_source(str(file)) if file.exists() else import_module(_MODULE)
-        # It would raise inside a property, which a module takes for a missing attribute.
-        needed = "set_output_grad_dtype"
-        if needed in inspect.getsource(self.library) and not hasattr(
-            torch.autograd.function.FunctionCtx, needed
-        ):
-            raise SetupError(
-                "This torchtitan needs torch 2.14 or later. With an older torch, install torchtitan 0.2.2."
-            )
+        if Version(metadata.version("torchtitan")) >= Version("0.4"):
+            # With an older torch it raises inside a property, which a module takes for a missing attribute.
+            if Version(torch.__version__).release < (2, 14):
+                raise SetupError(
+                    "torchtitan 0.4 needs torch 2.14. With an older one, install torchtitan 0.2.2."
+                )
+            self.features -= {Feature.TENSOR_PARALLEL}  # It no longer computes on DTensors.
 
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
         library = self.library
