@@ -275,7 +275,7 @@ class TestWrapperChecks(WrapperTest):
         scaler = self.api.ShardedGradScaler(self.device.type, init_scale=4.0, growth_interval=2)
         model, x = self.fsdp(Summed()), torch.ones(7, 3, device=self.device)
         optimizers = [UNIT_SGD(list(model.named_parameters())) for _ in range(2)]
-        scales: list[float] = []
+        scales: list[Any] = []
         for new_scale in (None, None, 32.0, torch.tensor(2.0, device=self.device)):
             first, (second,) = scaler.scale([model(x).sum(), (x.sum(),)])
             first.backward()

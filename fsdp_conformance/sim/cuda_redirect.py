@@ -173,6 +173,8 @@ def _redirect_autocast() -> None:
 
     _replace(torch, is_autocast_enabled=is_autocast_enabled)
     _replace(torch.amp.GradScaler, __init__=create_grad_scaler)
+    # Libraries' own scalers ask this, and would turn themselves off.
+    _replace(importlib.import_module("torch.cuda.amp.common"), amp_definitely_not_available=lambda: False)
 
 
 def _is_initialized() -> bool:

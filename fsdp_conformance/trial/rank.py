@@ -84,7 +84,7 @@ class Rank:
         self._exchanges += 1
         data = pickle.dumps(value)
         for start in range(_LARGEST_WRITE, len(data) + 1, _LARGEST_WRITE):
-            self.store.append(f"{prefix}{self.index}/rest", data[start : start + _LARGEST_WRITE])  # type: ignore[arg-type]
+            self.store.append(f"{prefix}{self.index}/rest", data[start : start + _LARGEST_WRITE])  # type: ignore[attr-defined]
         # The first part goes last, since the others wait for it.
         self.store.set(f"{prefix}{self.index}", data[:_LARGEST_WRITE])  # type: ignore[arg-type]
         parts = self.store.multi_get([f"{prefix}{rank}" for rank in ranks])

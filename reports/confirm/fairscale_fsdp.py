@@ -64,6 +64,21 @@ def inputs_are_always_cast_to_float16() -> object:
     return wrap(layers(), mixed_precision=True, compute_dtype=torch.bfloat16)(data()).dtype
 
 
+@dataclass
+class Boxed:
+    value: torch.Tensor
+
+
+@reproduction()
+def input_in_a_dataclass_is_not_cast() -> str:
+    class Unboxing(nn.Linear):
+        def forward(self, box: Any) -> Any:
+            return box.value.dtype
+
+    model = wrap(nn.Sequential(Unboxing(4, 4, device=data().device)), mixed_precision=True)
+    return f"it arrives as {model(Boxed(data()))}"
+
+
 @reproduction()
 def state_of_a_frozen_root() -> object:
     model = layers()

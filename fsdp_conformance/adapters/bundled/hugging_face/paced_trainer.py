@@ -94,7 +94,8 @@ class PacedTrainer(Trainer):
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """The `Trainer`'s constant schedule would undo a case's own change of the learning rate."""
-        self.lr_scheduler = torch.optim.lr_scheduler.ConstantLR(cast(Any, self.optimizer), 1.0, 0)
+        schedule: Any = torch.optim.lr_scheduler.ConstantLR(cast(Any, self.optimizer), 1.0, 0)
+        self.lr_scheduler = schedule
         return self.lr_scheduler
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
