@@ -5,6 +5,8 @@ import torch
 from inner_runs import run_pytest
 
 from fsdp_conformance import FSDPTest
+from fsdp_conformance.authoring.description import describe
+from fsdp_conformance.errors import SetupError
 
 ADAPTER = """
 import torch.testing._internal.common_utils
@@ -63,3 +65,13 @@ def test_equality_of_tensors(first, second, equal):
     holds(first, second)
     with pytest.raises(AssertionError):
         fails(first, second)
+
+
+def test_a_world_size_that_raises_names_its_cause():
+    class Counting(FSDPTest):
+        world_size = property(lambda self: torch.no_such_device.device_count())
+
+        def test_it(self): ...
+
+    with pytest.raises(SetupError, match=r"Counting.world_size raised AttributeError.*Give it a number"):
+        describe(Counting, "test_it")

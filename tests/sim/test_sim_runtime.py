@@ -149,6 +149,7 @@ def test_redirected_cuda_code_runs_on_the_device():
     sim.redirect_cuda()
     sim.redirect_cuda()
     torch.cuda.set_device("cuda:1")
+    assert not torch.cuda.amp.common.amp_definitely_not_available()
     layer = torch.nn.Linear(2, 2).cuda()
     optimizer, scaler = torch.optim.Adam(layer.parameters()), torch.amp.GradScaler(init_scale=2)
     with torch.cuda.stream(torch.cuda.Stream(torch.device("cuda"))), torch.autocast("cuda"):
