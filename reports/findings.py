@@ -44,7 +44,7 @@ class Section:
 
 
 SECTIONS = (
-    Section("PyTorch 2.13.0: `fully_shard`", "torch-fsdp2", "torch_fsdp2"),
+    Section("PyTorch 2.13.0 and 2.11.0: `fully_shard`", "torch-fsdp2", "torch_fsdp2"),
     Section("PyTorch 2.13.0: `FullyShardedDataParallel`", "torch-fsdp1", "torch_fsdp1"),
     Section(
         "The same with `use_orig_params=False`", "torch-fsdp1-flat", "torch_fsdp1", "torch-fsdp1", "FLAT=1 "
