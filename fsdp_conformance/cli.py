@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.errors import INTERRUPTED, SetupError
 
 #: Each has a module in `commands/`, which is loaded on use: most import torch.
 _COMMANDS = {
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"fsdp-conformance: {error}", file=sys.stderr)
         return _BROKEN_SETUP
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
     except BrokenPipeError:  # piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -5,6 +5,9 @@ from difflib import get_close_matches
 
 from fsdp_conformance.results import Difference
 
+#: The exit status of a command that Ctrl-C or SIGTERM has ended.
+INTERRUPTED = 130
+
 
 class SetupError(Exception):
     """Bad input or a broken set-up. The message names the cause and the remedy; no traceback is shown."""

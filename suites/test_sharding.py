@@ -29,8 +29,11 @@ LAYOUTS = [{"units": Units.NESTED, "world_size": size} for size in (2, 3, 4)] + 
 class TestSharding(FSDPTest):
     def setUp(self) -> None:
         self.meter = self.memory_meter()
+
+    def drive_watching_values(self, units: Units = Units.NESTED) -> Drive:
         # Among the millions of values that a leaky engine keeps from earlier cases, many equal a weight.
         self.left_over = self.meter.values_held()
+        return self.drive(twelve_layers, units=units, optimizer=PLAIN_SGD)
 
     def check_shards(self, what: str, held: int, drive: Drive, shards: int) -> None:
         rounding = self.meter.rounding(shards * len(drive.parameter_bytes))
@@ -47,7 +50,7 @@ class TestSharding(FSDPTest):
     @grid(LAYOUTS)
     @conforms("sharding.parameters")
     def test_parameters(self, units: Units) -> None:
-        drive = self.drive(twelve_layers, units=units, optimizer=PLAIN_SGD)
+        drive = self.drive_watching_values(units)
         start = self.meter.held()
         self.check_shards("held after sharding", start, drive, SHARD_COPIES)
         self.check_share_of_weights("after sharding", drive)
@@ -61,7 +64,7 @@ class TestSharding(FSDPTest):
     @grid(world_size=(4,))
     @conforms("sharding.parameters")
     def test_parameters_after_reading_and_evaluating(self) -> None:
-        drive = self.drive(twelve_layers, optimizer=PLAIN_SGD)
+        drive = self.drive_watching_values()
         drive.train(1)
         drive.state()
         self.check_share_of_weights("after reading the full state", drive)

@@ -2,8 +2,12 @@
 
 import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TypeVar
 
+from fsdp_conformance.errors import SetupError, nearest
+
+T = TypeVar("T")
 MERGED_REPORTS = "a report.json or its folder; several are merged as the parts of one job"
 
 
@@ -30,3 +34,12 @@ def print_lines(lines: Iterable[str]) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
         print(line.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def matching(items: Collection[T], keys: Callable[[T], set[str]], names: Sequence[str], kind: str) -> list[T]:
+    """The items that have one of `names` among their keys, or all if there are no names."""
+    known = set[str]().union(*map(keys, items))
+    wanted = {name.strip().lower() for name in names} or known
+    for unknown in sorted(wanted - known):
+        raise SetupError(f"There is no {kind} {unknown!r}. {nearest(unknown, known)}")
+    return [item for item in items if keys(item) & wanted]

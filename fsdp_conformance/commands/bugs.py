@@ -2,14 +2,12 @@
 
 import argparse
 import math
-from collections import Counter
 from dataclasses import replace
 from itertools import groupby
 
 from fsdp_conformance.authoring.catalog import suite_cases
-from fsdp_conformance.commands.arguments import positive_number
-from fsdp_conformance.commands.progress import progress_bar, show_outcome
-from fsdp_conformance.errors import SetupError, nearest
+from fsdp_conformance.commands.arguments import matching, positive_number
+from fsdp_conformance.commands.progress import tallying
 from fsdp_conformance.mutants.bugs import Bug, bugs, hunt_bug
 from fsdp_conformance.ranks.capacity import default_jobs
 from fsdp_conformance.ranks.runner import Runner
@@ -25,33 +23,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    chosen, outcomes = _select(args.names), Counter[str]()
+    chosen = matching(bugs().values(), _keys, args.names, "report or batch")
     if args.list:
         for bug in chosen:
             print(f"{bug.link} [{'left out' if bug.left_out else bug.release or 'patched'}]: {bug.about}")
         return 0
     settings = Settings(device="sim", timeout=args.fsdp_timeout, jobs=default_jobs(), shrinks=False)
     cases = [case for case in suite_cases() if not case.lacks]
-    with Runner(replace(settings, jobs=1)) as control, progress_bar() as progress:
-        task = progress.add_task("bugs", total=len(chosen))
+    with (
+        tallying() as tally,
+        Runner(replace(settings, jobs=1)) as control,
+        tally.counting(len(chosen), "bugs") as advance,
+    ):
         # Some libraries change torch as they are imported, so each gets a fork server of its own.
         for _, alike in groupby(chosen, lambda bug: bug.adapter.partition("-")[0]):
             with Runner(settings) as runner:
                 for bug in alike:
                     finding = hunt_bug(runner, control, bug, cases, args.seconds_each)
-                    outcomes[finding.outcome] += 1
-                    show_outcome(progress, finding.outcome, f"{bug.name}: {finding.detail}")
-                    progress.advance(task)
-    print(", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items())))
-    return int(set(outcomes) - {"left-out"} != {"caught"})
+                    tally.add(finding.outcome, f"{bug.name}: {finding.detail}")
+                    advance()
+    return tally.status
 
 
-def _select(names: list[str]) -> list[Bug]:
-    def keys(bug: Bug) -> set[str]:
-        return {bug.name.lower(), bug.name.partition("#")[2], f"batch{bug.batch}"}
-
-    known = set().union(*map(keys, bugs().values()))
-    wanted = {name.strip().lower() for name in names} or known
-    for unknown in sorted(wanted - known):
-        raise SetupError(f"There is no report or batch {unknown!r}. {nearest(unknown, known)}")
-    return [bug for bug in bugs().values() if keys(bug) & wanted]
+def _keys(bug: Bug) -> set[str]:
+    return {bug.name.lower(), bug.name.partition("#")[2], f"batch{bug.batch}"}

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from fsdp_conformance.commands.arguments import positive_number, print_lines, whole_number, word
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.errors import INTERRUPTED, SetupError
 from fsdp_conformance.ranks.capacity import available_memory
 from fsdp_conformance.ranks.node import rank_environment
 from fsdp_conformance.ranks.processes import imports_frozen
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         environment |= launch_variables(args.accelerate_config, args.nproc_per_node)
     os.environ.clear()
     os.environ.update(environment)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the ranks and the scratch folder go
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the ranks go, and the findings stay
 
     with imports_frozen():  # these import torch, which the mistakes above should not wait for
         from fsdp_conformance.script.examination import examine
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
     write_reports(report, args.fsdp_report)
     conclusion, code = _conclude(report, is_complete=not result.obstacle)
     print_lines([*terminal_lines(report, result), f"{conclusion}; see {args.fsdp_report / 'report.html'}"])
-    return code
+    return INTERRUPTED if result.was_interrupted else code
 
 
 def _check_launch(args: argparse.Namespace) -> None:

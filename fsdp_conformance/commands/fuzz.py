@@ -3,12 +3,16 @@
 import argparse
 import itertools
 import shlex
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from fsdp_conformance.commands.arguments import positive_number
+from fsdp_conformance.commands.progress import sigterm_interrupts
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.fuzz.search import Finding, Search, draw_programs
 from fsdp_conformance.fuzz.source import write_source
+from fsdp_conformance.pace import Pace
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.wording import gist
@@ -52,23 +56,35 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.fsdp_timeout,
         arguments.fsdp_seed,
     )
-    with Runner(settings) as runner:
+    with sigterm_interrupts(), Runner(settings) as runner:
         print(
             f"Fuzzing {runner.machine.adapter_name} on {runner.machine.device}, seed {settings.seed}.",
             flush=True,
         )
         drawn = itertools.islice(draw_programs(runner), arguments.examples)
-        search = Search(runner, drawn if given is None else iter([given]), seconds=60 * arguments.minutes)
+        programs = _with_time_left(drawn, arguments) if given is None else iter([given])
+        search = Search(runner, programs, seconds=60 * arguments.minutes)
         files = []
-        for finding in itertools.islice(search.findings(), arguments.findings):
-            file = _write(finding, runner, arguments.output)
-            files.append(file)
-            print(f"{file}: {finding.program}: {finding.result.verdict}: {gist(finding.result)}", flush=True)
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in search.verdicts.most_common())
-    print(f"{search.verdicts.total()} programs ({tally}); {len(files)} finding(s).")
+        try:
+            for finding in itertools.islice(search.findings(), arguments.findings):
+                files.append(file := _write(finding, runner, arguments.output))
+                print(
+                    f"{file}: {finding.program}: {finding.result.verdict}: {gist(finding.result)}", flush=True
+                )
+        finally:
+            tally = ", ".join(f"{count} {verdict}" for verdict, count in search.verdicts.most_common())
+            print(f"{search.verdicts.total()} programs ({tally}); {len(files)} finding(s).")
     if not any(verdict.is_judged for verdict in search.verdicts):
         raise SetupError("No program was judged. Run `fsdp-conformance run --fsdp-profile core` to see why.")
     return 1 if files else 0
+
+
+def _with_time_left(programs: Iterator[Program], arguments: argparse.Namespace) -> Iterator[Program]:
+    pace = Pace(arguments.examples, "programs", most_seconds=60 * arguments.minutes)
+    for done, program in enumerate(programs):
+        if line := pace.line_if_due(done):
+            print(line, file=sys.stderr, flush=True)
+        yield program
 
 
 def _write(finding: Finding, runner: Runner, folder: Path) -> Path:

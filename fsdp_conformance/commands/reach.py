@@ -15,6 +15,7 @@ from fsdp_conformance.mutants.reach import Statement, read_reach, source_files
 from fsdp_conformance.observe.statements import VARIABLE
 from fsdp_conformance.report.files import write_text
 from fsdp_conformance.report.render.terminal import table
+from fsdp_conformance.session.time_left import TimeLeft
 
 _FORMAT = 1
 #: pytest's statuses for a run that went to its end, whatever the verdicts.
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         pattern = str(root / "*") if len(files) > 1 else str(files[0])
         os.environ[VARIABLE] = json.dumps({"folder": folder, "files": [pattern]})
         try:
-            status = run_suites(args.options)
+            status = run_suites(args.options, TimeLeft())
         finally:
             del os.environ[VARIABLE]
         found = {
@@ -52,7 +53,10 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError(f"No case ran a statement of {args.package}. Is it what --fsdp-impl uses?")
     write_text(args.output, json.dumps(_as_json(args.package, found)) + "\n")
     print_lines(["", *_unreached(found), "", *_summary(found), f"Each statement's cases: {args.output}"])
-    return 0 if status in _FINISHED else status
+    if status in _FINISHED:
+        return 0
+    print("The run ended early, so this is only what its cases had reached by then.")
+    return status
 
 
 def _as_json(package: str, found: dict[str, list[Statement]]) -> dict[str, object]:

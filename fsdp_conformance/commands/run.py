@@ -21,7 +21,7 @@ _TORCHRUN_VARIABLES = (
 _TORCHRUN = re.compile(r"(.*/)?torchrun|torch\.distributed\.(run|launch)")
 
 
-def run_suites(arguments: Sequence[str]) -> int:
+def run_suites(arguments: Sequence[str], *plugins: object) -> int:
     is_launched = all(os.getenv(name) for name in _TORCHRUN_VARIABLES)
     is_spare = is_launched and os.environ["LOCAL_RANK"] != "0"
     if is_spare and _has_torchrun_above():
@@ -38,11 +38,11 @@ def run_suites(arguments: Sequence[str]) -> int:
         with closing(LocalNode()) as node:
             from fsdp_conformance.session.nodes import HeadStart
 
-            return _run_pytest(arguments, earlier, HeadStart(node))
+            return _run_pytest(arguments, earlier, HeadStart(node), *plugins)
     from fsdp_conformance.ranks.cluster.launch import take_part
     from fsdp_conformance.session.nodes import Cluster
 
-    return take_part(lambda nodes: _run_pytest(arguments, earlier, Cluster(nodes)))
+    return take_part(lambda nodes: _run_pytest(arguments, earlier, Cluster(nodes), *plugins))
 
 
 def _has_torchrun_above() -> bool:

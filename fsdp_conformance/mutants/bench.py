@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.ranks.runner import Runner
@@ -21,9 +21,13 @@ class Bench:
         self._unmutated_runner = unmutated_runner
         self._unmutated: dict[str, bool] = {}
 
-    def run(self, adapter: str, case: Case) -> CaseResult:
+    def run(self, adapter: str, case: Case, later: Sequence[Case] = ()) -> CaseResult:
+        """The `later` cases will be asked for next, and may start early."""
         if self._runner.settings.adapter != adapter:
             self._runner.use_adapter(adapter)
+        if later:
+            self._runner.machines  # noqa: B018 - raises if the engine does not load
+            self._runner.plan([case, *later])
         return self._runner.run(case)
 
     def unmutated_passes(self, case: Case) -> bool:

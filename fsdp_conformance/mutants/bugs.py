@@ -66,7 +66,9 @@ def hunt_bug(runner: Runner, control: Runner, bug: Bug, cases: Sequence[Case], s
     try:
         _switch(runner, bug.adapter, bug)
     except SetupError as error:
-        return Finding("left-out", str(error))
+        return Finding(
+            "not-run" if bug.patch and bug.adapter.startswith("torch-") else "left-out", str(error)
+        )
     deadline = time.monotonic() + seconds
     runner.plan(own)
     for count, case in enumerate(own, 1):

@@ -52,8 +52,8 @@ def vet(bench: Bench, variant: Entry, cases: Sequence[Case], advance: Callable[[
 def _run_all(
     bench: Bench, variant: Entry, cases: Sequence[Case], advance: Callable[[], None]
 ) -> Iterator[CaseResult]:
-    for case in cases:
-        yield bench.run(variant.adapter, case)
+    for done, case in enumerate(cases, start=1):
+        yield bench.run(variant.adapter, case, cases[done:])
         advance()
 
 

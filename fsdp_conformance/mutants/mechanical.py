@@ -1,25 +1,26 @@
 """Faults that nobody chose: a seeded sample of the changes that `operators.py` can make to the engine."""
 
-import hashlib
 import json
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 
 import tomlkit
+from tomlkit.exceptions import TOMLKitError
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.mutants.bench import CATCHES, Bench, breadth_first
-from fsdp_conformance.mutants.operators import Change, changes_in
+from fsdp_conformance.mutants.operators import Change, changes_in, named, shuffled
 from fsdp_conformance.mutants.patch import engine_file
 from fsdp_conformance.report.files import read_text, write_text
 
 PREFIX = "mechanical_"
 _STATE_FORMAT = 1
+_OWN_REASONS = Path(__file__).with_name("explained.toml")
+_EXPLAINED = ("equivalent", "unspecified")
 
 #: The suites that are likeliest to notice a change to a file. They only decide what runs first.
 _NEAREST_SUITES = {
@@ -64,17 +65,10 @@ _NEAREST_SUITES = {
 
 @cache
 def all_changes() -> dict[str, Change]:
-    """By a name that depends on the change and not on its line, and so outlasts other edits."""
-    changes, seen = {}, Counter[str]()
     root = engine_file("")
-    for path in sorted(root.rglob("*.py")):
-        if path.name == "minimal.py":  # an engine of its own
-            continue
-        for change in changes_in(path.relative_to(root).as_posix(), path.read_text(encoding="utf-8")):
-            key = f"{change.file} {change.function} {change.old} {change.new}"
-            seen[key] += 1
-            changes[PREFIX + _digest(f"{key} {seen[key]}")[:8]] = change
-    return changes
+    paths = [path for path in sorted(root.rglob("*.py")) if path.name != "minimal.py"]  # an engine of its own
+    texts = {path.relative_to(root).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+    return named((change for file, text in texts.items() for change in changes_in(file, text)), PREFIX)
 
 
 def mutated_sources(name: str) -> dict[str, str]:
@@ -83,17 +77,22 @@ def mutated_sources(name: str) -> dict[str, str]:
 
 
 def sample(size: int, seed: int) -> list[str]:
-    return sorted(all_changes(), key=lambda name: _digest(f"{seed} {name}"))[:size]
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return shuffled(all_changes(), seed)[:size]
 
 
 @cache
-def explanations() -> dict[str, tuple[str, str]]:
+def explanations(file: Path = _OWN_REASONS) -> dict[str, tuple[str, str]]:
     """For each change that no case should catch, its outcome and the reason."""
-    tables = tomlkit.parse(Path(__file__).with_name("explained.toml").read_text(encoding="utf-8")).unwrap()
+    try:
+        tables = tomlkit.parse(read_text(file, "file of reasons", 1 << 20)).unwrap()
+    except TOMLKitError as error:
+        raise SetupError(f"{file} is not TOML: {error}") from None
+    for outcome, table in tables.items():
+        is_table = isinstance(table, dict) and all(isinstance(w, str) and w.strip() for w in table.values())
+        if outcome not in _EXPLAINED or not is_table:
+            raise SetupError(
+                f'{file}, at {outcome!r}: write NAME = "reason" under [equivalent] or [unspecified].'
+            )
     return {name: (outcome, why) for outcome, table in tables.items() for name, why in table.items()}
 
 
@@ -104,12 +103,11 @@ class Attempt:
     caught_by: str = ""
     passed: list[str] = field(default_factory=list)
 
-    def outcome(self, name: str, cases: Sequence[Case]) -> str:
+    def outcome(self, case_ids: Iterable[str], explained: str = "") -> str:
+        """A reason counts only once the change has passed all its cases."""
         if self.caught_by:
             return "caught"
-        if name in explanations():
-            return explanations()[name][0]
-        return "survived" if {case.id for case in cases} <= set(self.passed) else "undecided"
+        return (explained or "survived") if set(case_ids) <= set(self.passed) else "undecided"
 
 
 def pursue(bench: Bench, name: str, attempt: Attempt, cases: Sequence[Case], seconds: float) -> None:

@@ -6,7 +6,9 @@ because no clause is about them.
 
 import ast
 import copy
-from collections.abc import Iterator
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 _SWAPS: dict[type, type] = {
@@ -46,6 +48,33 @@ class Change:
     def apply(self, source: str) -> str:
         data = source.encode()
         return (data[: self.span[0]] + self.new.encode() + data[self.span[1] :]).decode()
+
+    def overlaps(self, other: "Change") -> bool:
+        return self.file == other.file and self.span[0] < other.span[1] and other.span[0] < self.span[1]
+
+
+def apply_all(changes: Iterable[Change], source: str) -> str:
+    """They must not overlap."""
+    for change in sorted(changes, key=lambda change: change.span, reverse=True):
+        source = change.apply(source)
+    return source
+
+
+def named(changes: Iterable[Change], prefix: str = "") -> dict[str, Change]:
+    """By a name that depends on the change and not on its line, and so outlasts other edits."""
+    found, seen = {}, Counter[str]()
+    for change in changes:
+        seen[key := f"{change.file} {change.function} {change.old} {change.new}"] += 1
+        found[prefix + _digest(f"{key} {seen[key]}")[:8]] = change
+    return found
+
+
+def shuffled(names: Iterable[str], seed: int) -> list[str]:
+    return sorted(names, key=lambda name: _digest(f"{seed} {name}"))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def changes_in(file: str, source: str) -> Iterator[Change]:

@@ -1,26 +1,18 @@
-"""Mechanical mutation of an installed implementation. A change meets only the cases that reach it."""
+"""The mechanical changes to an installed implementation, and the cases that reach each."""
 
-import hashlib
 import json
-import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.mutants.bench import CATCHES, breadth_first
-from fsdp_conformance.mutants.mechanical import Attempt
-from fsdp_conformance.mutants.operators import Change, changes_in
+from fsdp_conformance.mutants.operators import Change, apply_all, changes_in, named, shuffled
 from fsdp_conformance.mutants.reach import source_files
-from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.files import read_text
 from fsdp_conformance.results import Report
 from fsdp_conformance.spec.verdicts import Verdict
-
-#: A case that takes longer is tried after all those that do not.
-_QUICK_SECONDS = 0.6
 
 
 @dataclass
@@ -30,8 +22,6 @@ class Package:
     name: str
     reach: Path
     report: Report
-    #: How many changes each case has caught, by file. Those that have are tried first.
-    _catches: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self._root, self._files = source_files(self.name)
@@ -46,54 +36,47 @@ class Package:
             raise SetupError(
                 f"{self.reach} is about {measured}. Run `fsdp-conformance reach {self.name}` first."
             )
-        self._passing = {case.id: case.seconds for case in self.report.cases if case.verdict is Verdict.PASS}
+        #: Without a change. Only these can catch one. A generated case with a cause passed only in part.
+        self.sound = {
+            case.id: case
+            for case in self.report.cases
+            if case.verdict in (Verdict.PASS, Verdict.REFUSED) and not case.causes
+        }
 
     def sample(self, seed: int) -> dict[str, Change]:
-        """All changes that some case reaches, in an order that depends on the seed. Their names do not."""
-        named = {name: change for name, change in self._changes() if self._reaching(change)}
-        return dict(sorted(named.items(), key=lambda item: _digest(f"{seed} {item[0]}")))
+        """All changes that a sound case reaches, in an order that depends on the seed. Their names do not."""
+        changes = named(
+            change
+            for file in self._files
+            for change in changes_in(str(file.relative_to(self._root)), file.read_text(encoding="utf-8"))
+        )
+        return {name: changes[name] for name in shuffled(changes, seed) if self.reaching(changes[name])}
 
-    def _changes(self) -> Iterator[tuple[str, Change]]:
-        seen = Counter[str]()
-        for file in self._files:
-            for change in changes_in(str(file.relative_to(self._root)), file.read_text(encoding="utf-8")):
-                seen[key := f"{change.file} {change.function} {change.old} {change.new}"] += 1
-                yield _digest(f"{key} {seen[key]}")[:8], change
-
-    def _reaching(self, change: Change) -> set[str]:
+    def reaching(self, change: Change) -> set[str]:
         earlier = [s for s in self._statements.get(change.file, ()) if s["line"] <= change.line]
         statement = max(earlier, key=lambda s: s["line"], default={"cases": ()})
-        return {self._ids[number] for number in statement["cases"]}
+        return {self._ids[number] for number in statement["cases"]} & self.sound.keys()
 
-    def cases_for(self, change: Change, cases: Sequence[Case]) -> list[Case]:
-        """Those that reach it and pass without it, likeliest first."""
-        reaching = self._reaching(change) & self._passing.keys()
-        own = breadth_first(case for case in cases if case.id in reaching)
-        return sorted(
-            own, key=lambda c: (-self._catches[change.file, c.id], self._passing[c.id] > _QUICK_SECONDS)
+    def changed_files(self, changes: Iterable[Change]) -> tuple[tuple[str, str], ...]:
+        by_file = defaultdict(list)
+        for change in changes:
+            by_file[self._root / change.file].append(change)
+        return tuple(
+            (str(path), apply_all(own, path.read_text(encoding="utf-8"))) for path, own in by_file.items()
         )
 
-    def pursue(
-        self, runner: Runner, change: Change, attempt: Attempt, cases: Sequence[Case], seconds: float
-    ) -> None:
-        """Run those of `cases` that it has not passed yet, until one catches it or the time is up."""
-        path, deadline = self._root / change.file, time.monotonic() + seconds
-        runner.use_adapter(
-            runner.settings.adapter, ((str(path), change.apply(path.read_text(encoding="utf-8"))),)
-        )
-        if not (left := [case for case in cases if case.id not in set(attempt.passed)]):
-            return
-        runner.machines  # noqa: B018 - raises if the change cannot be applied
-        runner.plan(left)
-        for case in left:
-            if (verdict := runner.run(case).verdict) in CATCHES:
-                attempt.caught_by = f"{case.id} ({verdict})"
-                self._catches[change.file, case.id] += 1
-                return
-            attempt.passed.append(case.id)
-            if time.monotonic() > deadline:
-                return
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    def most_different_first(self, cases: Sequence[Case]) -> list[Case]:
+        """Each runs the most statements, for its time, that those before it have not. Then again."""
+        runs = dict.fromkeys(self._ids, 0)
+        for bit, statement in enumerate(s for own in self._statements.values() for s in own):
+            for number in statement["cases"]:
+                runs[self._ids[number]] |= 1 << bit
+        left, order, seen = [c for c in cases if c.id in self.sound and runs.get(c.id)], [], 0
+        while left:
+            best = max(left, key=lambda c: (runs[c.id] & ~seen).bit_count() / (self.sound[c.id].seconds + 1))
+            if not runs[best.id] & ~seen:
+                seen = 0
+                continue
+            seen |= runs[best.id]
+            order.append(left.pop(left.index(best)))
+        return order

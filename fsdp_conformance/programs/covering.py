@@ -83,6 +83,10 @@ def one_of_each() -> tuple[Program, ...]:
     return tuple(chosen)
 
 
+def is_only_for_pairs(program: Program | None) -> bool:
+    return program in stored_programs() and program not in one_of_each()
+
+
 def cover(strength: int, given: Iterable[Program], seed: int = 0) -> Iterator[Program]:
     """Greedy: each starts from a tuple that is still open, and takes the choice that closes the most."""
     fits, random = _compatibility(), numpy.random.default_rng(seed)

@@ -141,7 +141,7 @@ def _device_notes(
             yield f"On {where} devices, with {backend}: {count(len(group), 'case')}, at world sizes {sizes}."
     apart = {name for case in judged if not case.devices_shared for name in case.clauses}
     if only_shared := {name for case in judged for name in case.clauses} - apart:
-        yield f"{count(len(only_shared), 'clause')} were judged only on shared devices."
+        yield f"Judged only on shared devices: {count(len(only_shared), 'clause')}."
     if run.device_count == 1:
         yield f"With one device, no data has passed between devices over {run.backend}."
     if beyond:

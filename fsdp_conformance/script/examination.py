@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from fsdp_conformance.pace import Pace
 from fsdp_conformance.script.invariants import check_invariants, growth
 from fsdp_conformance.script.launch import Run, run_script
 from fsdp_conformance.script.records import Blame, Finding, Job, Unchecked
 from fsdp_conformance.script.rules import COMPARED, Rule
 
+_INTERRUPTED = "It was interrupted, and reports only what it had found by then."
 REPORT_IT = (
     "The script does not do this without the engine. Try another version of the engine or other options, "
     "and report it to its authors."
@@ -23,6 +25,7 @@ class Examination:
     obstacle: str = ""
     compared_steps: int = 0
     margin: float | None = None
+    was_interrupted: bool = False
 
     def add(self, *results: Finding | Unchecked) -> None:
         for result in results:
@@ -36,8 +39,8 @@ class Examination:
 
 
 def examine(job: Job, say: Callable[[str], None]) -> Examination:
-    run = run_script(job, lambda step: say(f"step {step} of at most {job.steps}"))
-    result = Examination(run, obstacle=_obstacle(run))
+    run = run_script(job, _step_counter(job, say))
+    result = Examination(run, obstacle=_obstacle(run), was_interrupted=run.was_interrupted)
     result.add(*run.findings)
     for log in run.logs:
         result.add(*log.findings, *log.unchecked)
@@ -52,12 +55,29 @@ def examine(job: Job, say: Callable[[str], None]) -> Examination:
         result.add(Unchecked(COMPARED, f"the finding on `{earlier}` comes first"))
     elif not all(map(job.waivers.cover, COMPARED)):
         say("running it again with whole parameters")
-        _add_shadow(result, job, run_script(replace(job, is_shadow=True), lambda step: None))
+        again = replace(job, is_shadow=True)
+        _add_shadow(result, job, run_script(again, _step_counter(again, say)))
     _keep_causes_only(result)
     return result
 
 
+def _step_counter(job: Job, say: Callable[[str], None]) -> Callable[[int], None]:
+    """The first step has the script's start-up in it, so the pace is that of the later ones."""
+    paces: list[Pace] = []
+
+    def count(step: int) -> None:
+        if not paces:
+            paces.append(Pace(job.steps * (1 if job.is_shadow else 2) - 1, "steps"))
+        left = f", {paces[0].left_after(step - 1)}" if step > 1 else ""
+        if step <= job.steps:  # The shadow compares each optimizer's steps.
+            say(f"step {step} of at most {job.steps}{left}")
+
+    return count
+
+
 def _obstacle(run: Run) -> str:
+    if run.was_interrupted:
+        return _INTERRUPTED
     if run.findings:
         return ""
     if run.failure:
@@ -97,6 +117,10 @@ def _add_shadow(result: Examination, job: Job, shadow: Run) -> None:
         result.add(*(each for each in log.findings if not job.waivers.cover(each.rule)), *log.unchecked)
     result.compared_steps = min(len(log.margins) for log in shadow.logs)
     result.margin = max((margin for log in shadow.logs for margin in log.margins), default=None)
+    if shadow.was_interrupted:
+        result.add(Unchecked(COMPARED, "the check was interrupted"))
+        result.obstacle, result.was_interrupted = _INTERRUPTED, True
+        return
     failure = shadow.failure or "".join(finding.what for finding in shadow.findings)
     if failure or not result.compared_steps:
         why = (

@@ -36,10 +36,11 @@ class Run:
     #: Why the run was cut short.
     failure: str = ""
     failed_rank: int = 0
+    was_interrupted: bool = False
 
 
 def run_script(job: Job, progress: Callable[[int], None]) -> Run:
-    """`progress` is told each step of rank 0."""
+    """`progress` is told each step of rank 0, or of the shadow each that was compared."""
     ranks: list[WorkerProcess] = []
     try:
         with listen(HOST) as listener:
@@ -67,18 +68,24 @@ class _Watch:
         self._has_lost_a_rank = False
 
     def until_over(self) -> Run:
-        while len(self._cleaned_up) < len(self._ranks) and time.monotonic() < self._deadline:
-            sources: list[Any] = [process.connection for process in self._ranks if not process.hung_up]
-            ready = wait(sources + [p.output for p in self._ranks if not p.output.ended], timeout=0.05)
-            for rank, process in enumerate(self._ranks):
-                if process.output in ready:
-                    process.output.drain()
-                self._listen(rank, process)
-            if self._deadline == float("inf"):
-                self._look_for_trouble()
+        try:
+            while len(self._cleaned_up) < len(self._ranks) and time.monotonic() < self._deadline:
+                self._attend()
+        except KeyboardInterrupt:
+            self._run.was_interrupted = True
         for log, process in zip(self._run.logs, self._ranks, strict=True):
             log.output = process.output.take()
         return self._run
+
+    def _attend(self) -> None:
+        sources: list[Any] = [process.connection for process in self._ranks if not process.hung_up]
+        ready = wait(sources + [p.output for p in self._ranks if not p.output.ended], timeout=0.05)
+        for rank, process in enumerate(self._ranks):
+            if process.output in ready:
+                process.output.drain()
+            self._listen(rank, process)
+        if self._deadline == float("inf"):
+            self._look_for_trouble()
 
     def _listen(self, rank: int, process: WorkerProcess) -> None:
         try:
@@ -106,6 +113,8 @@ class _Watch:
                     self._progress(message.number)
             case records.Compared():
                 log.margins.append(message.margin)
+                if rank == 0:
+                    self._progress(len(log.margins))
             case records.SavedShards():
                 log.saves.append(message)
             case records.Memory():

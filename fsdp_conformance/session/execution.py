@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from fsdp_conformance.authoring.description import Case, describe, is_abstract
+from fsdp_conformance.authoring.smoke import is_smoke
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks.node import NodeLost
 from fsdp_conformance.ranks.processes import imports_frozen
@@ -57,6 +58,7 @@ class Execution:
         self._unsent_meta: dict[str, Any] | None = None
         self._bad_case: SetupError | None = None
         self._abstract: set[pytest.Item] = set()
+        config.addinivalue_line("markers", "smoke: the few cases that catch most faults, for every commit")
         self._collecting = ExitStack()
         self._collecting.enter_context(imports_frozen())
         config.add_cleanup(self._collecting.close)
@@ -86,6 +88,8 @@ class Execution:
             if case.suite:
                 _rename(item, case.id)
                 item.extra_keyword_matches.add("suites")
+            if is_smoke(case):
+                item.add_marker("smoke")
             if self.config.pluginmanager.hasplugin("timeout") and not item.get_closest_marker("timeout"):
                 # The backstop: time for the case and for its control, each on new workers.
                 attempts = 2 if case.program is None else _ATTEMPTS_TO_SHRINK

@@ -6,7 +6,7 @@ import pytest
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.programs.covering import one_of_each, stored_programs
+from fsdp_conformance.programs.covering import is_only_for_pairs
 from fsdp_conformance.programs.own_model import given_program
 from fsdp_conformance.session.options import Options
 from fsdp_conformance.spec.features import PROFILES
@@ -30,7 +30,7 @@ class Selection:
         """`None` stands for a test that is no case at all."""
         if case is not None and (case.missing_api or not case.in_spec(self.spec)):
             return False
-        if self.strength == 1 and case is not None and _is_only_for_pairs(case):
+        if self.strength == 1 and case is not None and is_only_for_pairs(case.program):
             return False
         if self.has_model and case is not None and self._is_always_for_model(case):
             return True
@@ -63,10 +63,6 @@ class Selection:
         parts += [f"--deselect {prefix}" for prefix in config.getoption("deselect") or ()]
         parts += config.option.file_or_dir
         return parts or ["some cases were not collected"]
-
-
-def _is_only_for_pairs(case: Case) -> bool:
-    return case.program in stored_programs() and case.program not in one_of_each()
 
 
 def _checked(option: str, names: list[str], known: Collection[str]) -> list[str]:

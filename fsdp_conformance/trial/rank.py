@@ -82,20 +82,13 @@ class Rank:
         self.trace.record("exchange", "harness", ranks, [])
         prefix = f"exchange/{Path(self.job.folder).name}/{self._exchanges}/"
         self._exchanges += 1
-        data = pickle.dumps(value)
-        for start in range(_LARGEST_WRITE, len(data) + 1, _LARGEST_WRITE):
-            self.store.append(f"{prefix}{self.index}/rest", data[start : start + _LARGEST_WRITE])  # type: ignore[attr-defined]
-        # The first part goes last, since the others wait for it.
-        self.store.set(f"{prefix}{self.index}", data[:_LARGEST_WRITE])  # type: ignore[arg-type]
-        parts = self.store.multi_get([f"{prefix}{rank}" for rank in ranks])
-        rests = {rank: f"{rank}/rest" for rank in ranks if len(parts[rank]) == _LARGEST_WRITE}
-        for rank, key in rests.items():
-            parts[rank] += self.store.get(f"{prefix}{key}")
-        values = list(map(pickle.loads, parts))
+        keys = [f"{prefix}{rank}" for rank in ranks]
+        _write(self.store, keys[self.index], pickle.dumps(value))
+        parts, read_keys = _read(self.store, keys)
         if self.store.add(f"{prefix}read", 1) == self.world_size:
-            for name in (*ranks, *rests.values(), "read"):
-                self.store.delete_key(f"{prefix}{name}")
-        return values
+            for key in (*read_keys, f"{prefix}read"):
+                self.store.delete_key(key)
+        return list(map(pickle.loads, parts))
 
     def await_all_refusals(self) -> None:
         """Apart from `exchange`, in which a rank that has not raised may be waiting."""
@@ -115,3 +108,19 @@ class Rank:
         if not all(self.exchange(folder.is_dir())):
             raise NotRun("the nodes share no folder; set --fsdp-scratch to one that they all mount")
         return folder
+
+
+def _write(store: Any, key: str, data: bytes) -> None:
+    for start in range(_LARGEST_WRITE, len(data) + 1, _LARGEST_WRITE):
+        store.append(f"{key}/rest", data[start : start + _LARGEST_WRITE])
+    store.set(key, data[:_LARGEST_WRITE])  # last, since readers wait for it
+
+
+def _read(store: Any, keys: list[str]) -> tuple[list[bytes], list[str]]:
+    """What was written under each key, and all the keys that this took."""
+    parts, taken = store.multi_get(keys), list(keys)
+    for index, key in enumerate(keys):
+        if len(parts[index]) == _LARGEST_WRITE:
+            parts[index] += store.get(f"{key}/rest")
+            taken.append(f"{key}/rest")
+    return parts, taken

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import Routed, data, distance, layers
+from pieces import Routed, data, distance, layers, races_in
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -111,22 +111,22 @@ def ranks_use_different_modules() -> str:
     return distance({"output": output}, {"output": plain(data(), route)})
 
 
-def races_in(each_step: Callable[[Any, torch.Tensor], object], **zero_options: Any) -> str:
-    from fsdp_conformance import sim
-
+def races_in_training(each_step: Callable[[Any, torch.Tensor], object], **zero_options: Any) -> str:
     model = Routed(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
     engine, x = initialize(model, **zero_options), data()
-    with sim.record_races() as log:
+
+    def train() -> None:
         for _ in range(3):
             engine.backward(engine(x).sum())
             each_step(engine, x)
             engine.step()
-    return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
+
+    return races_in(train)
 
 
 @reproduction()
 def gather_races_with_the_step() -> str:
-    return races_in(lambda engine, x: engine.backward(engine(x).sum()))
+    return races_in_training(lambda engine, x: engine.backward(engine(x).sum()))
 
 
 @reproduction()
@@ -137,7 +137,7 @@ def offloaded_prefetch_is_dropped_in_flight() -> str:
             engine(x, (0, 2))
         engine.train()
 
-    return races_in(evaluate, **OFFLOAD, stage3_prefetch_bucket_size=16)
+    return races_in_training(evaluate, **OFFLOAD, stage3_prefetch_bucket_size=16)
 
 
 if __name__ == "__main__":

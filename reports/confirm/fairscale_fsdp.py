@@ -10,7 +10,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import Routed, data, device, distance, evaluate_inside_a_step, layer_in_two_blocks, layers, step
+from pieces import (
+    Routed,
+    data,
+    device,
+    distance,
+    evaluate_inside_a_step,
+    layer_in_two_blocks,
+    layers,
+    races_in,
+    step,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -204,16 +214,16 @@ def offloaded_unit_without_parameters() -> object:
 
 @reproduction()
 def offload_step_races_with_an_evaluation() -> str:
-    from fsdp_conformance import sim
-
     model, x = wrap(layers(), **OFFLOAD), data()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with sim.record_races() as log:
+
+    def evaluate_and_step() -> None:
         model(x).sum().backward()
         with torch.no_grad():
             model(x)
         optimizer.step()
-    return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
+
+    return races_in(evaluate_and_step)
 
 
 @reproduction()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import RecomputedTwice, Routed, data, device, distance, layer_in_two_blocks, layers
+from pieces import RecomputedTwice, Routed, data, device, distance, layer_in_two_blocks, layers, races_in
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -206,16 +206,16 @@ def ranks_use_different_units() -> str:
 
 @reproduction()
 def prefetch_races_with_the_step() -> str:
-    from fsdp_conformance import sim
-
     model, x = wrap(with_root_parameters(), Unit), data()
     model.suggested_AG_prefetch_size = 20
-    with sim.record_races() as log:
+
+    def evaluate_and_step() -> None:
         model(x).sum().backward()
         with torch.no_grad():
             model(x, (0, 1))
         model.install_optimized_model_weights()
-    return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
+
+    return races_in(evaluate_and_step)
 
 
 @reproduction()

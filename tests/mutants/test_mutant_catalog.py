@@ -44,7 +44,7 @@ class ScriptedBench:
         self.verdict, self.ran = verdict, []
         self.unmutated_passes = lambda case: unmutated_passes
 
-    def run(self, adapter, case):
+    def run(self, adapter, case, later=()):
         self.ran.append(case)
         return CaseResult(case.id, case.suite, [], self.verdict, 0.0)
 

@@ -1,6 +1,7 @@
 """Follows the script's training loop from outside: shardings, forwards, backwards and optimizer steps."""
 
 import functools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -85,6 +86,8 @@ class Loop:
     def run_backward(self, backward: Callable[[], None]) -> None:
         backward()
 
+    def before_clipping(self, parameters: list[Tensor]) -> None: ...
+
     def before_step(self, stepping: Stepping) -> None: ...
 
     def after_step(self, stepping: Stepping) -> None: ...
@@ -94,9 +97,9 @@ class Loop:
         intercept(torch.autograd, "backward", self._backward)
         intercept(Optimizer, "__init__", self._make_optimizer)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
-            intercept(nn.utils, name, self._clip)
+            setattr(nn.utils, name, self._watching_clip(getattr(nn.utils, name)))
         if hasattr(entry_points.wrapper_class(), "clip_grad_norm_"):
-            intercept(entry_points.wrapper_class(), "clip_grad_norm_", self._clip)
+            intercept(entry_points.wrapper_class(), "clip_grad_norm_", self._clip_wrapper)
         optimizer.register_optimizer_step_pre_hook(self._enter_step)
         optimizer.register_optimizer_step_post_hook(self._leave_step)
 
@@ -155,8 +158,21 @@ class Loop:
         make()
         self._made[made] = lines.current_line(), len(self.models.calls)
 
-    def _clip(self, clip: Callable[[], Any], *_: Any) -> Any:
+    def _watching_clip(self, clip: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(clip)
+        def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            self.clipped_at = lines.current_line()
+            only_measures = math.inf in (*args[:1], kwargs.get("max_norm"))
+            if self.models.calls and not only_measures:
+                self.before_clipping(given)
+            return clip(given, *args, **kwargs)
+
+        return watched
+
+    def _clip_wrapper(self, clip: Callable[[], Any], wrapper: nn.Module, *_: Any) -> Any:
         self.clipped_at = lines.current_line()
+        self.before_clipping(list(wrapper.parameters()))
         return clip()
 
     def _enter_step(self, stepped: Optimizer, args: Any, kwargs: Any) -> Any:

@@ -1,8 +1,6 @@
 """Mistakes that show in how the script calls PyTorch, and that its shadow would only repeat."""
 
-import functools
 import importlib
-import math
 import os
 import sys
 import weakref
@@ -16,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DistributedSampler
 
 from fsdp_conformance.script.invariants import name_some
-from fsdp_conformance.script.rank import entry_points, lines
+from fsdp_conformance.script.rank import lines
 from fsdp_conformance.script.rank.loop import Loop, Stepping, intercept
 from fsdp_conformance.script.rank.models import plain_name
 from fsdp_conformance.script.records import Blame, Finding, SavedShards
@@ -43,10 +41,6 @@ class Practices:
 
     def install(self) -> None:
         self._registrations = nn.modules.module.register_module_parameter_registration_hook(self._register)
-        for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
-            setattr(nn.utils, name, self._watching_clip(getattr(nn.utils, name)))
-        if hasattr(entry_points.wrapper_class(), "clip_grad_norm_"):
-            intercept(entry_points.wrapper_class(), "clip_grad_norm_", self._clip_wrapper)
         intercept(torch.amp.GradScaler, "__init__", self._make_scaler)
         sharded_scaler = importlib.import_module(
             "torch.distributed.fsdp.sharded_grad_scaler"
@@ -139,22 +133,7 @@ class Practices:
                 self._scaler_line,
             )
 
-    def _watching_clip(self, clip: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(clip)
-        def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            only_measures = math.inf in (*args[:1], kwargs.get("max_norm"))
-            if self._loop.models.calls and not only_measures:
-                self._check_clip(given)
-            return clip(given, *args, **kwargs)
-
-        return watched
-
-    def _clip_wrapper(self, clip: Callable[[], Any], wrapper: nn.Module, *_: Any) -> Any:
-        self._check_clip(list(wrapper.parameters()))
-        return clip()
-
-    def _check_clip(self, parameters: list[Tensor]) -> None:
+    def before_clipping(self, parameters: list[Tensor]) -> None:
         if not parameters:
             self._find(
                 Rule.CLIPPING,

@@ -60,6 +60,9 @@ class Recorder(Loop):
         if not self.is_probing:
             self._traffic[collective.kind] += collective.nbytes
 
+    def before_clipping(self, parameters: list[Tensor]) -> None:
+        self._practices.before_clipping(parameters)
+
     def before_sharding(self, call: Call, modules: list[nn.Module], options: dict[str, Any]) -> None:
         self._practices.before_sharding()
         if self._report_size is not None:

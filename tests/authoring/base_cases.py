@@ -34,6 +34,10 @@ class EitherBase:
     def test_set_up(self):
         self.assertEqual(self.exchange(self.set_up_on), [0, 1])
 
+    def test_large_exchange(self):
+        sizes = [10 << 20, 5]
+        self.assertTrue(self.exchange(b"ab" * sizes[self.rank]) == [b"ab" * size for size in sizes])
+
     def test_tear_down(self):
         self.assertEqual(self.rank_sum(), 3)
 

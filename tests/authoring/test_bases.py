@@ -29,7 +29,9 @@ def outcome(tmp_path_factory):
 
 
 @both_bases
-@pytest.mark.parametrize("method", ["group_is_ready", "ranks_are_apart", "set_up", "inline", "grid"])
+@pytest.mark.parametrize(
+    "method", ["group_is_ready", "ranks_are_apart", "set_up", "large_exchange", "inline", "grid"]
+)
 def test_passes(outcome, base, method):
     assert outcome.verdicts[f"{base}::test_{method}"] == "pass"
     assert f"PASSED base_cases.py::{base}::test_{method}" in outcome.output

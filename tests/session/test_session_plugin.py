@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from inner_runs import InnerRun, run_pytest, without_compiler
 
-ADAPTERS = Path(__file__).with_name("flawed_adapters.py")
+ADAPTERS = Path(__file__).parents[1] / "judging" / "flawed_adapters.py"
 CASES = """
 from fsdp_conformance import FSDPTest, needs_devices
 

@@ -1,0 +1,114 @@
+"""Runs the cases on the changes to a package: each change alone at first, then the rest together.
+
+Most changes fail one of their first cases. One that does not would cost a whole run of the suites, so those
+share a run, and a case that fails in it is traced to its change. A catch always counts for one change alone.
+Two changes that cancel each other can only lower the score.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from fsdp_conformance.authoring.description import Case
+from fsdp_conformance.mutants.bench import CATCHES
+from fsdp_conformance.mutants.mechanical import Attempt
+from fsdp_conformance.mutants.operators import Change
+from fsdp_conformance.mutants.package import Package
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.spec.verdicts import Verdict
+
+_CASES_ALONE = 4
+
+
+class Screening:
+    """What it finds out goes into `attempts`."""
+
+    def __init__(
+        self,
+        package: Package,
+        runner: Runner,
+        changes: dict[str, Change],
+        attempts: dict[str, Attempt],
+        cases: Sequence[Case],
+    ) -> None:
+        self._package, self._runner, self._changes, self._attempts = package, runner, changes, attempts
+        self._cases = package.most_different_first(cases)
+        self._reaching = {name: package.reaching(change) for name, change in changes.items()}
+        self._open = {name: ids - set(attempts[name].passed) for name, ids in self._reaching.items()}
+        #: How many changes each case has caught, by file. Those that have are tried first.
+        self._catches = Counter[tuple[str, str]]()
+        self._applied: list[str] = []
+
+    def cases_left(self, names: Sequence[str]) -> list[Case]:
+        wanted = set().union(*(self._open[name] for name in names if not self._attempts[name].caught_by))
+        return [case for case in self._cases if case.id in wanted]
+
+    def try_alone(self, name: str) -> None:
+        """Raises `SetupError` if the change cannot be applied."""
+        file = self._changes[name].file
+        cases = sorted(self.cases_left([name]), key=lambda case: -self._catches[file, case.id])
+        for case in cases[: max(_CASES_ALONE - len(self._attempts[name].passed), 0)]:
+            self._record(name, case, self._verdict([name], case))
+            if self._attempts[name].caught_by:
+                return
+
+    def groups(self, names: Sequence[str]) -> Iterator[list[str]]:
+        """Each is for `try_together`. A change that was put out of one comes again in a later one."""
+        while names := [name for name in names if self.cases_left([name])]:
+            group: list[str] = []
+            for name in names:
+                if not any(self._changes[name].overlaps(self._changes[other]) for other in group):
+                    group.append(name)
+            yield group
+
+    def try_together(self, group: list[str]) -> Iterator[None]:
+        """Yields after each of the group's `cases_left`."""
+        cases = self.cases_left(group)
+        for position, case in enumerate(cases):
+            while suspects := [name for name in group if case.id in self._open[name]]:
+                self._apply(group)
+                self._runner.plan(
+                    [c for c in cases[position:] if any(c.id in self._open[name] for name in group)]
+                )
+                verdict = self._runner.run(case).verdict
+                if not self._is_disturbed(case, verdict):
+                    for name in suspects:
+                        self._record(name, case, verdict)
+                    break
+                name = self._trace([name for name in group if case.id in self._reaching[name]], case)
+                if name in suspects:
+                    self._record(name, case, self._verdict([name], case))
+                group = [other for other in group if other != name]
+            yield
+
+    def _trace(self, suspects: list[str], case: Case) -> str:
+        """The one that disturbs the case when it is added to those before it."""
+
+        def disturbs(last: int) -> bool:
+            return self._is_disturbed(case, self._verdict(suspects[: last + 1], case))
+
+        return suspects[bisect_left(range(len(suspects) - 1), True, key=disturbs)]
+
+    def _is_disturbed(self, case: Case, verdict: Verdict) -> bool:
+        return verdict is not self._package.sound[case.id].verdict
+
+    def _verdict(self, names: list[str], case: Case) -> Verdict:
+        self._apply(names)
+        self._runner.plan([case])
+        return self._runner.run(case).verdict
+
+    def _apply(self, names: list[str]) -> None:
+        if names != self._applied:
+            self._applied = []
+            files = self._package.changed_files(self._changes[name] for name in names)
+            self._runner.use_adapter(self._runner.settings.adapter, files)
+            self._runner.machines  # noqa: B018 - raises if the change cannot be applied
+            self._applied = names
+
+    def _record(self, name: str, case: Case, verdict: Verdict) -> None:
+        self._open[name].discard(case.id)
+        if verdict in CATCHES:
+            self._attempts[name].caught_by = f"{case.id} ({verdict})"
+            self._catches[self._changes[name].file, case.id] += 1
+        else:
+            self._attempts[name].passed.append(case.id)

@@ -1,0 +1,95 @@
+"""Changes that share a run get the outcomes that they would get alone, from far fewer runs."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from fsdp_conformance import Verdict
+from fsdp_conformance.authoring.catalog import suite_cases
+from fsdp_conformance.errors import SetupError
+from fsdp_conformance.mutants.mechanical import Attempt, explanations
+from fsdp_conformance.mutants.package import Package
+from fsdp_conformance.mutants.screening import Screening
+from fsdp_conformance.ranks.runner import Runner
+
+CALLS = [f"call_{letter}()" for letter in "abcdefghijkl"]
+CASES = suite_cases()[:40]
+
+
+class ScriptedRunner:
+    """`verdict_of` gets the letters of the calls that the changes have dropped, and the case's number."""
+
+    machines, settings = (), SimpleNamespace(adapter="")
+
+    def __init__(self, verdict_of):
+        self.verdict_of, self.runs = verdict_of, 0
+
+    def use_adapter(self, adapter, files):
+        self.dropped = {call[5] for call in CALLS if call not in files[0][1]}
+
+    def plan(self, cases):
+        assert cases
+
+    def run(self, case):
+        self.runs += 1
+        return SimpleNamespace(verdict=self.verdict_of(self.dropped, CASES.index(case)) or Verdict.PASS)
+
+
+def screen(folder, verdict_of):
+    source, reach = folder / "engine.py", folder / "reach.json"
+    source.write_text("def step():\n" + "".join(f"    {call}\n" for call in CALLS))
+    statements = [{"line": 2 + n, "cases": list(range(len(CASES)))} for n in range(len(CALLS))]
+    ids = [case.id for case in CASES]
+    reach.write_text(json.dumps({"package": str(source), "cases": ids, "files": {"engine.py": statements}}))
+    results = [replace(Runner.blank_result(case), verdict=Verdict.PASS) for case in CASES]
+    package = Package(str(source), reach, SimpleNamespace(cases=results))
+    changes, runner = package.sample(0), ScriptedRunner(verdict_of)
+    attempts = {name: Attempt() for name in changes}
+    screening = Screening(package, runner, changes, attempts, CASES)
+    for name in changes:
+        screening.try_alone(name)
+    for group in screening.groups(list(changes)):
+        list(screening.try_together(group))
+    outcomes = {changes[name].old[5]: attempt.outcome(ids) for name, attempt in attempts.items()}
+    assert set(outcomes.values()) <= {"caught", "survived"}
+    return {letter for letter, outcome in outcomes.items() if outcome == "caught"}, runner.runs
+
+
+def test_late_catches_are_traced_to_their_changes(tmp_path):
+    def verdict_of(dropped, case):
+        return Verdict.FAIL if "a" in dropped or (case == 30 and dropped & {"c", "k"}) else None
+
+    caught, runs = screen(tmp_path, verdict_of)
+    assert caught == {"a", "c", "k"}
+    assert runs < len(CALLS) * len(CASES) / 4
+
+
+def test_what_fails_only_together_is_no_catch(tmp_path):
+    assert screen(tmp_path, lambda dropped, case: {"b", "f"} <= dropped and Verdict.FAIL)[0] == set()
+
+
+@pytest.mark.parametrize("spoilt", [2, 30])
+def test_an_error_is_no_catch_and_hides_none(tmp_path, spoilt):
+    def verdict_of(dropped, case):
+        if case == spoilt and "b" in dropped:
+            return Verdict.ERROR
+        return Verdict.CRASH if case == spoilt and "g" in dropped else None
+
+    assert screen(tmp_path, verdict_of)[0] == {"g"}
+
+
+def test_a_reason_counts_only_after_all_the_cases():
+    assert Attempt(passed=["a"]).outcome(["a", "b"], "equivalent") == "undecided"
+    assert Attempt(passed=["a", "b"]).outcome(["a", "b"], "equivalent") == "equivalent"
+    assert Attempt(caught_by="a").outcome(["a", "b"], "equivalent") == "caught"
+
+
+@pytest.mark.parametrize(
+    "text", ['[caught]\na = "It is."', '[equivalent]\na = " "', 'a = "No table."', "[oops"]
+)
+def test_a_bad_file_of_reasons_is_refused(tmp_path, text):
+    (tmp_path / "reasons.toml").write_text(text)
+    with pytest.raises(SetupError, match=r"reasons\.toml"):
+        explanations(tmp_path / "reasons.toml")
