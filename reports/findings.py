@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import tomlkit
+
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.expectations import load_expectations
@@ -13,6 +15,7 @@ from fsdp_conformance.report.symptoms import LOUD, SILENT
 
 _REPORTS = Path(__file__).parent
 _CONFIRM = re.compile(r"\s*Confirm: (\w+)\.$")
+_REPRODUCTION = re.compile(r"^@reproduction\(.*\)\ndef (\w+)", re.MULTILINE)
 
 INTRODUCTION = """\
 # Findings
@@ -24,6 +27,10 @@ that it does not refuse.
 
 Each row is one fault, however many cases it fails. The silent ones come first: they give a wrong result
 and no error, in at least one case. A loud one raises or hangs.
+
+The upstream column, from [reports/upstream.toml](../reports/upstream.toml), links an issue or pull request
+with the same trigger and symptom. The matches are model-labelled and come from a search of a stored copy of
+public issue threads, so "none found" does not prove that a fault is new.
 
 To repeat one, [install the library](field.md) and put a row's `CASE` or `NAME` into its section's commands.
 A `CASE` of `combinations.any` is a [cause](combinations.md#causes): put a value for each `*`,
@@ -86,26 +93,48 @@ def confirmed(adapter: str) -> dict[str, list[Entry]]:
     return found
 
 
-def rows(section: Section) -> Iterator[str]:
+def reproductions(script: str) -> set[str]:
+    path = _REPORTS / "confirm" / f"{script}.py"
+    return set(_REPRODUCTION.findall(path.read_text(encoding="utf-8"))) if path.exists() else set()
+
+
+def upstream_reports() -> dict[str, dict[str, str]]:
+    """What the search found, by script and by the name of the reproduction."""
+    tables = tomlkit.parse((_REPORTS / "upstream.toml").read_text(encoding="utf-8")).unwrap()
+    for script, reports in tables.items():
+        if unknown := sorted(reports.keys() - reproductions(script)):
+            raise SystemExit(f"upstream.toml: confirm/{script}.py has no reproduction {', '.join(unknown)}")
+    return tables
+
+
+def link(report: str | None) -> str:
+    if not report:
+        return "not searched" if report is None else "none found"
+    repository, _, number = report.partition("#")
+    return f"[{report.partition('/')[2]}](https://github.com/{repository}/issues/{number})"
+
+
+def rows(section: Section, reports: dict[str, str]) -> Iterator[str]:
     inherited = confirmed(section.builds_on) if section.builds_on else {}
-    script = (_REPORTS / "confirm" / f"{section.script}.py").read_text(encoding="utf-8")
+    defined = reproductions(section.script)
     cases = [Runner.blank_result(case) for case in suite_cases()]
     for name, entries in confirmed(section.adapter).items():
         if name in inherited:
             continue
         named = [case for case in cases if any(entry.distance(case) is not None for entry in entries)]
         causes = [entry.names[0] for entry in entries if entry.subject is Subject.CAUSE]
-        if not (named or causes) or f"def {name}(" not in script:
+        if not (named or causes) or name not in defined:
             raise SystemExit(f"{section.adapter}: {name} names no case, or is not in {section.script}.py")
         first = min(named, key=lambda case: case.clauses == ["parity.pairwise"], default=None)
         clause = first.clauses[0] if first else "combinations.any"
         case = first.id.rpartition("::")[2] if first else causes[0]
         what = _CONFIRM.sub("", entries[0].reason).replace("_", r"\_")
         symptom = SILENT if any(SILENT in entry.symptoms for entry in entries) else LOUD
-        yield f"| {symptom} | `{clause}` | {what} | `{case}` | `{name}` |"
+        yield f"| {symptom} | `{clause}` | {what} | `{case}` | `{name}` | {link(reports.get(name))} |"
 
 
 def page() -> str:
+    upstream = upstream_reports()
     parts = [INTRODUCTION]
     for section in SECTIONS:
         parts.append(f"## {section.title}")
@@ -115,10 +144,10 @@ def page() -> str:
             f"```sh\nfsdp-conformance run --fsdp-impl {section.adapter} -k CASE\n"
             f"{section.variables}python reports/confirm/{section.script}.py NAME\n```"
         )
-        ordered = sorted(rows(section), key=lambda row: (not row.startswith(f"| {SILENT}"), row))
-        parts.append(
-            "\n".join(["| symptom | clause | fault | CASE | NAME |", "|---|---|---|---|---|", *ordered])
-        )
+        found = rows(section, upstream.get(section.script, {}))
+        ordered = sorted(found, key=lambda row: (not row.startswith(f"| {SILENT}"), row))
+        header = ["| symptom | clause | fault | CASE | NAME | upstream |", "|---|---|---|---|---|---|"]
+        parts.append("\n".join([*header, *ordered]))
         if section.remark:
             parts.append(section.remark)
     return "\n\n".join(parts)
