@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard
 
 from fsdp_conformance import (
     PLAIN_SGD,
     UNIT_SGD,
     Collective,
+    Drive,
     FSDPTest,
     FullyShard,
     PerRank,
@@ -109,6 +109,17 @@ class TestGathers(FSDPTest):
         self.assertEqual(found, (True, [0, 2], [1, 3]))
         trial.train(2)
 
+    @conforms("controls.unshard")
+    def test_unshard_before_any_forward(self) -> None:
+        trial = self.start(LAYERS, through=FullyShard(), precision=Precision(torch.bfloat16))
+        layer, due = trial.model.layers[1], trial.origin["layers.1.weight"].bfloat16()
+        trial.model.unshard(async_op=True).wait()  # The root has no parameters.
+        self.assertIsNone(layer.unshard())
+        self.compare.identical("unsharded", {"weight": layer.weight}, {"weight": due})
+        layer.reshard()
+        self.assertTrue(hasattr(layer.weight, "placements"), "the weight is still whole after `reshard`")
+        trial.train(2)
+
     @conforms("controls.prefetch-lists")
     def test_prefetch_lists(self) -> None:
         drive = self.drive(LAYERS, through=FullyShard())
@@ -186,6 +197,27 @@ class TestReductions(FSDPTest):
         drive.train(1)
         drive.check_all_weights_equal(-0.5)
 
+    @conforms("controls.deferred-all-reduce")
+    def test_all_reduce_is_off_for_one_unit(self) -> None:
+        drive, counts = self.drive(MLP, through=FullyShard(), replicas=2), []
+        for required in (True, False):
+            drive.model.set_requires_all_reduce(required, recurse=False)
+            with self.collectives() as seen:
+                drive.accumulate(last=False)
+            counts.append(sum(c.ranks in ((0, 2), (1, 3)) and "float" in c.dtype for c in seen))
+        self.assertEqual(counts, [4, 3])
+
+    @grid(recurse=(False, True), world_size=(2,))
+    @conforms("controls.unused")
+    @needs_api("FSDPModule.set_reduce_scatter_unused_params")
+    def test_zeros_only_where_they_were_asked_for(self, recurse: bool) -> None:
+        drive = self.drive(Experts, through=FullyShard())
+        drive.model.set_reduce_scatter_unused_params(True, recurse=recurse)
+        drive.model.mixture.experts[2].requires_grad_(False)
+        drive.accumulate()
+        found = [expert.up.weight.grad is not None for expert in drive.model.mixture.experts]
+        self.assertEqual(found, [True, recurse, False])
+
     @conforms("controls.unused")
     @needs_api("FSDPModule.set_reduce_scatter_unused_params")
     def test_unused_parameters(self) -> None:
@@ -237,6 +269,54 @@ class TestModes(FSDPTest):
 
         self.start_wrapped(Buffered, shard, frozen=("stem",)).train(2)
 
+    @conforms("controls.ignored")
+    def test_what_lies_beside_ignored_parameters(self) -> None:
+        """From the host: the buffers and the other parameters of an ignored one's module are managed."""
+        layer = partial(nn.Linear, 3, 5)
+        model = nn.Sequential(nn.Sequential(layer(), layer()), layer(), layer())
+        model[1].register_buffer("count", torch.zeros(1))
+        model[0].register_parameter("gain", nn.Parameter(torch.ones(4)))
+        ignored = {*model.get_submodule("0.0").parameters(), *model[1].parameters(), model[2].bias}
+        ignored.add(model.get_parameter("0.gain"))
+        mesh = init_device_mesh(self.device.type, (self.world_size,))
+        self.api.fully_shard(model, mesh=mesh, ignored_params=ignored)
+        sharded = [name for name, p in model.named_parameters() if hasattr(p, "placements")]
+        self.assertEqual(sharded, ["0.1.weight", "0.1.bias", "2.weight"])
+        self.assertEqual(
+            [model.get_buffer("1.count").device.type, model[2].bias.is_cpu], [self.device.type, True]
+        )
+
+    @grid(listed=(False, True))
+    @conforms("controls.hooks")
+    def test_hooks_see_whole_parameters(self, listed: bool) -> None:
+        seen = []
+
+        def watch(model: Any) -> None:
+            for unit in model.layers:
+                unit.register_forward_pre_hook(lambda module, *_: seen.append(type(module.weight)))
+                unit.register_forward_hook(lambda module, *_: seen.append(type(module.weight)))
+
+        through = FullyShard(lists=[("layers.0", "layers.1")] if listed else [])
+        self.drive(LAYERS, through=through, prepare=watch).train(1)
+        self.assertEqual(seen, [nn.Parameter] * 8)
+
+    @grid(style=("positional", "keyword"))
+    @conforms("controls.input-cast")
+    @needs_devices(1)
+    def test_inputs_from_the_host(self, style: str) -> None:
+        class Reporting(nn.Linear):
+            def forward(self, batch: Any) -> Any:
+                return [(tensor.device.type, tensor.dtype) for tensor in (batch["x"], *batch["more"])]
+
+        mesh = init_device_mesh(self.device.type, (self.world_size,))
+        policy = self.api.MixedPrecisionPolicy(torch.bfloat16)
+        model = self.api.fully_shard(Reporting(2, 2), mesh=mesh, mp_policy=policy)
+        batch = {"x": torch.ones(2), "more": [torch.ones(2, dtype=torch.int64), torch.ones(2).half()]}
+        found = model(batch) if style == "positional" else model(batch=batch)
+        self.assertEqual(
+            found, [(self.device.type, t) for t in (torch.bfloat16, torch.int64, torch.bfloat16)]
+        )
+
     @conforms("controls.modes")
     def test_inference_mode(self) -> None:
         trial = self.start(MLP, through=FullyShard())
@@ -285,103 +365,25 @@ class TestModes(FSDPTest):
         trial.zero_grad()
         trial.train(2)
 
+    @grid([{"reshard": True}, {"reshard": 2}, {"reshard": True, "replicas": 2}], world_size=(4,))
+    @conforms("controls.modes")
+    @needs_api("FSDPModule.reset_iter_state")
+    @needs_devices(1)
+    def test_timing_of_a_reset(self, reshard: int, replicas: int | None = None) -> None:
+        def interrupt(*_: object) -> None:
+            raise TimeoutError
 
-def layer() -> nn.Module:
-    return nn.Linear(3, 5)
+        def scenario(drive: Drive) -> None:
+            drive.preload(5)
+            layers = drive.model.layers
+            layers[1].set_modules_to_forward_prefetch([layers[2]])
+            for register in (layers[1].register_forward_pre_hook, layers[1].register_full_backward_pre_hook):
+                drive.train(1)
+                with register(interrupt), suppress(TimeoutError):
+                    drive.accumulate()
+                drive.model.reset_iter_state()
+                drive.step()
+            drive.train(1)
 
-
-def reset_inner(api: Any, mesh: Any) -> None:
-    model = api.fully_shard(nn.Sequential(api.fully_shard(layer(), mesh=mesh(2))), mesh=mesh(2))
-    model(torch.ones(3, device=model[0].weight.device))
-    model[0].reset_iter_state()
-
-
-def run_on_meta(api: Any, mesh: Any) -> None:
-    api.fully_shard(layer().to("meta"), mesh=mesh(2))(torch.ones(3))
-
-
-#: name -> the exception, and a function of the API and of `mesh(*shape)` that deserves it
-MISUSES: dict[str, tuple[type[Exception], Callable[[Any, Any], object]]] = {
-    "three_dimensions": (ValueError, lambda api, mesh: api.fully_shard(layer(), mesh=mesh(1, 1, 2))),
-    "reshard_to_zero": (
-        ValueError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), reshard_after_forward=0),
-    ),
-    "reshard_to_text": (
-        ValueError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), reshard_after_forward="yes"),
-    ),
-    "set_reshard_to_number": (
-        ValueError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2)).set_reshard_after_forward(2),
-    ),
-    "uneven_columns": (
-        NotImplementedError,
-        lambda api, mesh: api.fully_shard(
-            layer(), mesh=mesh(2), shard_placement_fn=lambda p: Shard(p.dim() - 1)
-        ),
-    ),
-    "absent_dimension": (
-        AssertionError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), shard_placement_fn=lambda p: Shard(2)),
-    ),
-    "prefetch_plain_module": (
-        ValueError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2)).set_modules_to_forward_prefetch([layer()]),
-    ),
-    "share_with_plain_module": (ValueError, lambda api, mesh: api.share_comm_ctx([layer()])),
-    "absent_method": (
-        ValueError,
-        lambda api, mesh: api.register_fsdp_forward_method(api.fully_shard(layer(), mesh=mesh(2)), "absent"),
-    ),
-    "hook_stream_with_replicas": (
-        ValueError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2, 1)).set_all_reduce_hook(
-            print, stream=object()
-        ),
-    ),
-    "still_on_meta": (RuntimeError, run_on_meta),
-}
-NEWER_MISUSES: dict[str, tuple[type[Exception], Callable[[Any, Any], object]]] = {
-    "replicate_as_placement": (
-        ValueError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), shard_placement_fn=lambda p: Replicate()),
-    ),
-    "no_dimension": (ValueError, lambda api, mesh: api.DataParallelMeshDims()),
-    "unknown_dimension": (
-        ValueError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), dp_mesh_dims=api.DataParallelMeshDims("z")),
-    ),
-    "plain_parameters": (
-        ValueError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), dp_mesh_dims=api.DataParallelMeshDims("a")),
-    ),
-    "no_buffers": (
-        ValueError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2)).set_reduce_scatter_max_input_buffers(0),
-    ),
-    "buffers_as_bool": (
-        TypeError,
-        lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2)).set_reduce_scatter_max_input_buffers(True),
-    ),
-    "reset_inner_unit": (RuntimeError, reset_inner),
-}
-
-
-class TestArguments(FSDPTest):
-    def check(self, error: type[Exception], misuse: Callable[[Any, Any], object]) -> None:
-        def mesh(*shape: int) -> Any:
-            return init_device_mesh(self.device.type, shape, mesh_dim_names=tuple("abc"[: len(shape)]))
-
-        self.assertRaises(error, misuse, self.api, mesh)
-
-    @grid(misuse=MISUSES)
-    @conforms("controls.bad-arguments")
-    def test_refused(self, misuse: str) -> None:
-        self.check(*MISUSES[misuse])
-
-    @grid(misuse=NEWER_MISUSES)
-    @conforms("controls.bad-arguments")
-    @needs_api("DataParallelMeshDims", "FSDPModule.set_reduce_scatter_max_input_buffers")
-    def test_newer_refused(self, misuse: str) -> None:
-        self.check(*NEWER_MISUSES[misuse])
+        through = FullyShard({"reshard_after_forward": reshard})
+        self.check_timing_independence(LAYERS, scenario, through=through, replicas=replicas)

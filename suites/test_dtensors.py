@@ -27,6 +27,7 @@ from fsdp_conformance import (
     conforms,
     grid,
     needs_api,
+    needs_devices,
     recipe,
 )
 from fsdp_conformance.models import MLP, Spiked, Stack, TensorParallel
@@ -166,6 +167,51 @@ class TestDTensors(FSDPTest):
         self.compare.identical(
             "the", {"gradient": model.weight.grad.full_tensor()}, {"gradient": torch.full((8, 3), 7.5)}
         )
+
+    @grid(split=(0, 1), order=("abt", "tab"), names=("shard_both", "hybrid"))
+    @conforms("dtensors.mesh-dims")
+    @needs_api("DataParallelMeshDims")
+    def test_split_over_a_further_dimension(self, split: int, order: str, names: str) -> None:
+        shape = tuple(1 if name == "a" else 2 for name in order)
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=tuple(order))
+        model, whole = Weighted(), torch.arange(32.0).view(8, 4)
+        placements = [Shard(split) if name == "t" else Replicate() for name in order]
+        model.weight = nn.Parameter(distribute_tensor(whole, mesh, placements))
+        mesh = model.weight.device_mesh
+        self.api.fully_shard(model, mesh=mesh, dp_mesh_dims=self.api.DataParallelMeshDims(**MESH_DIMS[names]))
+        output = model(torch.full((), 1.0 + 2 * mesh.get_local_rank("b"), device=self.device))
+        (output.square().sum() / 2).backward()
+        found = {
+            "weight": model.weight.full_tensor(),
+            "gradient": model.weight.grad.full_tensor(),
+            "shard's size": torch.tensor(model.weight.to_local().numel()),
+        }
+        self.compare.identical(
+            "the", found, {"weight": whole, "gradient": 5 * whole, "shard's size": torch.tensor(8)}
+        )
+
+    @conforms("dtensors.placements")
+    def test_whole_parameter_beside_tensor_parallel(self) -> None:
+        """It is a DTensor of the tensor-parallel mesh again, which must know its new dtype."""
+        drive = self.drive(
+            TensorParallel, through=FullyShard(), tensor_parallel=2, precision=Precision(torch.bfloat16)
+        )
+        drive.model.blocks[0].unshard()
+        weight = drive.model.blocks[0].up.weight
+        found = [weight.placements, weight.dtype, (weight * 2).dtype, weight.to_local().dtype]
+        self.assertEqual(found, [(Shard(0),), *[torch.bfloat16] * 3])
+
+    @grid(world_size=(3,))
+    @conforms("dtensors.moves")
+    @needs_devices(1)
+    def test_to_the_host_and_back(self) -> None:
+        trial = self.start(MLP, through=FullyShard())
+        for _ in range(2):
+            trial.train(1)
+            trial.model.cpu()
+            self.assertEqual({p.to_local().device.type for p in trial.model.parameters()}, {"cpu"})
+            trial.model.to(self.device)
+        trial.train(2)
 
     @conforms("dtensors.placements")
     def test_replicas_beside_tensor_parallel(self) -> None:

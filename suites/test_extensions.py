@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -103,6 +103,23 @@ class Unpadded(Widened):
         return (self.inner[:0], self.inner[:0]), "metadata"
 
 
+class Telling(Widened):
+    """Notes what each call is given. The metadata is the number of the call."""
+
+    calls: ClassVar[list[tuple[Any, ...]]] = []
+
+    def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: nn.Module, policy: Any) -> Any:  # type: ignore[override]
+        self.calls.append((mesh.mesh.tolist(), tuple(size), tuple(stride), module, policy.param_dtype))
+        return super().fsdp_pre_all_gather(mesh)[0], len(self.calls)
+
+    def fsdp_post_all_gather(
+        self, outputs: Any, metadata: Any, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        is_fresh = metadata == len(self.calls)
+        self.calls.append(([tuple(output.shape) for output in outputs], is_fresh, dtype, out is None))
+        return super().fsdp_post_all_gather(outputs, "metadata", dtype, out=out)
+
+
 class OneSided(Boxed):
     fsdp_pre_all_gather = Widened.fsdp_pre_all_gather
 
@@ -148,6 +165,31 @@ class TestExtensions(FSDPTest):
         with self.collectives() as seen:
             trial.evaluate()
         self.assertGreaterEqual(sum(c.nbytes for c in seen if c.kind == "all_gather"), 2 * 2 * 64 * 8)
+
+    @grid(low=(False, True), world_size=(4,))
+    @conforms("extensions.protocol")
+    def test_arguments(self, low: bool) -> None:
+        mesh = init_device_mesh(self.device.type, (2, 2), mesh_dim_names=("copies", "shards"))
+        layer, dtype = nn.Linear(3, 6, bias=False).to(self.device), torch.bfloat16 if low else None
+        layer.weight = nn.Parameter(Telling(layer.weight.detach()))
+        self.addCleanup(Telling.calls.clear)
+        self.api.fully_shard(layer, mesh=mesh, mp_policy=self.api.MixedPrecisionPolicy(dtype))
+        for _ in range(2):
+            layer(torch.ones(1, 3, device=self.device)).sum().backward()
+        before = (mesh["shards"].mesh.tolist(), (6, 3), (3, 1), layer, dtype)
+        after = [([(6, 3)] * 2, True, dtype or torch.float32, is_first) for is_first in (True, False)]
+        self.assertEqual(Telling.calls, [before, after[0], before, after[1]])
+
+    @conforms("extensions.protocol")
+    @needs_devices(1)
+    def test_what_was_gathered_is_freed(self) -> None:
+        meter, unit = self.memory_meter(), 64 * 64 * 4
+        model = self.shard(Widened, Stack((64,) * 5, bias=False).to(self.device))
+        before = meter.on_device()
+        for _ in range(2):
+            with torch.no_grad():
+                model(torch.ones(1, 64, device=self.device))
+        meter.check("held after two forwards", meter.on_device() - before, 2 * unit, above=before)
 
     @conforms("extensions.protocol")
     @needs_devices(1)

@@ -176,6 +176,19 @@ class TestTransport(FSDPTest):
             counts.append((len(set(reduce.groups)), len({*gather.groups, *reduce.groups})))
         self.assertEqual(counts, [(1, 2), (1, 1)])
 
+    @conforms("transport.reductions")
+    @needs_api("FSDPModule.set_separate_reduce_scatter_group")
+    def test_own_group_is_confined_and_made_once(self) -> None:
+        gather, reduce = Transport(), Transport()
+        drive = self.drive(DEEP, through=plugged(gather, reduce))
+        drive.model.set_separate_reduce_scatter_group(recurse=False)
+        drive.train(1)
+        self.assertEqual(set(reduce.groups), set(gather.groups))
+        for _ in range(2):
+            drive.model.set_separate_reduce_scatter_group()
+            drive.train(1)
+        self.assertEqual(len(set(reduce.groups)), 2)
+
     @grid(event=(False, True))
     @conforms("transport.overlap")
     @needs_devices(1)

@@ -45,6 +45,11 @@ CLAUSES = (
         "It is how large models are loaded without a second copy.",
     ),
     _clause(
+        "dtensors.moves",
+        "A model that is moved to the host between steps leaves the device, and trains on once it is back.",
+        "Reinforcement learning frees the device this way while it generates.",
+    ),
+    _clause(
         "dtensors.recipes",
         "`torch.distributed.checkpoint`, `torch.amp.GradScaler`, `torch.nn.utils.clip_grad_norm_`, and "
         "foreach and fused optimizers give plain PyTorch's results.",
@@ -64,7 +69,8 @@ CLAUSES = (
     _clause(
         "extensions.protocol",
         "For a tensor subclass with `fsdp_pre_all_gather` and `fsdp_post_all_gather`, what the first "
-        "returns is gathered, and what the second returns is computed with, in every step.",
+        "returns is gathered, and what the second returns is computed with, in every step. Both get the "
+        "documented arguments, and what they made is freed with the unit.",
         "Float8 training sends quantized weights this way.",
     ),
     _clause(
@@ -127,8 +133,8 @@ CLAUSES = (
     ),
     _clause(
         "controls.input-cast",
-        "With `cast_forward_inputs=False` a unit gets its inputs as they are. Shards are pinned as "
-        "`CPUOffloadPolicy` says.",
+        "The root's inputs are moved to its device, and floating-point inputs are cast unless "
+        "`cast_forward_inputs=False`. Shards are pinned as `CPUOffloadPolicy` says.",
         "Some inputs need their precision.",
     ),
     _clause(
@@ -138,15 +144,53 @@ CLAUSES = (
         "Each leaves other state behind than a training step.",
     ),
     _clause(
+        "controls.hooks",
+        "Forward hooks that a module had before it was sharded see its whole parameters.",
+        "Weight normalisation, pruning and quantization compute with them there.",
+    ),
+    _clause(
         "controls.ignored",
         "A model trains correctly with a whole layer in `ignored_params`, and with modules that define "
         "`__setattr__`.",
         "Both take another path when the engine finds and swaps parameters.",
     ),
     _clause(
-        "controls.bad-arguments",
+        "arguments.refused",
         "Arguments that PyTorch refuses raise the same type of exception.",
         "A program that works only here is not portable, and one that ignores them is wrong.",
+    ),
+    _clause(
+        "schedule.root",
+        "By default the root stays whole from forward to backward and the other units do not. "
+        "`reshard_after_forward`, as an argument or set later, decides for the root too.",
+        "The root's parameters are the first that backward needs, and often the largest.",
+    ),
+    _clause(
+        "schedule.once",
+        "A pass gathers a unit once for each time that it runs, a recomputed one too, and a forward leaves "
+        "every list of modules sharded.",
+        "Another gather changes no result, and only shows in the bill.",
+        Level.SHOULD,
+    ),
+    _clause(
+        "schedule.next-unit",
+        "When a unit computes its gradients, the gathers of exactly the next unit have been issued.",
+        "Less leaves the device idle, and more holds memory.",
+        Level.SHOULD,
+    ),
+    _clause(
+        "schedule.overlap",
+        "The next unit's gather and the last unit's reduction wait neither for this unit's computation nor "
+        "for each other, and the computation does not wait for them.",
+        "One wait too many, or the wrong stream, puts all communication into the step's time.",
+        Level.SHOULD,
+    ),
+    _clause(
+        "schedule.freed",
+        "After a forward, a last backward or `reset_iter_state`, the device holds only shards, their "
+        "gradients, activations, and what the settings ask to keep.",
+        "One forgotten buffer is as large as a unit.",
+        Level.SHOULD,
     ),
     _clause(
         "transport.custom",
