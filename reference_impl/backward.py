@@ -96,8 +96,9 @@ class BackwardPass:
     def _prefetch(self, call: Call, moment: BackwardPrefetch) -> None:
         if call.unit.config.backward_prefetch is not moment or call.unit.prefetch_in_backward:
             return
-        if call.previous is not None and call.previous.config.unshard_in_backward:
-            self._schedule.prefetch(call.previous)
+        following = call.previous if moment is BackwardPrefetch.BACKWARD_PRE else call.earlier
+        if following is not None and following.config.unshard_in_backward:
+            self._schedule.prefetch(following)
 
     def _join_task(self, call: Call, task: int) -> None:
         if task in self._tasks:

@@ -79,6 +79,7 @@ class ForwardPass:
         if outermost:
             self._begin_pass(unit)
         log_phase("pre_forward", unit.name)
+        call.earlier = None if in_backward() else self._previous
         self.backward_pass.watch_inputs(call, args)
         if outermost and config.device.type != "cpu":
             args, kwargs = map_tensors(lambda tensor: tensor.to(config.device), (args, kwargs))

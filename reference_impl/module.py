@@ -45,14 +45,16 @@ class ShardedModule(nn.Module):
         """
         self._fsdp_forward_pass.settle()
         attributes = {shard: dict(vars(shard.param)) for shard in self._fsdp_unit.shards}
-        on_device = {shard for shard in attributes if shard.local.device == shard.config.device}
+        for shard in attributes:
+            shard.may_leave = shard.local.device == shard.config.device
         super()._apply(fn, recurse)
         own_tables = {id(module._parameters) for module in self.modules()}
         for shard, slots in self._fsdp_unit.slots.items():
             for table, name in [slot for slot in slots if id(slot[0]) in own_tables][-1:]:
                 # PyTorch may have put a new parameter there.
                 table[name].__dict__.update(attributes[shard])
-                shard.adopt(table[name], may_leave=shard in on_device)
+                shard.adopt(table[name])
+            shard.may_leave = False
         return self
 
 

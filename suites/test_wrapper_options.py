@@ -1,6 +1,5 @@
 """What each option and method of the wrapper class changes."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fsdp_conformance import UNIT_SGD, FSDPTest, PerRank, Precision, Wrapper, conforms, grid, needs_devices
-from fsdp_conformance.models import MLP, Block, ConvNet, Stack, Summed
+from fsdp_conformance.models import MLP, Block, Buffered, ConvNet, Stack, Summed
 
 #: prefetch -> the gathers issued in backward when the last unit computes, and when it reduces
 BACKWARD_PREFETCHES = {"BACKWARD_PRE": (2, 2), "BACKWARD_POST": (1, 2), "none": (1, 1)}
@@ -196,54 +195,6 @@ class TestWrapperOptions(WrapperTest):
         self.compare.identical("own gradient", found, {"weight": torch.full((7, 3), self.rank + 1.0)})
 
 
-def inner_unit(test: WrapperTest) -> Any:
-    root = test.fsdp(nn.Sequential(test.fsdp(Block())))
-    root(torch.ones(11, device=test.device)).sum().backward()
-    return root.module[0]
-
-
-def hook_twice(test: WrapperTest) -> None:
-    model = test.fsdp(Block())
-    for _ in range(2):
-        model.register_comm_hook(None, print)
-
-
-#: name -> the exception, and what deserves it
-MISUSES: dict[str, tuple[type[Exception], Callable[[WrapperTest], object]]] = {
-    "no_sync_inside": (RuntimeError, lambda test: inner_unit(test).no_sync().__enter__()),
-    "clip_inside": (RuntimeError, lambda test: inner_unit(test).clip_grad_norm_(1.0)),
-    "hook_inside": (AssertionError, lambda test: inner_unit(test).register_comm_hook(None, print)),
-    "hook_twice": (AssertionError, hook_twice),
-    "hook_not_callable": (ValueError, lambda test: test.fsdp(Block()).register_comm_hook(None, 1)),
-    "both_kinds_of_ignoring": (
-        ValueError,
-        lambda test: test.fsdp(Block(), ignored_modules=[], ignored_states=[]),
-    ),
-    "mixed_ignored_states": (
-        ValueError,
-        lambda test: test.fsdp(b := Block(), ignored_states=[b.up, b.down.bias]),
-    ),
-    "ignoring_a_wrapper": (ValueError, lambda test: test.fsdp(Block(), ignored_modules=[test.fsdp(Block())])),
-    "policy_returns_text": (
-        ValueError,
-        lambda test: test.fsdp(Block(), auto_wrap_policy=test.api.CustomPolicy(str)),
-    ),
-    "config_of_another_type": (
-        RuntimeError,
-        lambda test: (m := test.fsdp(Block())).set_state_dict_type(
-            m, test.api.StateDictType.FULL_STATE_DICT, test.api.LocalStateDictConfig()
-        ),
-    ),
-}
-
-
-class TestWrapperArguments(WrapperTest):
-    @grid(misuse=MISUSES)
-    @conforms("wrapper_options.bad-arguments")
-    def test_refused(self, misuse: str) -> None:
-        self.assertRaises(*MISUSES[misuse], self)
-
-
 class TestWrapperChecks(WrapperTest):
     def checking_order(self, model: nn.Module) -> nn.Module:
         level = dist.get_debug_level()
@@ -285,6 +236,77 @@ class TestWrapperChecks(WrapperTest):
             scales.append((second.item() / x.numel(), scaler.get_scale()))
         self.assertEqual(scales, [(4, 4), (4, 8), (8, 32), (32, 2)])
         self.assertEqual(model(x).unique().tolist(), [-7])
+
+    @conforms("wrapper_options.scaler")
+    def test_factors_and_two_optimizers(self) -> None:
+        """One rank's overflow in the second model skips only its step, and lowers the scale once."""
+        scaler = self.api.ShardedGradScaler(
+            self.device.type, init_scale=16.0, backoff_factor=0.25, growth_factor=8.0, growth_interval=1
+        )
+        models, x = [self.fsdp(Summed()) for _ in range(3)], torch.ones(7, 3, device=self.device)
+        optimizers, scales = [UNIT_SGD(list(model.named_parameters())) for model in models], []
+        for overflows in (True, False):
+            losses = scaler.scale((models[0](x).sum(), models[1](x).sum()))
+            self.assertIsInstance(losses, tuple)
+            (losses[0] + losses[1]).backward()
+            if overflows and self.rank == 1:
+                next(models[1].parameters()).grad.fill_(torch.inf)
+            for optimizer in optimizers:  # The third has no gradients.
+                scaler.step(optimizer)
+                optimizer.zero_grad()
+            scaler.update()
+            scales.append(scaler.get_scale())
+        self.assertEqual([scales, *(m(x).unique().tolist() for m in models)], [[4, 32], [-3], [-1], [1]])
+
+    @grid(by=("policy", "custom_policy", "hand"))
+    @conforms("wrapper_options.selection")
+    def test_ignored_module_inside_a_unit(self, by: str) -> None:
+        """Its parameters stay whole, and its buffers keep their dtype, under every wrapper around it."""
+        model: Any = Buffered().to(self.device)
+        gate, block = ignored = list(model.blocks[0])
+        precision = self.api.MixedPrecision(buffer_dtype=torch.float64)
+        policies = {
+            "policy": self.api.ModuleWrapPolicy({nn.Sequential, Block}),
+            "custom_policy": self.api.CustomPolicy(lambda module: isinstance(module, nn.Sequential | Block)),
+        }
+        if by == "hand":
+            model.blocks[0] = self.fsdp(model.blocks[0], ignored_modules=ignored, mixed_precision=precision)
+        options = {} if by == "hand" else {"auto_wrap_policy": policies[by], "ignored_modules": ignored}
+        wrapped = self.fsdp(model, mixed_precision=precision, **options)
+        wrapped(torch.ones(1, 7, device=self.device)).sum().backward()
+        self.assertIs(model.blocks[0][1], block)
+        found = [block.up.weight.shape, gate.gain.dtype, model.gate.gain.dtype, model.gate.calls.dtype]
+        self.assertEqual(found, [(13, 11), torch.float32, torch.float64, torch.int64])
+
+    @conforms("wrapper_options.selection")
+    def test_classes_that_a_size_policy_leaves_alone(self) -> None:
+        policy = partial(
+            self.api.size_based_auto_wrap_policy,
+            min_num_params=1,
+            force_leaf_modules={Block},
+            exclude_wrap_modules={nn.LayerNorm},
+        )
+        model = nn.Sequential(Block(), nn.LayerNorm(3), nn.Linear(3, 3), nn.MultiheadAttention(4, 2))
+        wrappers = self.api.FullyShardedDataParallel.fsdp_modules(self.fsdp(model, auto_wrap_policy=policy))
+        found = [
+            type(wrapper.module).__name__.removeprefix("NonDynamicallyQuantizable") for wrapper in wrappers
+        ]
+        self.assertEqual(sorted(found), ["Linear", "Linear", "MultiheadAttention", "Sequential"])
+
+    @grid(policy=("always", "size"))
+    @conforms("wrapper_options.precision")
+    def test_batch_norms_under_a_function(self, policy: str) -> None:
+        model: Any = ConvNet()
+        dtypes = note_dtypes({"norm": model.stages[0][1], "next": model.stages[0][2]})
+        model.stages = nn.Sequential(*model.stages)
+        model.forward = lambda x: model.head(model.stages(x).mean((2, 3)))
+        chosen = self.api.always_wrap_policy if policy == "always" else self.api.size_based_auto_wrap_policy
+        wrapped = self.fsdp(
+            model, mixed_precision=self.api.MixedPrecision(torch.bfloat16), auto_wrap_policy=chosen
+        )
+        wrapped(torch.ones(2, 3, 5, 5, device=self.device)).sum().backward()
+        self.assertEqual(dtypes, {"norm": torch.float32, "next": torch.bfloat16})
+        self.assertEqual(len(wrapped.fsdp_modules(wrapped)), 11 if policy == "always" else 3)
 
     @conforms("wrapper_options.scaler")
     def test_disabled_scaler(self) -> None:

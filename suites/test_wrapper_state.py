@@ -185,7 +185,10 @@ class TestWrapperState(FSDPTest):
         self.compare.identical(
             "state by position of", {names.get(i, ""): e["exp_avg"] for i, e in by_id["state"].items()}, due
         )
+        self.assertEqual(by_id["param_groups"][0]["params"], list(names))
         again = self.fsdp.rekey_optim_state_dict(by_id, keys.PARAM_NAME, plain)
+        again = self.fsdp.rekey_optim_state_dict(again, keys.PARAM_NAME, plain)  # which changes nothing
+        self.assertEqual(sorted(again["param_groups"][0]["params"]), sorted(due))
         self.compare.identical("state by name of", {n: e["exp_avg"] for n, e in again["state"].items()}, due)
 
     @grid(orig=(False, True))

@@ -17,7 +17,8 @@ from fsdp_conformance.mutants.package import Package
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.spec.verdicts import Verdict
 
-_CASES_ALONE = 4
+#: Tracing a catch in a shared run costs about as much as this many cases.
+_CASES_ALONE = 16
 
 
 class Screening:
@@ -47,8 +48,10 @@ class Screening:
         """Raises `SetupError` if the change cannot be applied."""
         file = self._changes[name].file
         cases = sorted(self.cases_left([name]), key=lambda case: -self._catches[file, case.id])
-        for case in cases[: max(_CASES_ALONE - len(self._attempts[name].passed), 0)]:
-            self._record(name, case, self._verdict([name], case))
+        cases = cases[: max(_CASES_ALONE - len(self._attempts[name].passed), 0)]
+        for position, case in enumerate(cases):
+            # Most fail their first case, so no other starts beside that.
+            self._record(name, case, self._verdict([name], case, cases[position + 1 :] if position else ()))
             if self._attempts[name].caught_by:
                 return
 
@@ -92,9 +95,9 @@ class Screening:
     def _is_disturbed(self, case: Case, verdict: Verdict) -> bool:
         return verdict is not self._package.sound[case.id].verdict
 
-    def _verdict(self, names: list[str], case: Case) -> Verdict:
+    def _verdict(self, names: list[str], case: Case, later: Sequence[Case] = ()) -> Verdict:
         self._apply(names)
-        self._runner.plan([case])
+        self._runner.plan([case, *later])
         return self._runner.run(case).verdict
 
     def _apply(self, names: list[str]) -> None:

@@ -112,7 +112,8 @@ class FullyShardedDataParallel(TypedState, OptimizerStates):
             return wrapper(child, **overrides)
 
         def picks(module: nn.Module, **question: Any) -> bool:
-            return isinstance(module, exempt) or policy(module=module, **question)
+            within = module.modules() if question["recurse"] else [module]
+            return any(isinstance(each, exempt) for each in within) or policy(module=module, **question)
 
         super()._wrap_children(module, picks, wrap_one)
 

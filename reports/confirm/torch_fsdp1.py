@@ -486,5 +486,35 @@ def module_in_two_units() -> str:
     return beside_plain(step, layer_in_two_blocks())
 
 
+@reproduction()
+def ignored_buffer_is_cast_under_a_policy() -> str:
+    ignored = nn.BatchNorm1d(4, affine=False)
+    model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), ignored))
+    FSDP(
+        model,
+        auto_wrap_policy=ModuleWrapPolicy({nn.Sequential}),
+        ignored_modules=[ignored],
+        mixed_precision=fsdp.MixedPrecision(buffer_dtype=torch.float64, _module_classes_to_ignore=()),
+        device_id=device(),
+    ).check_is_root()
+    return f"the ignored module's buffer is now {ignored.get_buffer('running_mean').dtype}"
+
+
+@reproduction(accelerator=True)
+def no_shard_accumulates_a_tied_weight() -> None:
+    tied: Any = layers()
+    tied[2].weight = tied[0].weight
+    model = FSDP(
+        tied,
+        sharding_strategy=fsdp.ShardingStrategy.NO_SHARD,
+        mixed_precision=fsdp.MixedPrecision(torch.bfloat16),
+        use_orig_params=True,
+        device_id=device(),
+    )
+    for syncs in (False, True):
+        with nullcontext() if syncs else model.no_sync():
+            model(data()).sum().backward()
+
+
 if __name__ == "__main__":
     main()

@@ -15,7 +15,7 @@ from fsdp_conformance.mutants.screening import Screening
 from fsdp_conformance.ranks.runner import Runner
 
 CALLS = [f"call_{letter}()" for letter in "abcdefghijkl"]
-CASES = suite_cases()[:40]
+CASES = suite_cases()[:120]
 
 
 class ScriptedRunner:

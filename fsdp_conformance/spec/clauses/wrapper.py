@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from fsdp_conformance.spec.clause import Clause
+from fsdp_conformance.spec.clause import Clause, Level
 from fsdp_conformance.spec.features import Feature
 
 _clause = partial(Clause, feature=Feature.FSDP1_API)
@@ -85,7 +85,27 @@ CLAUSES = (
         "Programs use it wherever they would use `GradScaler`.",
     ),
     _clause(
-        "wrapper_options.bad-arguments",
+        "wrapper_strategies.results",
+        "Under each sharding strategy, with flat or original parameters, accumulation, clipping, summoning "
+        "and full states give plain PyTorch's results. An ignored parameter counts once in the norm.",
+        "Each strategy takes its own path through all of them.",
+    ),
+    _clause(
+        "wrapper_strategies.gathers",
+        "A forward gathers each sharded unit once. Only `FULL_SHARD` gathers again in backward, and not the "
+        "root. Prefetching stays one unit ahead in every step.",
+        "That is the difference between the strategies, and it changes no result.",
+        Level.SHOULD,
+    ),
+    _clause(
+        "wrapper_strategies.freed",
+        "After wrapping, a last backward, summoning, saving or loading, the device holds only shards and "
+        "their gradients.",
+        "One forgotten buffer is as large as a unit.",
+        Level.SHOULD,
+    ),
+    _clause(
+        "wrapper_arguments.refused",
         "Arguments and calls that PyTorch refuses raise the same type of exception.",
         "A program that works only here is not portable, and one that ignores them is wrong.",
     ),

@@ -1,0 +1,181 @@
+"""Each sharding strategy of the wrapper class, under everything else that the class does."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_conformance import (
+    ADAMW,
+    Clip,
+    Drive,
+    FSDPTest,
+    Precision,
+    Trial,
+    Wrapper,
+    conforms,
+    grid,
+    needs_devices,
+    recipe,
+)
+from fsdp_conformance.models import Buffered, Stack, TiedLM
+
+STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD")
+BF16 = Precision(torch.bfloat16)
+WIDTH = 128
+UNIT = WIDTH * WIDTH * 4
+#: The last layer is the root's.
+FOUR_OF_FIVE = [f"layers.{index}" for index in range(4)]
+
+
+class StrategyTest(FSDPTest):
+    def through(self, strategy: str, orig: bool, **keywords: Any) -> Wrapper:
+        chosen = {"sharding_strategy": self.api.ShardingStrategy[strategy], "use_orig_params": orig}
+        return Wrapper(chosen | keywords)
+
+    def gathers_so_far(self) -> int:
+        return sum(c.kind == "all_gather" for c in self.collectives_so_far())
+
+
+def on_host(module: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter.detach().to("cpu", copy=True) for name, parameter in module.named_parameters()}
+
+
+class TestResults(StrategyTest):
+    def change_while_summoned(self, trial: Trial, **options: bool) -> None:
+        module: Any = trial.sharded.module
+        state = trial.state()
+        halved = {name: t / 2 if name in trial.parameter_names else t for name, t in state.items()}
+        with trial.loading(halved), module.summon_full_params(module, **options), torch.no_grad():
+            found = on_host(module)
+            self.compare.identical("summoned", found, {name: state[name] for name in found})
+            if options.get("offload_to_cpu"):
+                self.assertEqual({parameter.device.type for parameter in module.parameters()}, {"cpu"})
+            for parameter in module.parameters():
+                parameter.mul_(0.5)
+
+    @grid(strategy=STRATEGIES, orig=(False, True), low=(False, True))
+    @conforms("wrapper_strategies.results")
+    def test_accumulate_summon_and_clip(self, strategy: str, orig: bool, low: bool) -> None:
+        setup = {"precision": BF16} if low else {}
+        trial = self.start(TiedLM, through=self.through(strategy, orig), clip=Clip(0.25), **setup)
+        trial.train(1, syncs=(False, True, True))
+        self.change_while_summoned(trial)
+        trial.evaluate()
+        trial.train(1)
+
+    @grid(orig=(False, True))
+    @conforms("wrapper_strategies.results")
+    @needs_devices(1)
+    def test_summon_to_the_host(self, orig: bool) -> None:
+        trial = self.start(Buffered, through=self.through("FULL_SHARD", orig))
+        trial.train(1)
+        self.change_while_summoned(trial, offload_to_cpu=True)
+        trial.train(1)
+
+    @grid(strategy=STRATEGIES, orig=(False, True))
+    @conforms("wrapper_strategies.results")
+    def test_full_states(self, strategy: str, orig: bool) -> None:
+        source, trial = (
+            self.start(Buffered, through=self.through(strategy, orig), optimizer=ADAMW, variant=variant)
+            for variant in range(2)
+        )
+        source.train(1)
+        fsdp, saver, loader = self.api.FullyShardedDataParallel, source.sharded, trial.sharded
+        weights, state = saver.module.state_dict(), fsdp.optim_state_dict(saver.module, saver.optimizer)
+        with trial.loading(source.state()):
+            loader.module.load_state_dict(weights)
+        fsdp.optim_state_dict_to_load(loader.module, loader.optimizer, state, load_directly=True)
+        for oracle, earlier in zip(trial.oracles, source.oracles, strict=True):
+            oracle.load_optimizer_state(earlier.optimizer_state())
+        trial.train(1)
+
+    @grid(strategy=STRATEGIES, order=(1.0, math.inf))
+    @conforms("wrapper_strategies.results")
+    def test_clipping_counts_ignored_parameters_once(self, strategy: str, order: float) -> None:
+        """Every gradient is 1, and 3 in the ignored layer."""
+
+        class Sums(nn.Sequential):
+            def forward(self: Any, x: Tensor) -> Any:
+                return x * (self[0].weight.sum() + 3 * self[1].weight.sum())
+
+        layers: Any = Sums(*(nn.Linear(2, 2, bias=False) for _ in range(2))).to(self.device)
+        model = self.api.FullyShardedDataParallel(
+            layers,
+            sharding_strategy=self.api.ShardingStrategy[strategy],
+            ignored_modules=[layers[1]],
+            device_id=self.device,
+        )
+        model(torch.ones((), device=self.device)).backward()
+        norm = 16.0 if order == 1 else 3.0
+        self.assertEqual(float(model.clip_grad_norm_(norm / 2, order)), norm)
+        self.assertEqual(layers[1].weight.grad, torch.full((2, 2), 1.5, device=self.device))
+
+
+class TestSchedule(StrategyTest):
+    @grid(strategy=STRATEGIES, orig=(False, True))
+    @conforms("wrapper_strategies.gathers")
+    def test_gathers(self, strategy: str, orig: bool) -> None:
+        drive = self.drive(partial(Stack, (8,) * 6), units=FOUR_OF_FIVE, through=self.through(strategy, orig))
+        for _ in range(2):
+            start, forward, middle = self.gathers_so_far(), drive.forward(), self.gathers_so_far()
+            drive.backward(forward)
+            due = {"FULL_SHARD": (5, 4), "SHARD_GRAD_OP": (5, 0), "NO_SHARD": (0, 0)}[strategy]
+            self.assertEqual((middle - start, self.gathers_so_far() - middle), due)
+            drive.step()
+
+    @grid(prefetch=("BACKWARD_PRE", "BACKWARD_POST"))
+    @conforms("wrapper_strategies.gathers")
+    def test_prefetches_in_later_steps(self, prefetch: str) -> None:
+        keywords = {"backward_prefetch": self.api.BackwardPrefetch[prefetch], "forward_prefetch": True}
+        drive = self.drive(partial(Stack, (8,) * 5), through=Wrapper(keywords))
+        counts: list[int] = []
+
+        def note(*_: object) -> None:
+            counts.append(self.gathers_so_far())
+
+        drive.train(1)
+        for layer in drive.model.layers:
+            layer.module.register_forward_pre_hook(note)
+            layer.module.register_forward_hook(lambda _, __, out: out.register_hook(note) and out.clone())
+        for _ in range(2):
+            counts[:] = [self.gathers_so_far()]
+            drive.accumulate()
+            note()
+            backward = [6, 7, 8, 8] if prefetch == "BACKWARD_PRE" else [5, 6, 7, 8]
+            self.assertEqual([count - counts[0] for count in counts[1:]], [2, 3, 4, 4, *backward, 8])
+            drive.step()
+
+
+@needs_devices(1)
+class TestMemory(StrategyTest):
+    def check_held(self, when: str, due: int) -> None:
+        slack = UNIT // 8 + self.meter.rounding(2)
+        self.meter.check(f"held {when}, beyond what is due", self.meter.on_device() - due, slack, above=due)
+
+    def read_everything(self, drive: Drive) -> None:
+        module: Any = drive.sharded.module
+        with module.summon_full_params(module):
+            pass
+        module.load_state_dict(module.state_dict())
+
+    @grid(strategy=STRATEGIES, low=(False, True), orig=(False, True))
+    @conforms("wrapper_strategies.freed")
+    def test_only_shards_between_passes(self, strategy: str, low: bool, orig: bool) -> None:
+        self.meter = self.memory_meter()
+        drive = self.drive(
+            partial(Stack, (WIDTH,) * 5, bias=False, rows=1),
+            through=self.through(strategy, orig),
+            precision=BF16 if low else Precision(),
+            optimizer=recipe(torch.optim.SGD, lr=0.01, foreach=False),
+        )
+        shards = drive.model_bytes // (1 if strategy == "NO_SHARD" else self.world_size)
+        self.check_held("after wrapping", shards)
+        for _ in range(2):
+            drive.accumulate_all((False, True))
+            self.check_held("after the last backward", 2 * shards)
+            drive.step()
+            self.read_everything(drive)
+            self.check_held("after summoning, saving and loading", shards)
