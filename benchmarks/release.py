@@ -2,7 +2,8 @@
 
     python benchmarks/release.py COMMIT [ADAPTER...] [--keep DIR]
 
-Both run the cases of spec version 1, as whole processes, one after the other.
+Both run the cases of spec version 1, as whole processes, one after the other. Then this checkout runs
+`-m smoke`, and the whole default run.
 """
 
 import argparse
@@ -39,7 +40,7 @@ class Run:
 
 def run(source: Path, report: Path, *arguments: str) -> Run:
     command = [sys.executable, "-m", "fsdp_conformance", "run", "-q", "--tb=no", "--fsdp-report", str(report)]
-    command += ["-p", "no:cacheprovider", *(["--fsdp-spec=1"] if source == CHECKOUT else []), *arguments]
+    command += ["-p", "no:cacheprovider", *arguments]
     report.mkdir(parents=True, exist_ok=True)
     wall, cpu, peak = time.perf_counter(), cpu_seconds(), 0
     environment = os.environ | {"PYTHONPATH": str(source)}
@@ -57,7 +58,7 @@ def run(source: Path, report: Path, *arguments: str) -> Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("commit")
-    parser.add_argument("adapters", nargs="*", default=["reference", "torch-fsdp2"])
+    parser.add_argument("adapters", nargs="*", default=["reference"])
     parser.add_argument("--keep", type=Path, help="where to leave the reports")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -70,11 +71,16 @@ def main() -> None:
         slow, fast = map(statistics.median, zip(*rounds[1:], strict=True))
         print(f"one case: {slow:.2f} s then, {fast:.2f} s now: {slow / fast:.2f}×", flush=True)
         for adapter in options.adapters:
-            then, now = (run(s, reports / n / adapter, f"--fsdp-impl={adapter}") for n, s in sources.items())
+            chosen = f"--fsdp-impl={adapter}"
+            then = run(earlier, reports / "then" / adapter, chosen)
+            now = run(CHECKOUT, reports / "now" / adapter, chosen, "--fsdp-spec=1")
             print(f"{adapter}: then {then}; now {now}: {then.wall / now.wall:.2f}×", flush=True)
             for case in sorted(then.verdicts | now.verdicts):
                 if then.verdicts.get(case) != now.verdicts.get(case):
                     print(f"  {case}: {then.verdicts.get(case)} then, {now.verdicts.get(case)} now")
+            for name, options_of_run in (("smoke", ["-m", "smoke"]), ("default", [])):
+                result = run(CHECKOUT, reports / name / adapter, chosen, *options_of_run)
+                print(f"{adapter}, {name}: {result}: {result.wall / then.wall:.2f} of then", flush=True)
 
 
 if __name__ == "__main__":
