@@ -128,9 +128,10 @@ def rows(section: Section, reports: dict[str, str]) -> Iterator[str]:
         first = min(named, key=lambda case: case.clauses == ["parity.pairwise"], default=None)
         clause = first.clauses[0] if first else "combinations.any"
         case = first.id.rpartition("::")[2] if first else causes[0]
-        what = _CONFIRM.sub("", entries[0].reason).replace("_", r"\_")
+        report = reports.get(name)
+        what = _CONFIRM.sub("", entries[0].reason).replace(f" ({report})", "").replace("_", r"\_")
         symptom = SILENT if any(SILENT in entry.symptoms for entry in entries) else LOUD
-        yield f"| {symptom} | `{clause}` | {what} | `{case}` | `{name}` | {link(reports.get(name))} |"
+        yield f"| {symptom} | `{clause}` | {what} | `{case}` | `{name}` | {link(report)} |"
 
 
 def page() -> str:
