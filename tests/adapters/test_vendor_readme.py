@@ -16,6 +16,7 @@ BLOCKS = re.findall(r"^```sh\n(.*?)^```", (ROOT / "README.md").read_text(), flag
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_the_commands_for_another_implementation(tmp_path):
     outputs = {}
     for line in BLOCKS[1].splitlines():

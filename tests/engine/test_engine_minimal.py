@@ -1,5 +1,6 @@
 """The one-file engine is a real FSDP."""
 
+import pytest
 import torch.distributed as dist
 from inner_runs import run_pytest
 
@@ -9,6 +10,7 @@ from fsdp_conformance.models import Stack
 from reference_impl import minimal
 
 
+@pytest.mark.slow
 def test_it_is_conformant_in_core(tmp_path):
     run = run_pytest(tmp_path, "--fsdp-impl=minimal", "--fsdp-profile=core", "--fsdp-report=out")
     assert run.status == 0, run.output

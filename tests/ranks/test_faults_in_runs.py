@@ -75,6 +75,7 @@ def test_a_killed_fork_server_ends_the_run_with_the_results_so_far(waiting):
     assert "fork server ended" in outcome.report["run"]["interrupted"]
 
 
+@pytest.mark.slow
 def test_four_runs_at_once(tmp_path):
     with ExitStack() as stack:
         runs = start_waiting(stack, [tmp_path / name for name in "abcd"], TMPDIR=str(tmp_path))
