@@ -201,6 +201,36 @@ class TestDTensors(FSDPTest):
         found = [weight.placements, weight.dtype, (weight * 2).dtype, weight.to_local().dtype]
         self.assertEqual(found, [(Shard(0),), *[torch.bfloat16] * 3])
 
+    @grid(reshard=(True, 2))
+    @conforms("dtensors.placements")
+    def test_between_forward_and_backward(self, reshard: int) -> None:
+        trial = self.start(even_stack, through=FullyShard({"reshard_after_forward": reshard}))
+        forward = trial.forward()
+        with torch.no_grad():
+            found = {name: p.full_tensor() for name, p in trial.model.named_parameters()}
+        self.compare.identical("whole", found, trial.origin)
+        trial.backward(forward)
+        trial.check_gradients(trial.gradients())
+
+    @grid(shape=((2, 2, 1), (2, 1, 2), (1, 2, 2)))
+    @conforms("dtensors.placements")
+    def test_beside_two_model_parallel_dimensions(self, shape: tuple[int, ...]) -> None:
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("data", "experts", "tensor"))
+        model, whole = Weighted(), torch.arange(32.0).view(8, 4)
+        model.weight = nn.Parameter(distribute_tensor(whole, mesh["experts", "tensor"], [Shard(0), Shard(1)]))
+        self.api.fully_shard(model, mesh=mesh["data"])
+        output = model(torch.full((), 1.0 + 2 * mesh.get_local_rank("data"), device=self.device))
+        (output.square().sum() / 2).backward()
+        found = {"weight": model.weight.full_tensor(), "gradient": model.weight.grad.full_tensor()}
+        mean_square = 5 if shape[0] == 2 else 1
+        self.compare.identical("the", found, {"weight": whole, "gradient": mean_square * whole})
+
+    @grid(world_size=(8,))
+    @conforms("dtensors.placements")
+    def test_smaller_reshard_beside_tensor_parallel(self) -> None:
+        through = FullyShard({"reshard_after_forward": 2})
+        self.start(TensorParallel, through=through, tensor_parallel=2).train(1)
+
     @grid(world_size=(3,))
     @conforms("dtensors.moves")
     @needs_devices(1)
@@ -236,6 +266,24 @@ class TestDTensors(FSDPTest):
             return model
 
         self.start_wrapped(MLP, shard).train(3)
+
+    @grid(way=("set", "swap"), world_size=(3,))
+    @conforms("dtensors.assign")
+    def test_parameters_replaced_before_the_first_forward(self, way: str) -> None:
+        def shard(model: Any) -> nn.Module:
+            for unit in (*model.blocks, model):
+                self.api.fully_shard(unit)
+            for name, old in list(model.named_parameters()):
+                new = nn.Parameter(old.detach().clone())
+                old.detach().zero_()
+                if way == "swap":
+                    torch.utils.swap_tensors(old, new)
+                else:
+                    path, _, leaf = name.rpartition(".")
+                    setattr(model.get_submodule(path), leaf, new)
+            return model
+
+        self.start_wrapped(MLP, shard).train(2)
 
 
 class TestRecipes(FSDPTest):

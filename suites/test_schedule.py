@@ -62,6 +62,31 @@ def when_computing_gradients(layer: nn.Module, note: Callable[[], object]) -> No
     layer.forward = watched
 
 
+def interrupt(*_: object) -> None:
+    raise TimeoutError
+
+
+def fail_and_reset(register: str, model: Any, device: torch.device) -> None:
+    with getattr(model.layers[2], register)(interrupt), suppress(TimeoutError):
+        model(torch.ones(1, WIDTHS[0], device=device)).sum().backward()
+    model.reset_iter_state()
+
+
+def call_the_last_layer(model: Any, device: torch.device) -> None:
+    """Between the root's two passes, as a loss in chunks does."""
+    output = model(torch.ones(1, WIDTHS[0], device=device))
+    model.layers[-1](torch.ones(1, WIDTHS[-2], device=device, requires_grad=True)).sum().backward()
+    output.sum().backward()
+
+
+#: name -> something between two steps that leaves a pass or a list unfinished
+DETOURS: dict[str, Callable[[Any, torch.device], None]] = {
+    "failed_forward": partial(fail_and_reset, "register_forward_pre_hook"),
+    "failed_backward": partial(fail_and_reset, "register_full_backward_pre_hook"),
+    "part_of_a_list": call_the_last_layer,
+}
+
+
 class TestGathers(FSDPTest):
     def gathers_of_a_step(self, drive: Drive) -> tuple[list[int], list[int]]:
         drive.train(1)
@@ -87,6 +112,29 @@ class TestGathers(FSDPTest):
     def test_once_in_each_pass(self, recompute: bool) -> None:
         drive = self.drive(partial(Layers, recompute), through=FullyShard())
         self.assertEqual(self.gathers_of_a_step(drive), ([0, 1, 2, 3, 4], [4, 3, 2, 1, 0]))
+
+    @conforms("schedule.once")
+    def test_recompute_does_not_prefetch(self) -> None:
+        drive = self.drive(partial(Layers, recompute=True), through=FullyShard())
+        for layer, following in pairwise(drive.model.layers):
+            layer.set_modules_to_forward_prefetch([following])
+        self.assertEqual(self.gathers_of_a_step(drive), ([0, 1, 2, 3, 4], [4, 3, 2, 1, 0]))
+
+    @grid(event=DETOURS)
+    @conforms("schedule.once")
+    @needs_api("FSDPModule.reset_iter_state")
+    def test_same_gathers_after(self, event: str) -> None:
+        def sizes_gathered() -> list[int]:
+            with self.collectives() as seen:
+                drive.train(1)
+            return sorted(c.nbytes for c in seen if c.kind == "all_gather")
+
+        drive = self.drive(Layers, through=FullyShard(lists=[UNITS[3:]]))
+        drive.train(1)
+        before = sizes_gathered()
+        DETOURS[event](drive.model, self.device)
+        drive.zero_grad()
+        self.assertEqual(sizes_gathered(), before)
 
     @grid(route=((0, 1, 2, 3), (0, 2, 3), (1, 0, 3, 2), (0, 1, 1, 3)))
     @conforms("schedule.once")
@@ -255,9 +303,6 @@ class TestMemory(FSDPTest):
     @conforms("schedule.freed")
     @needs_api("FSDPModule.reset_iter_state")
     def test_only_shards_after_a_reset(self, tuning: str, where: str) -> None:
-        def interrupt(*_: object) -> None:
-            raise TimeoutError
-
         drive = self.tuned(tuning)
         layer = drive.model.layers[3]
         if where == "forward":

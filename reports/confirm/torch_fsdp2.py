@@ -383,6 +383,13 @@ def process_groups_for_each_unit() -> str:
     return f"11 units made {dist.get_pg_count() - before} process groups"
 
 
+@reproduction(world_size=8)
+def smaller_reshard_on_a_submesh() -> str:
+    mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=("data", "other"))
+    shard(layers(), mesh=mesh["data"], reshard_after_forward=2)(data()).sum().backward()
+    return "trained"
+
+
 @reproduction(world_size=4, accelerator=True)
 def hybrid_keeps_every_reduced_buffer() -> str:
     mesh = init_device_mesh("sim", (2, 2), mesh_dim_names=("replicate", "shard"))

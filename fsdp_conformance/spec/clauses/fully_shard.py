@@ -41,7 +41,8 @@ CLAUSES = (
     _clause(
         "dtensors.assign",
         "`load_state_dict(assign=True)` makes the given DTensors the parameters that are gathered and "
-        "trained, also in a model on the meta device.",
+        "trained, also in a model on the meta device. So does setting or swapping them before the first "
+        "forward.",
         "It is how large models are loaded without a second copy.",
     ),
     _clause(
