@@ -49,18 +49,12 @@ class Explorer(Generic[Y]):
                     open_pairs -= pairs_of(candidate)
                 elif not self._within(candidate):  # Another case may have found its cause meanwhile.
                     smallest = yield from self._shrink(candidate)
-                    self._causes[smallest] = yield from self._judged(smallest)
+                    first = yield from self._result(smallest)
+                    self._causes[smallest] = yield from as_refusal(self.run, smallest, first)
             found.causes |= {cause: self._causes[cause] for cause in self._within(candidate)}
             candidate = _avoiding(program, list(self._causes), open_pairs)
             if not pairs_of(candidate) & open_pairs:
                 return
-
-    def _judged(self, cause: Program) -> Generator[Y, None, CaseResult]:
-        first = yield from self._result(cause)
-        if first.verdict is not Verdict.FAIL or first.silent or not cause.refusable:
-            return first
-        second = yield from self.run(cause, True)
-        return first if second.verdict is Verdict.PASS else second
 
     def _within(self, program: Program) -> list[Program]:
         return [cause for cause in self._causes if _holds(program, cause)]
@@ -90,6 +84,16 @@ class Explorer(Generic[Y]):
             if size == 1 and program == before:
                 return program
             size = max(min(size, len(program.choices)) // 2, 1)
+
+
+def as_refusal(
+    run: Callable[[Program, bool], Generator[Y, None, CaseResult]], program: Program, first: CaseResult
+) -> Generator[Y, None, CaseResult]:
+    """`first`, unless it is a loud failure of a program that may be refused."""
+    if first.verdict is not Verdict.FAIL or first.silent or not program.refusable:
+        return first
+    second = yield from run(program, True)
+    return first if second.verdict is Verdict.PASS else second
 
 
 def _holds(program: Program, cause: Program) -> bool:

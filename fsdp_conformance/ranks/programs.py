@@ -9,7 +9,7 @@ from fsdp_conformance.judging.attempt import Attempt
 from fsdp_conformance.judging.refusals import judge_refusable
 from fsdp_conformance.judging.verdict import judge
 from fsdp_conformance.programs.covering import stored_programs, triples
-from fsdp_conformance.programs.exploration import Exploration, Explorer, pairs_of
+from fsdp_conformance.programs.exploration import Exploration, Explorer, as_refusal, pairs_of
 from fsdp_conformance.programs.own_model import adapted, given_program
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.ranks.messages import Machine
@@ -42,7 +42,8 @@ class ProgramJudge:
             p.admitted(machine.features, machine.device != "cpu", machine.world_sizes) for p in wanted
         ]
         if not self._settings.shrinks:
-            result = yield from self._run(admitted[0], False)
+            first = yield from self._run(admitted[0], False)
+            result = yield from as_refusal(self._run, admitted[0], first)
             return replace(result, id=blank.id, suite=blank.suite, clauses=blank.clauses)
         for program in admitted:
             yield from self._explorer.explore(program, found)
@@ -54,7 +55,7 @@ class ProgramJudge:
             return ()
         return triples(self._settings.seed)[stored.index(program) :: len(stored)]
 
-    def _run(self, program: Program, as_refusal: bool) -> Generator[bool | None, None, CaseResult]:
+    def _run(self, program: Program, may_refuse: bool) -> Generator[bool | None, None, CaseResult]:
         case = self._case
 
         def play(trigger: bool | None = None, **job: bool) -> Generator[bool | None, None, Attempt]:
@@ -64,7 +65,7 @@ class ProgramJudge:
             )
 
         result = CaseResult("", "", [], Verdict.NOT_RUN, 0.0, world_size=program.world_size)
-        if as_refusal:
+        if may_refuse:
             return (yield from judge_refusable(play, result))[0]
         judge((yield from play()), result)
         return result

@@ -13,7 +13,9 @@ from fsdp_conformance.mutants import chosen, mechanical
 from fsdp_conformance.mutants.catalog import entries
 from fsdp_conformance.mutants.operators import changes_in
 from fsdp_conformance.mutants.patch import Patch, engine_file
+from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.results import CaseResult
+from fsdp_conformance.settings import Settings
 from fsdp_conformance.spec.clauses import CLAUSES
 
 REPORTED_KINDS = {
@@ -152,3 +154,11 @@ def test_mechanical_run_resumes(tmp_path: Path):
     state.write_text("[]")
     with pytest.raises(SetupError, match="Delete it"):
         mechanical.load_attempts(state)
+
+
+def test_a_refusal_in_a_program_that_is_not_shrunk_is_no_failure():
+    adapter = "fsdp_conformance.mutants:everything_at_once"
+    (case,) = [case for case in suite_cases() if case.id.endswith("test_as_given")]
+    settings = Settings(adapter, given_choices="unused=on_some_ranks", shrinks=False)
+    with Runner(settings) as runner:
+        assert runner.run(case).verdict is Verdict.REFUSED
