@@ -59,6 +59,7 @@ PAIRS: dict[str, tuple[str, Call, Call]] = {
         lambda f, m, o, s: o.load_state_dict(f.flatten_sharded_optim_state_dict(s, m, o)),
     ),
 }
+PAIRS["flatten_under_the_full_type"] = (TYPES[0], *PAIRS["flatten_sharded"][1:])
 
 
 class Counting(torch.optim.Optimizer):
@@ -76,6 +77,14 @@ class Counting(torch.optim.Optimizer):
                 state["step"] = state.get("step", torch.zeros(())) + 1
                 state["calls"] = state.get("calls", 0) + 1
                 p.sub_(state["total"], alpha=group["lr"] / 2 ** (state["calls"] + int(state["step"])))
+
+
+class Aliased(MLP):
+    """The root's `stem` has a second name."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = self.stem
 
 
 def in_two_groups(model: Any) -> list[dict[str, Any]]:
@@ -158,6 +167,35 @@ class TestWrapperState(FSDPTest):
         due = set() if first_only and self.rank else {"cpu" if to_cpu else self.device.type}
         self.assertEqual(places, [due, due])
 
+    @grid(kind=("Full", "Sharded"), orig=(False, True))
+    @conforms("wrapper_state.configs")
+    @needs_devices(1)
+    def test_offloading_moves_everything_and_changes_nothing(self, kind: str, orig: bool) -> None:
+        trial = self.wrapped(Buffered, orig)
+        trial.train(1)
+        saved = []
+        for to_cpu in (False, True):
+            configs = [getattr(self.api, f"{kind}{part}StateDictConfig")(to_cpu) for part in ("", "Optim")]
+            with self.of_type(trial, f"{kind.upper()}_STATE_DICT", *configs):
+                entries = trial.sharded.module.state_dict()
+                state = self.fsdp.optim_state_dict(trial.sharded.module, trial.sharded.optimizer)["state"]
+            entries |= {f"{name} {key}": value for name in state for key, value in state[name].items()}
+            saved.append({name: piece for name, value in entries.items() for piece in pieces(value)})
+        self.assertEqual([name for name, piece in saved[1].items() if not piece.is_cpu], [])
+        self.compare.identical("left on the device,", {n: t.cpu() for n, t in saved[0].items()}, saved[1])
+
+    @conforms("wrapper_state.optimizer")
+    def test_state_of_a_parameter_that_was_frozen_later(self) -> None:
+        def averages() -> dict[str, Tensor]:
+            state = self.fsdp.optim_state_dict(trial.sharded.module, trial.sharded.optimizer)["state"]
+            return {name: entries["exp_avg"] for name, entries in state.items() if "exp_avg" in entries}
+
+        trial = self.wrapped()
+        trial.train(1)
+        before = averages()
+        trial.model.blocks[1].up.requires_grad_(False)
+        self.compare.identical("optimizer state of", averages(), before)
+
     @grid(pair=PAIRS, orig=(False, True))
     @conforms("wrapper_state.optimizer")
     def test_optimizer_resumes(self, pair: str, orig: bool) -> None:
@@ -219,6 +257,17 @@ class TestWrapperState(FSDPTest):
         with trial.loading(source.state()), self.of_type(trial, kind):
             trial.sharded.module.load_state_dict(state)
         trial.train(1)
+
+    @grid(kind=TYPES[:2], orig=(False, True))
+    @conforms("wrapper_state.types")
+    def test_module_with_two_names(self, kind: str, orig: bool) -> None:
+        trial = self.wrapped(Aliased, orig)
+        trial.train(1)
+        with self.of_type(trial, kind):
+            state = trial.sharded.module.state_dict()
+        first, second = (dict(enumerate(pieces(state[f"{name}.weight"]))) for name in ("stem", "encoder"))
+        self.assertEqual(second, first)
+        self.assertEqual(state["encoder.weight"].size(), trial.origin["stem.weight"].size())
 
 
 class TestIrregularOptimizers(FSDPTest):

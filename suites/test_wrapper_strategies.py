@@ -92,6 +92,21 @@ class TestResults(StrategyTest):
             oracle.load_optimizer_state(earlier.optimizer_state())
         trial.train(1)
 
+    @grid(strategy=STRATEGIES)
+    @conforms("wrapper_strategies.results")
+    def test_clipping_before_any_forward(self, strategy: str) -> None:
+        trial = self.start(TiedLM, through=self.through(strategy, orig=True))
+        module: Any = trial.sharded.module
+        self.assertEqual(float(module.clip_grad_norm_(1.0)), 0.0)
+        trial.train(1)
+
+    @grid(way=("type", "text", "index"))
+    @conforms("wrapper_strategies.results")
+    @needs_devices(1)
+    def test_device_is_named_by(self, way: str) -> None:
+        names = {"type": torch.device(self.device.type), "text": str(self.device), "index": self.device.index}
+        self.start(TiedLM, through=self.through("FULL_SHARD", True, device_id=names[way])).train(1)
+
     @grid(strategy=STRATEGIES, order=(1.0, math.inf))
     @conforms("wrapper_strategies.results")
     def test_clipping_counts_ignored_parameters_once(self, strategy: str, order: float) -> None:
