@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from fsdp_conformance import (
     ADAMW,
@@ -243,6 +244,13 @@ class TestWrapperState(FSDPTest):
         trial.train(1, spike=PerRank(lambda place: math.inf if place == 0 else 0.0), element=4)
         trial.train(2)
 
+    @conforms("wrapper_state.recipes")
+    @needs_devices(1)
+    def test_overflow_in_one_offloaded_shard(self) -> None:
+        trial = self.wrapped(Spiked, loss_scale=8.0, offload=True)
+        trial.train(1, spike=PerRank(lambda place: math.inf if place == 0 else 0.0), element=4)
+        trial.train(1)
+
     @grid(kind=OPTIMIZERS)
     @conforms("wrapper_state.recipes")
     def test_optimizer(self, kind: str) -> None:
@@ -265,9 +273,19 @@ class TestWrapperState(FSDPTest):
         trial.train(1)
         with self.of_type(trial, kind):
             state = trial.sharded.module.state_dict()
-        first, second = (dict(enumerate(pieces(state[f"{name}.weight"]))) for name in ("stem", "encoder"))
-        self.assertEqual(second, first)
-        self.assertEqual(state["encoder.weight"].size(), trial.origin["stem.weight"].size())
+        first, second = state["stem.weight"], state["encoder.weight"]
+        self.assertIs(type(second), type(first))
+        self.assertEqual(pieces(second), pieces(first))
+
+    @conforms("wrapper_state.types")
+    def test_sharded_state_on_a_mesh(self) -> None:
+        whole = MLP().to(self.device)
+        mesh = init_device_mesh(self.device.type, (self.world_size,))
+        model = self.fsdp(copy.deepcopy(whole), device_mesh=mesh, device_id=self.device)
+        with self.fsdp.state_dict_type(model, self.api.StateDictType.SHARDED_STATE_DICT):
+            state = model.state_dict()
+        found = {name: entry.full_tensor() for name, entry in state.items()}
+        self.compare.identical("whole", found, whole.state_dict())
 
 
 class TestIrregularOptimizers(FSDPTest):

@@ -107,6 +107,36 @@ class TestResults(StrategyTest):
         names = {"type": torch.device(self.device.type), "text": str(self.device), "index": self.device.index}
         self.start(TiedLM, through=self.through("FULL_SHARD", True, device_id=names[way])).train(1)
 
+    @grid(kind=("parameter", "buffer"), count=(1, 2))
+    @conforms("wrapper_strategies.results")
+    @needs_devices(1)
+    def test_smallest_modules(self, kind: str, count: int) -> None:
+        """They start on the host, and their forward takes nothing."""
+
+        class Sums(nn.Module):
+            def forward(self) -> Tensor:
+                return torch.cat([getattr(self, f"t{index}") for index in range(count)]).sum()
+
+        module = Sums()
+        for index in range(count):
+            ones = torch.ones(4)
+            setattr(module, f"t{index}", nn.Parameter(ones) if kind == "parameter" else nn.Buffer(ones))
+        output = self.api.FullyShardedDataParallel(module, device_id=self.device)()
+        self.assertEqual((output.device, float(output.detach())), (self.device, 4.0 * count))
+
+    @conforms("wrapper_strategies.results")
+    def test_scaler_takes_half_precision_gradients(self) -> None:
+        model = self.api.FullyShardedDataParallel(
+            nn.Linear(4, 4, bias=False, device=self.device, dtype=torch.float16), device_id=self.device
+        )
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        scaler = self.api.ShardedGradScaler(self.device.type, init_scale=4.0)
+        scaler.scale(
+            model(torch.ones(1, 4, device=self.device, dtype=torch.float16)).float().sum()
+        ).backward()
+        scaler.unscale_(optimizer)
+        self.assertEqual({g for p in model.parameters() for g in p.grad.flatten().tolist()}, {1.0})
+
     @grid(strategy=STRATEGIES, order=(1.0, math.inf))
     @conforms("wrapper_strategies.results")
     def test_clipping_counts_ignored_parameters_once(self, strategy: str, order: float) -> None:
