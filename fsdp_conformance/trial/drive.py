@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters.interface import Adapter
@@ -314,6 +314,9 @@ def _on_host(method: str, found: Any) -> dict[str, Tensor]:
             )
         if isinstance(tensor, Tensor) and tensor.is_meta:
             raise Mismatch(f"{name} was never materialised: in {method} it is still on the meta device")
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if is_plain and tensor.numel() and not tensor.untyped_storage().size():
+            raise Mismatch(f"in {method}, {name} points to storage that has been freed")
     return {
         name.replace(_WRAPPER_PREFIX, ""): tensor.detach().to("cpu", copy=True)
         for name, tensor in found.items()
