@@ -178,7 +178,8 @@ class TestDTensors(FSDPTest):
         placements = [Shard(split) if name == "t" else Replicate() for name in order]
         model.weight = nn.Parameter(distribute_tensor(whole, mesh, placements))
         mesh = model.weight.device_mesh
-        self.api.fully_shard(model, mesh=mesh, dp_mesh_dims=self.api.DataParallelMeshDims(**MESH_DIMS[names]))
+        dims = self.api.DataParallelMeshDims(**MESH_DIMS[names])
+        self.api.fully_shard(model, mesh=mesh, dp_mesh_dims=dims, reshard_after_forward=order == "abt")
         output = model(torch.full((), 1.0 + 2 * mesh.get_local_rank("b"), device=self.device))
         (output.square().sum() / 2).backward()
         found = {
