@@ -26,6 +26,11 @@ class FullParameter:
             self._create()
         self.free()
 
+    @property
+    def grad_dtype(self) -> torch.dtype:
+        """What its gradient is summed in, unless the precision policy says otherwise."""
+        return self.dtype if self.shard.grad_dtype == self.shard.param.dtype else self.shard.grad_dtype
+
     def _create(self) -> None:
         layout = self.shard.layout
         shape = (layout.topology.shard_size, layout.padded_numel)

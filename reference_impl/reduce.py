@@ -77,7 +77,7 @@ class Reduction:
     def start(self, stream: SideStream) -> None:
         self._stream = stream
         config, topology = self._config, self._topology
-        dtype = widest(shard.param.dtype for shard in self.shards)
+        dtype = widest(shard.grad_dtype for shard in self.shards)
         if config.after_reduce or config.reduce_hook:
             dtype = self._grid.dtype  # Users' hooks are promised the dtype of the reduction.
         self._mean = self._result = topology.buffer(topology.reduce_comm, self._grid.shape[1:], dtype)

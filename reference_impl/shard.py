@@ -71,6 +71,10 @@ class ShardedParameter:
     def local(self) -> torch.Tensor:
         return self.unwrap(self.param)
 
+    @property
+    def grad_dtype(self) -> torch.dtype:
+        return self.param.grad_dtype or self.param.dtype
+
     def wrap(self, data: torch.Tensor) -> torch.Tensor:
         """A tensor of the shard's shape, in the form in which users see the shard."""
         return data if self.distribution is None else self.distribution.wrap(data)
@@ -94,7 +98,7 @@ class ShardedParameter:
         else:
             self.param.data = data
         if grad is not None:
-            self.param.grad = self.wrap(self._place(self.unwrap(grad).to(data.dtype), copy=False))
+            self.param.grad = self.wrap(self._place(self.unwrap(grad).to(self.grad_dtype), copy=False))
 
     def adopt(self, param: nn.Parameter) -> None:
         """Take for the shard what a cast, a move or a load has left in one of its slots."""
@@ -143,7 +147,7 @@ class ShardedParameter:
 
     def add_grad(self, grad: torch.Tensor) -> None:
         """Accumulate a gradient that has been averaged over the ranks."""
-        grad = grad.to(self.param.device, self._grad_dtype())
+        grad = grad.to(self.param.device, self._kept_dtype())
         if self.param.grad is None:
             self.param.grad = self.wrap(grad)
         else:
@@ -151,10 +155,10 @@ class ShardedParameter:
                 grad
             )  # Through `.data`, or `take_unsynced` would see a zeroing.
 
-    def _grad_dtype(self) -> torch.dtype:
+    def _kept_dtype(self) -> torch.dtype:
         low = self.config.precision.param_dtype
         if low is None or not self.config.keeps_low_precision_grads:
-            return self.param.dtype
+            return self.grad_dtype
         self.param.grad_dtype = None  # Any will do.
         return low
 
@@ -163,7 +167,11 @@ class ShardedParameter:
         self._unsynced = grad
         # `optimizer.zero_grad()` must discard it, but only knows `param.grad`: leave one there to watch.
         before = self.param.grad
-        watched = self.wrap(torch.zeros_like(self.local) if before is None else self.unwrap(before).data)
+        watched = self.wrap(
+            torch.zeros_like(self.local, dtype=self.grad_dtype)
+            if before is None
+            else self.unwrap(before).data
+        )
         self.param.grad = watched
         self._grad_seen = (watched, watched._version)
 
@@ -189,6 +197,8 @@ def copy_attributes(new: torch.Tensor, old: torch.Tensor) -> None:
 def inherit(new: nn.Parameter, old: torch.Tensor) -> None:
     """Give `new` the attributes and hooks of the parameter that it replaces."""
     copy_attributes(new, old)
+    if old.grad_dtype != old.dtype:
+        new.grad_dtype = old.grad_dtype
     if old._backward_hooks:
         new._backward_hooks = old._backward_hooks
     if old._post_accumulate_grad_hooks:

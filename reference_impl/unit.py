@@ -177,7 +177,7 @@ class Unit:
 
     def _owing(self) -> tuple[list[FullParameter], torch.dtype]:
         fulls = [full for full in self.fulls if full.shard in self._unreduced]
-        return fulls, self.config.precision.reduce_dtype or widest(full.dtype for full in fulls)
+        return fulls, self.config.precision.reduce_dtype or widest(full.grad_dtype for full in fulls)
 
     def keep_gradients(self) -> None:
         """Take the gradients off the full parameters, and keep them for a later sync."""

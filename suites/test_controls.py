@@ -37,6 +37,10 @@ def gathered(seen: list[Collective]) -> list[int | None]:
     return [LAYER_OF.get(c.nbytes) for c in seen if c.kind == "all_gather"]
 
 
+def interrupt(*_: object) -> None:
+    raise TimeoutError
+
+
 def on_each_unit(change: Callable[[Any], object]) -> FullyShard:
     return FullyShard(configure=lambda model: [change(m) for m in model.modules() if hasattr(m, "unshard")])
 
@@ -228,8 +232,37 @@ class TestReductions(FSDPTest):
         trial.step()
         trial.train(2, expert=PerRank(lambda place: place % 3))
 
+    @conforms("controls.unused")
+    @needs_api("FSDPModule.set_reduce_scatter_unused_params")
+    def test_zeros_take_no_further_reductions(self) -> None:
+        drive, counts = self.drive(MLP, through=FullyShard()), []
+        for zeros in (False, True):
+            drive.model.set_reduce_scatter_unused_params(zeros)
+            with self.collectives() as seen:
+                drive.train(1)
+            counts.append(sum(c.scatters_sums for c in seen))
+        self.assertEqual(counts[1], counts[0])
+
 
 class TestModes(FSDPTest):
+    @grid(sync=(False, True))
+    @conforms("controls.gradient-dtype")
+    def test_own_gradient_dtype(self, sync: bool, trigger: bool) -> None:
+        """The sum of the two microbatches, 257, does not fit bfloat16."""
+        model: Any = nn.Linear(4, 4, bias=False, device=self.device, dtype=torch.bfloat16)
+        dtype = torch.float32 if trigger else torch.bfloat16
+        if trigger:
+            model.weight.grad_dtype = dtype
+        self.api.fully_shard(model, mesh=init_device_mesh(self.device.type, (self.world_size,)))
+        for value in (256.0, 1.0):
+            model.set_requires_gradient_sync(sync or value == 1)
+            model(torch.full((4,), value, device=self.device, dtype=torch.bfloat16)).sum().backward()
+        self.compare.identical(
+            "the",
+            {"gradient": model.weight.grad.full_tensor()},
+            {"gradient": torch.full((4, 4), 257.0).to(dtype)},
+        )
+
     @grid(cast=(False, True))
     @conforms("controls.input-cast")
     def test_inputs(self, cast: bool) -> None:
@@ -347,9 +380,6 @@ class TestModes(FSDPTest):
     @conforms("controls.modes")
     @needs_api("FSDPModule.reset_iter_state")
     def test_reset_after_an_exception(self, where: str) -> None:
-        def interrupt(*_: object) -> None:
-            raise TimeoutError
-
         trial = self.start(MLP, through=FullyShard())
         layer = trial.model.blocks[1].down
         hook = (
@@ -370,9 +400,6 @@ class TestModes(FSDPTest):
     @needs_api("FSDPModule.reset_iter_state")
     @needs_devices(1)
     def test_timing_of_a_reset(self, reshard: int, replicas: int | None = None) -> None:
-        def interrupt(*_: object) -> None:
-            raise TimeoutError
-
         def scenario(drive: Drive) -> None:
             drive.preload(5)
             layers = drive.model.layers

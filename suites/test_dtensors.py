@@ -153,6 +153,32 @@ class TestDTensors(FSDPTest):
         due = {"weight": whole, "gradient": means[:, None].expand(8, 3), "shard": torch.zeros(rows, 3)}
         self.compare.identical("the", found, due)
 
+    @grid(names=("ab", "ba"))
+    @conforms("dtensors.mesh-dims")
+    @needs_api("DataParallelMeshDims")
+    def test_one_named_dimension_keeps_the_mesh(self, names: str) -> None:
+        mesh = init_device_mesh(self.device.type, (2, 2), mesh_dim_names=tuple(names))
+        model = Weighted()
+        whole = model.weight.detach().clone()
+        model.weight = nn.Parameter(distribute_tensor(whole, mesh, [Replicate()] * 2))
+        dims = self.api.DataParallelMeshDims(**MESH_DIMS["hybrid"])
+        self.api.fully_shard(model, mesh=model.weight.device_mesh, dp_mesh_dims=dims)
+        self.check_distribution(
+            model.weight, whole, [[0, 1], [2, 3]], [0 if n == "b" else None for n in names]
+        )
+
+    @conforms("dtensors.placements")
+    def test_partial_gradients_beside_tensor_parallel(self) -> None:
+        """As a norm's are under sequence parallelism."""
+        mesh = init_device_mesh(self.device.type, (2, 2), mesh_dim_names=("data", "tensor"))
+        model = Weighted(grad_placements=[Partial()])
+        model.weight = nn.Parameter(distribute_tensor(model.weight.detach(), mesh["tensor"], [Replicate()]))
+        self.api.fully_shard(model, mesh=mesh["data"])
+        model(torch.full((), 2.0**self.rank, device=self.device)).sum().backward()
+        self.compare.identical(
+            "the", {"gradient": model.weight.grad.full_tensor()}, {"gradient": torch.full((8, 3), 7.5)}
+        )
+
     @conforms("dtensors.mesh-dims")
     @needs_api("DataParallelMeshDims")
     def test_partial_gradients_on_four_dimensions(self) -> None:
@@ -190,6 +216,16 @@ class TestDTensors(FSDPTest):
         self.compare.identical(
             "the", found, {"weight": whole, "gradient": 5 * whole, "shard's size": torch.tensor(8)}
         )
+
+    @conforms("dtensors.mesh-dims")
+    @needs_api("DataParallelMeshDims")
+    def test_split_beside_replicas_and_two_sharded_dimensions(self) -> None:
+        mesh = init_device_mesh(self.device.type, (1, 2, 1, 2), mesh_dim_names=("copies", "a", "b", "tensor"))
+        model, whole = Weighted(), torch.arange(32.0).view(8, 4)
+        model.weight = nn.Parameter(distribute_tensor(whole, mesh, [*[Replicate()] * 3, Shard(1)]))
+        dims = self.api.DataParallelMeshDims(shard=("a", "b"), replicate="copies")
+        self.api.fully_shard(model, mesh=model.weight.device_mesh, dp_mesh_dims=dims)
+        self.check_distribution(model.weight, whole, [[[0, 1], [2, 3]]], [None, 0, 1])
 
     @conforms("dtensors.placements")
     def test_whole_parameter_beside_tensor_parallel(self) -> None:

@@ -103,6 +103,11 @@ class Unpadded(Widened):
         return (self.inner[:0], self.inner[:0]), "metadata"
 
 
+class HalfPadded(Padded):
+    def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: nn.Module, policy: Any) -> Any:  # type: ignore[override]
+        return (self.inner.new_zeros(1, size[1]), self.inner[:0]), "metadata"
+
+
 class Telling(Widened):
     """Notes what each call is given. The metadata is the number of the call."""
 
@@ -209,7 +214,7 @@ class TestExtensions(FSDPTest):
 
         self.check_timing_independence(Stack, train, wrap=partial(self.shard, Padded))
 
-    @grid(kind=(OneSided, Unpadded))
+    @grid(kind=(OneSided, Unpadded, HalfPadded))
     @conforms("extensions.misuse")
     @needs_features(Feature.FAKE_WORLD)
     @fake_world()

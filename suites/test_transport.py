@@ -150,6 +150,35 @@ class TestTransport(FSDPTest):
         self.check_timing_independence(Stack, two_steps, through=through)
         self.assertEqual(seen, {stream.stream_id})
 
+    @conforms("transport.all-reduce-hook")
+    @needs_devices(1)
+    def test_hook_waits_for_the_reduction(self) -> None:
+        reduce, marks = Transport(), []
+        through = plugged(
+            Transport(),
+            reduce,
+            lambda model: model.layers[0].set_all_reduce_hook(
+                lambda _: marks.pop()(), stream=torch.Stream(self.device)
+            ),
+        )
+        drive = self.drive(partial(Stack, (8, 8)), through=through)
+        drive.preload(1)
+
+        def scenario(reduction: Callable[[], None], hook: Callable[[], None]) -> None:
+            reduce.before = reduction
+            marks.append(hook)
+            drive.accumulate()
+
+        self.assertFalse(self.overlaps(scenario), "the hook does not wait for the reduction")
+
+    @conforms("transport.reductions")
+    @needs_api("FSDPModule.set_reduce_scatter_max_input_buffers")
+    @needs_devices(1)
+    def test_one_reduction_in_flight_by_default(self) -> None:
+        reduce = Transport()
+        self.drive(DEEP, through=plugged(Transport(), reduce)).train(1)
+        self.assertEqual(reduce.most_inputs, 1)
+
     @grid(limit=(1, 3))
     @conforms("transport.reductions")
     @needs_api("FSDPModule.set_reduce_scatter_max_input_buffers")

@@ -58,6 +58,14 @@ class TestWrapperOptions(WrapperTest):
             trial.sharded.module.apply(number)
         trial.train(2)
 
+    @conforms("wrapper_options.apply")
+    def test_apply_before_the_root_is_wrapped(self) -> None:
+        def wrap(model: Any) -> nn.Module:
+            model.blocks[1] = self.fsdp(model.blocks[1]).apply(lambda _: None)
+            return self.fsdp(model)
+
+        self.start_wrapped(MLP, wrap).train(2)
+
     @grid(prefetch=BACKWARD_PREFETCHES)
     @conforms("wrapper_options.prefetch")
     def test_backward_prefetch(self, prefetch: str) -> None:
@@ -113,12 +121,11 @@ class TestWrapperOptions(WrapperTest):
             dtypes, {"norm": torch.float32 if exempt else torch.bfloat16, "next": torch.bfloat16}
         )
 
-    @grid(keep=(False, True))
+    @grid([{}, {"orig": True}], keep=(False, True))
     @conforms("wrapper_options.precision")
-    def test_low_precision_gradients(self, keep: bool) -> None:
-        model = self.fsdp(
-            Block(), mixed_precision=self.api.MixedPrecision(torch.bfloat16, keep_low_precision_grads=keep)
-        )
+    def test_low_precision_gradients(self, keep: bool, orig: bool = False) -> None:
+        precision = self.api.MixedPrecision(torch.bfloat16, keep_low_precision_grads=keep)
+        model = self.fsdp(Block(), mixed_precision=precision, use_orig_params=orig)
         model(torch.ones(1, 11, device=self.device)).sum().backward()
         found = {p.grad.dtype for p in model.parameters() if p.grad is not None}
         self.assertEqual(found, {torch.bfloat16 if keep else torch.float32})

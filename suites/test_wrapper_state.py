@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from fsdp_conformance import (
     ADAMW,
+    MOMENTUM_SGD,
     Checkpoint,
     Format,
     FSDPTest,
@@ -88,6 +90,14 @@ class Aliased(MLP):
         self.encoder = self.stem
 
 
+class Namesake(MLP):
+    """Its head's name is that of the wrapper's own attribute."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.head: Any = nn.Sequential(OrderedDict(module=self.head))
+
+
 def in_two_groups(model: Any) -> list[dict[str, Any]]:
     first = list(model.blocks[2].parameters())
     return [
@@ -115,6 +125,15 @@ class TestWrapperState(FSDPTest):
 
     def of_type(self, trial: Trial, name: str, *configs: Any) -> Any:
         return self.fsdp.state_dict_type(trial.sharded.module, self.api.StateDictType[name], *configs)
+
+    def saved(self, trial: Trial, kind: str, to_cpu: bool, **options: bool) -> tuple[Any, Any]:
+        """The model's state, and the optimizer's by parameter."""
+        classes = [getattr(self.api, f"{kind}{part}StateDictConfig") for part in ("", "Optim")]
+        module = trial.sharded.module
+        with self.of_type(trial, f"{kind.upper()}_STATE_DICT", *(c(to_cpu, **options) for c in classes)):
+            return module.state_dict(), self.fsdp.optim_state_dict(module, trial.sharded.optimizer).get(
+                "state", {}
+            )
 
     @grid([{"kind": kind, "orig": orig} for kind in TYPES for orig in (False, True)][:-1])
     @conforms("wrapper_state.types")
@@ -155,12 +174,8 @@ class TestWrapperState(FSDPTest):
     def test_configs(self, kind: str, to_cpu: bool, first_only: bool = False) -> None:
         trial = self.wrapped()
         trial.train(1)
-        options = {"offload_to_cpu": to_cpu} | ({"rank0_only": True} if first_only else {})
-        configs = [getattr(self.api, f"{kind}{part}StateDictConfig")(**options) for part in ("", "Optim")]
-        with self.of_type(trial, f"{kind.upper()}_STATE_DICT", *configs):
-            weights = trial.sharded.module.state_dict()
-            state = self.fsdp.optim_state_dict(trial.sharded.module, trial.sharded.optimizer)
-        averages = [entries["exp_avg"] for entries in state.get("state", {}).values()]
+        weights, state = self.saved(trial, kind, to_cpu, **({"rank0_only": True} if first_only else {}))
+        averages = [entries["exp_avg"] for entries in state.values()]
         places = [
             {piece.device.type for value in values for piece in pieces(value)}
             for values in (weights.values(), averages)
@@ -176,10 +191,7 @@ class TestWrapperState(FSDPTest):
         trial.train(1)
         saved = []
         for to_cpu in (False, True):
-            configs = [getattr(self.api, f"{kind}{part}StateDictConfig")(to_cpu) for part in ("", "Optim")]
-            with self.of_type(trial, f"{kind.upper()}_STATE_DICT", *configs):
-                entries = trial.sharded.module.state_dict()
-                state = self.fsdp.optim_state_dict(trial.sharded.module, trial.sharded.optimizer)["state"]
+            entries, state = self.saved(trial, kind, to_cpu)
             entries |= {f"{name} {key}": value for name in state for key, value in state[name].items()}
             saved.append({name: piece for name, value in entries.items() for piece in pieces(value)})
         self.assertEqual([name for name, piece in saved[1].items() if not piece.is_cpu], [])
@@ -211,6 +223,31 @@ class TestWrapperState(FSDPTest):
         for oracle, earlier in zip(trial.oracles, source.oracles, strict=True):
             oracle.load_optimizer_state(earlier.optimizer_state())
         trial.train(2)
+
+    @grid(orig=(False, True))
+    @conforms("wrapper_state.optimizer")
+    def test_submodule_that_is_called_module(self, orig: bool) -> None:
+        trial = self.wrapped(Namesake, orig)
+        trial.train(1)
+        weights, state = self.saved(trial, "Full", to_cpu=True)
+        self.assertEqual([set(weights), set(state)], [trial.parameter_names] * 2)
+
+    @conforms("wrapper_state.rekey")
+    def test_state_of_an_unsharded_run_that_left_a_parameter_out(self) -> None:
+        """It has no momentum, unlike its neighbours. Counts of steps could not differ in a flat parameter."""
+        trial = self.start(MLP, through=Wrapper({"use_orig_params": False}), optimizer=MOMENTUM_SGD)
+        plain, keys = MLP().to(self.device), self.api.OptimStateKeyType
+        optimizer = MOMENTUM_SGD(list(plain.named_parameters()))
+        plain(torch.ones(2, 7, device=self.device)).sum().backward()
+        plain.blocks[1].up.bias.grad = None
+        optimizer.step()
+        by_name = self.fsdp.rekey_optim_state_dict(optimizer.state_dict(), keys.PARAM_NAME, plain)
+        due = {name: entries["momentum_buffer"].cpu() for name, entries in by_name["state"].items()}
+        self.fsdp.optim_state_dict_to_load(
+            trial.sharded.module, trial.sharded.optimizer, by_name, load_directly=True
+        )
+        state = self.saved(trial, "Full", to_cpu=True)[1]
+        self.compare.identical("state of", {name: state[name]["momentum_buffer"] for name in due}, due)
 
     @conforms("wrapper_state.rekey")
     def test_rekey(self) -> None:

@@ -107,11 +107,11 @@ class TestResults(StrategyTest):
         names = {"type": torch.device(self.device.type), "text": str(self.device), "index": self.device.index}
         self.start(TiedLM, through=self.through("FULL_SHARD", True, device_id=names[way])).train(1)
 
-    @grid(kind=("parameter", "buffer"), count=(1, 2))
+    @grid([{}, {"placed": True}], kind=("parameter", "buffer"), count=(1, 2))
     @conforms("wrapper_strategies.results")
     @needs_devices(1)
-    def test_smallest_modules(self, kind: str, count: int) -> None:
-        """They start on the host, and their forward takes nothing."""
+    def test_smallest_modules(self, kind: str, count: int, placed: bool = False) -> None:
+        """Their forward takes nothing. Unless they are `placed`, the wrapper moves them from the host."""
 
         class Sums(nn.Module):
             def forward(self) -> Tensor:
@@ -119,10 +119,21 @@ class TestResults(StrategyTest):
 
         module = Sums()
         for index in range(count):
-            ones = torch.ones(4)
+            ones = torch.ones(4, device=self.device if placed else None)
             setattr(module, f"t{index}", nn.Parameter(ones) if kind == "parameter" else nn.Buffer(ones))
-        output = self.api.FullyShardedDataParallel(module, device_id=self.device)()
+        model = self.api.FullyShardedDataParallel(module, device_id=None if placed else self.device)
+        self.assertEqual({t.device for t in (*model.parameters(), *model.buffers())}, {self.device})
+        output = model()
         self.assertEqual((output.device, float(output.detach())), (self.device, 4.0 * count))
+
+    @grid(strategy=STRATEGIES)
+    @conforms("wrapper_strategies.results")
+    def test_two_forwards_of_a_root_without_parameters(self, strategy: str) -> None:
+        trial = self.start(Stack, through=self.through(strategy, orig=False))
+        for _ in range(2):
+            trial.backward(trial.forward(), trial.forward())
+            trial.step()
+        trial.check_weights()
 
     @conforms("wrapper_strategies.results")
     def test_scaler_takes_half_precision_gradients(self) -> None:

@@ -71,6 +71,15 @@ def failed_load_is_half_applied() -> str:
 
 
 @reproduction()
+def gradient_dtype_is_dropped() -> str:
+    model = layers().bfloat16()
+    for parameter in model.parameters():
+        parameter.grad_dtype = torch.float32
+    shard(model)(data().bfloat16()).sum().backward()
+    return f"gradients of {next(p.grad.dtype for p in model.parameters())}"
+
+
+@reproduction()
 def in_place_on_a_view() -> str:
     def loop(model: Any) -> None:
         optimizer = sgd(model)

@@ -150,6 +150,12 @@ CLAUSES = (
         "Weight normalisation, pruning and quantization compute with them there.",
     ),
     _clause(
+        "controls.gradient-dtype",
+        "A parameter's own `grad_dtype` is the dtype in which its gradient is accumulated.",
+        "It is how a model in 16 bits asks for sums in 32, and dropping it only makes training worse.",
+        Level.CORRECT_OR_REFUSED,
+    ),
+    _clause(
         "controls.ignored",
         "A model trains correctly with a whole layer in `ignored_params`, and with modules that define "
         "`__setattr__`.",
