@@ -94,8 +94,10 @@ def confirmed(adapter: str) -> dict[str, list[Entry]]:
 
 
 def reproductions(script: str) -> set[str]:
-    path = _REPORTS / "confirm" / f"{script}.py"
-    return set(_REPRODUCTION.findall(path.read_text(encoding="utf-8"))) if path.exists() else set()
+    """A script with many keeps them by subject, in a folder beside it."""
+    folder = _REPORTS / "confirm"
+    paths = [*folder.glob(f"{script}.py"), *folder.glob(f"{script}_faults/*.py")]
+    return {name for path in paths for name in _REPRODUCTION.findall(path.read_text(encoding="utf-8"))}
 
 
 def upstream_reports() -> dict[str, dict[str, str]]:

@@ -1,0 +1,70 @@
+"""Faults on meshes, in subgroups and beside tensor parallelism."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from launcher import reproduction
+from pieces import (
+    data,
+    layers,
+)
+from torch import nn
+from torch.distributed.checkpoint import state_dict as dcp
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel, parallelize_module
+from torch_fsdp2_faults.common import FULL, shard, whole
+
+
+@reproduction()
+def group_made_again() -> str:
+    for _ in range(2):
+        group = dist.new_group()
+        whole(shard(layers(), mesh=DeviceMesh.from_group(group, "cpu")))
+        dist.destroy_process_group(group)
+    return "both rounds worked"
+
+
+@reproduction(world_size=1)
+def divide_factor_is_applied_twice() -> str:
+    model = shard(nn.Linear(4, 4))
+    model.set_gradient_divide_factor(4.0)
+    model.set_force_sum_reduction_for_comms(True)
+    model(data(1, 4)).sum().backward()
+    return f"the bias's gradient is {float(model.bias.grad.full_tensor()[0])}, and should be 0.25"
+
+
+def over_tensor_parallel(model: nn.Module, style: Any, **options: Any) -> Any:
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    return shard(parallelize_module(model, mesh["tensor"], style), mesh=mesh["data"], **options)
+
+
+@reproduction(world_size=4)
+def tensor_parallel_sum_is_narrow() -> str:
+    norm, policy = nn.LayerNorm(4), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    over_tensor_parallel(norm, SequenceParallel(sequence_dim=0, use_local_output=True), mp_policy=policy)
+    (norm(data()).sum() * (1 if dist.get_rank() % 2 else 256) / 2).backward()
+    return f"the bias's gradient is {float(norm.bias.grad.full_tensor()[0])}, and should be 257"
+
+
+@reproduction(world_size=4)
+def full_state_under_tensor_parallel() -> object:
+    model = nn.Linear(4, 6)
+    state = copy.deepcopy(model.state_dict())
+    return dcp.set_model_state_dict(over_tensor_parallel(model, ColwiseParallel()), state, options=FULL)
+
+
+@reproduction(world_size=4)
+def process_groups_for_each_unit() -> str:
+    before = dist.get_pg_count()
+    shard(layers(10), reshard_after_forward=2)
+    return f"11 units made {dist.get_pg_count() - before} process groups"
+
+
+@reproduction(world_size=8)
+def smaller_reshard_on_a_submesh() -> str:
+    mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=("data", "other"))
+    shard(layers(), mesh=mesh["data"], reshard_after_forward=2)(data()).sum().backward()
+    return "trained"

@@ -1,0 +1,67 @@
+"""Faults in saving, loading and initialising."""
+
+import copy
+
+import torch
+from launcher import reproduction
+from pieces import (
+    data,
+    device,
+    layers,
+    step,
+)
+from torch import nn
+from torch.distributed.checkpoint import state_dict as dcp
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torch_fsdp2_faults.common import FULL, sgd, shard, whole
+
+
+@reproduction()
+def failed_load_is_half_applied() -> str:
+    model = layers()
+    model.register_buffer("count", torch.zeros(()))
+    saved = copy.deepcopy(model.state_dict())
+    shard(model, reshard_after_forward=False).count += 1
+    model(data())
+    try:
+        dcp.set_model_state_dict(model, saved, options=FULL)
+    except RuntimeError:
+        return f"the load raised, and yet took the buffer from 1 to {float(model.count)}"
+    return "the load succeeded"
+
+
+@reproduction()
+def reading_optimizer_state_takes_a_step() -> str:
+    model = shard(layers())
+    optimizer = torch.optim.AdamW(model.parameters())
+    dcp.get_optimizer_state_dict(model, optimizer)
+    return f"step counts before any step: {[float(state['step']) for state in optimizer.state.values()]}"
+
+
+@reproduction()
+def missing_key_is_accepted() -> str:
+    state = layers().state_dict()
+    del state["1.weight"]
+    return f"strict load returned {dcp.set_model_state_dict(shard(layers()), state, options=FULL)}"
+
+
+@reproduction()
+def random_shards_repeat_on_cpu() -> str:
+    model = shard(layers())
+    model[0].reset_parameters()
+    return f"both ranks drew the same rows: {torch.equal(*whole(model)['0.weight'].chunk(2))}"
+
+
+@reproduction(accelerator=True)
+def full_state_with_offload_and_buffers() -> object:
+    model = nn.Sequential(*layers(), nn.BatchNorm1d(4, device=device()))
+    state = copy.deepcopy(model.state_dict())
+    return dcp.set_model_state_dict(shard(model, offload_policy=CPUOffloadPolicy()), state, options=FULL)
+
+
+@reproduction()
+def full_state_of_a_stateless_optimizer() -> None:
+    model = shard(layers())
+    step(model, optimizer := sgd(model))
+    state = dcp.get_optimizer_state_dict(model, optimizer, options=FULL)
+    dcp.set_optimizer_state_dict(model, optimizer, state, options=FULL)
