@@ -239,6 +239,13 @@ def part_of_a_list_runs() -> str:
 
 
 @reproduction()
+def part_of_a_list_stays_whole() -> str:
+    model = Routed(*layers())
+    shard(model, units=[[model[1], model[2]]])(data(), (0, 1))
+    return f"after the forward, the list's weight is a {type(model[1].weight).__name__}"
+
+
+@reproduction()
 def member_of_a_list_is_not_cast() -> str:
     model = layers()
     policy = MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float32)
