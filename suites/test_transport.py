@@ -153,7 +153,7 @@ class TestTransport(FSDPTest):
     @conforms("transport.all-reduce-hook")
     @needs_devices(1)
     def test_hook_waits_for_the_reduction(self) -> None:
-        reduce, marks = Transport(), []
+        reduce, marks = Transport(), list[Callable[[], None]]()
         through = plugged(
             Transport(),
             reduce,

@@ -239,7 +239,7 @@ class TestWrapperState(FSDPTest):
         plain, keys = MLP().to(self.device), self.api.OptimStateKeyType
         optimizer = MOMENTUM_SGD(list(plain.named_parameters()))
         plain(torch.ones(2, 7, device=self.device)).sum().backward()
-        plain.blocks[1].up.bias.grad = None
+        plain.get_parameter("blocks.1.up.bias").grad = None
         optimizer.step()
         by_name = self.fsdp.rekey_optim_state_dict(optimizer.state_dict(), keys.PARAM_NAME, plain)
         due = {name: entries["momentum_buffer"].cpu() for name, entries in by_name["state"].items()}

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -27,9 +28,13 @@ def test_each_report_can_be_brought_about():
 
 
 @for_its_torch
-def test_the_command_tells_caught_from_missed(capsys):
+def test_the_command_tells_caught_from_missed(capsys, monkeypatch):
     assert main(["bugs", "163130", "pytorch/pytorch#186998"]) == 0
     assert len(re.findall(r"^caught .*suites/test_", capsys.readouterr().out, re.MULTILINE)) == 2
+    name = "pytorch/pytorch#170648"
+    monkeypatch.setitem(
+        bugs(), name, replace(bugs()[name], cases=["test_pinning_pin"])
+    )  # which cannot see it
     assert main(["bugs", "170648", "147810"]) == 1
     assert "1 left-out, 1 missed" in capsys.readouterr().out
 
