@@ -1,6 +1,7 @@
 """A worker process: joins its team, then runs one case after another."""
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -82,6 +83,9 @@ class Worker:
         self.reporter.send(Joined())
         while True:
             run_case(rank, self.connection.recv(), self.reporter, self.debugger)
+            # What outlives a case is mostly PyTorch's caches, which each later collection would walk again.
+            gc.collect()
+            gc.freeze()
 
     def _rank(self, index: int, store: dist.Store | None, trace: Trace) -> Rank:
         device = self.hooks.activate(self.config.device_index)
