@@ -201,7 +201,12 @@ class TestHybrid(FSDPTest):
             sample.detach().requires_grad_(),
             group=link,
         )
-        pipeline = getattr(pipelining, f"Schedule{schedule}")(stage, 4, stage_loss, scale_grads=False)
+        pipeline = getattr(pipelining, f"Schedule{schedule}")(
+            stage,
+            4,
+            lambda output, target: stage_loss(output, target) / drive.loss_divisor,
+            scale_grads=False,
+        )
         batches = torch.randn(2, 2, 2, 8, 8)  # by step, lane, and input or target
         for x, target in batches[:, lane].to(self.device):
             pipeline.step(target=target) if index else pipeline.step(x)
