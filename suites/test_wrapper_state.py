@@ -127,13 +127,11 @@ class TestWrapperState(FSDPTest):
         return self.fsdp.state_dict_type(trial.sharded.module, self.api.StateDictType[name], *configs)
 
     def saved(self, trial: Trial, kind: str, to_cpu: bool, **options: bool) -> tuple[Any, Any]:
-        """The model's state, and the optimizer's by parameter."""
+        """The model's state, and the optimizer's."""
         classes = [getattr(self.api, f"{kind}{part}StateDictConfig") for part in ("", "Optim")]
         module = trial.sharded.module
         with self.of_type(trial, f"{kind.upper()}_STATE_DICT", *(c(to_cpu, **options) for c in classes)):
-            return module.state_dict(), self.fsdp.optim_state_dict(module, trial.sharded.optimizer).get(
-                "state", {}
-            )
+            return module.state_dict(), self.fsdp.optim_state_dict(module, trial.sharded.optimizer)
 
     @grid([{"kind": kind, "orig": orig} for kind in TYPES for orig in (False, True)][:-1])
     @conforms("wrapper_state.types")
@@ -175,7 +173,7 @@ class TestWrapperState(FSDPTest):
         trial = self.wrapped()
         trial.train(1)
         weights, state = self.saved(trial, kind, to_cpu, **({"rank0_only": True} if first_only else {}))
-        averages = [entries["exp_avg"] for entries in state.values()]
+        averages = [entries["exp_avg"] for entries in state.get("state", {}).values()]
         places = [
             {piece.device.type for value in values for piece in pieces(value)}
             for values in (weights.values(), averages)
@@ -191,7 +189,8 @@ class TestWrapperState(FSDPTest):
         trial.train(1)
         saved = []
         for to_cpu in (False, True):
-            entries, state = self.saved(trial, kind, to_cpu)
+            entries, of_optimizer = self.saved(trial, kind, to_cpu)
+            state = of_optimizer["state"]
             entries |= {f"{name} {key}": value for name in state for key, value in state[name].items()}
             saved.append({name: piece for name, value in entries.items() for piece in pieces(value)})
         self.assertEqual([name for name, piece in saved[1].items() if not piece.is_cpu], [])
@@ -230,7 +229,7 @@ class TestWrapperState(FSDPTest):
         trial = self.wrapped(Namesake, orig)
         trial.train(1)
         weights, state = self.saved(trial, "Full", to_cpu=True)
-        self.assertEqual([set(weights), set(state)], [trial.parameter_names] * 2)
+        self.assertEqual([set(weights), set(state["state"])], [trial.parameter_names] * 2)
 
     @conforms("wrapper_state.rekey")
     def test_state_of_an_unsharded_run_that_left_a_parameter_out(self) -> None:
@@ -246,7 +245,7 @@ class TestWrapperState(FSDPTest):
         self.fsdp.optim_state_dict_to_load(
             trial.sharded.module, trial.sharded.optimizer, by_name, load_directly=True
         )
-        state = self.saved(trial, "Full", to_cpu=True)[1]
+        state = self.saved(trial, "Full", to_cpu=True)[1]["state"]
         self.compare.identical("state of", {name: state[name]["momentum_buffer"] for name in due}, due)
 
     @conforms("wrapper_state.rekey")
