@@ -21,6 +21,7 @@ from fsdp_conformance.report.storage import write_reports
 from fsdp_conformance.report.text import count
 from fsdp_conformance.results import Report
 from fsdp_conformance.script.accelerate_config import launch_variables
+from fsdp_conformance.script.interruption import Interruption
 from fsdp_conformance.script.records import Job
 from fsdp_conformance.script.rules import Waivers
 from fsdp_conformance.spec.verdicts import Verdict
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         environment |= launch_variables(args.accelerate_config, args.nproc_per_node)
     os.environ.clear()
     os.environ.update(environment)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the ranks go, and the findings stay
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # that is how CI cancels a job
 
     with imports_frozen():  # these import torch, which the mistakes above should not wait for
         from fsdp_conformance.script.examination import examine
@@ -71,7 +72,10 @@ def run(args: argparse.Namespace) -> int:
 
         info, api = prepare(args.fsdp_impl, args.fsdp_device, args.nproc_per_node, args.fsdp_seed, _say)
     print_lines(header_lines(info))
-    with tempfile.TemporaryDirectory(prefix="fsdp-conformance-", ignore_cleanup_errors=True) as scratch:
+    with (
+        Interruption() as interruption,
+        tempfile.TemporaryDirectory(prefix="fsdp-conformance-", ignore_cleanup_errors=True) as scratch,
+    ):
         job = Job(
             target=args.script,
             is_module=args.module,
@@ -86,13 +90,13 @@ def run(args: argparse.Namespace) -> int:
             device=info.device,
             api_modules=api,
         )
-        result = examine(job, _say)
-    info.script = shlex.join(["fsdp-conformance", *_own_words()])
-    info.selection = [f"--waive {text}" for text in waivers.words()]
-    info.seconds = time.monotonic() - started
-    report = as_report(result, job, info)
-    report = expectations.applied_to_report(report) if expectations else report
-    write_reports(report, args.fsdp_report)
+        result = examine(job, _say, interruption)
+        info.script = shlex.join(["fsdp-conformance", *_own_words()])
+        info.selection = [f"--waive {text}" for text in waivers.words()]
+        info.seconds = time.monotonic() - started
+        report = as_report(result, job, info)
+        report = expectations.applied_to_report(report) if expectations else report
+        write_reports(report, args.fsdp_report)
     conclusion, code = _conclude(report, is_complete=not result.obstacle)
     print_lines([*terminal_lines(report, result), f"{conclusion}; see {args.fsdp_report / 'report.html'}"])
     return INTERRUPTED if result.was_interrupted else code

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from fsdp_conformance.pace import Pace
+from fsdp_conformance.script.interruption import Interruption
 from fsdp_conformance.script.invariants import check_invariants, growth
 from fsdp_conformance.script.launch import Run, run_script
 from fsdp_conformance.script.records import Blame, Finding, Job, Unchecked
@@ -38,8 +39,8 @@ class Examination:
                 self.findings[result.rule] = replace(first, ranks=ranks)
 
 
-def examine(job: Job, say: Callable[[str], None]) -> Examination:
-    run = run_script(job, _step_counter(job, say))
+def examine(job: Job, say: Callable[[str], None], interruption: Interruption) -> Examination:
+    run = run_script(job, _step_counter(job, say), interruption)
     result = Examination(run, obstacle=_obstacle(run), was_interrupted=run.was_interrupted)
     result.add(*run.findings)
     for log in run.logs:
@@ -56,7 +57,7 @@ def examine(job: Job, say: Callable[[str], None]) -> Examination:
     elif not all(map(job.waivers.cover, COMPARED)):
         say("running it again with whole parameters")
         again = replace(job, is_shadow=True)
-        _add_shadow(result, job, run_script(again, _step_counter(again, say)))
+        _add_shadow(result, job, run_script(again, _step_counter(again, say), interruption))
     _keep_causes_only(result)
     return result
 

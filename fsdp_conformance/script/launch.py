@@ -17,6 +17,7 @@ from fsdp_conformance.ranks.processes import WorkerProcess
 from fsdp_conformance.report.wording import describe_bytes
 from fsdp_conformance.script import records
 from fsdp_conformance.script.collective_order import CollectiveOrder
+from fsdp_conformance.script.interruption import Interruption
 from fsdp_conformance.script.rank.main import HOST, serve
 from fsdp_conformance.script.records import Finding, Job, ModelSize, RankLog
 
@@ -39,7 +40,7 @@ class Run:
     was_interrupted: bool = False
 
 
-def run_script(job: Job, progress: Callable[[int], None]) -> Run:
+def run_script(job: Job, progress: Callable[[int], None], interruption: Interruption) -> Run:
     """`progress` is told each step of rank 0, or of the shadow each that was compared."""
     ranks: list[WorkerProcess] = []
     try:
@@ -47,7 +48,7 @@ def run_script(job: Job, progress: Callable[[int], None]) -> Run:
             for rank in range(job.world_size):
                 inherited = [fd for other in ranks for fd in (other.connection.fileno(), other.output.reader)]
                 ranks.append(WorkerProcess.fork(partial(serve, job, rank, listener), inherited))
-        return _Watch(job, ranks, progress).until_over()
+        return _Watch(job, ranks, progress).until_over(interruption)
     finally:
         for process in ranks:
             process.kill()
@@ -67,12 +68,12 @@ class _Watch:
         self._deadline = float("inf")
         self._has_lost_a_rank = False
 
-    def until_over(self) -> Run:
-        try:
-            while len(self._cleaned_up) < len(self._ranks) and time.monotonic() < self._deadline:
-                self._attend()
-        except KeyboardInterrupt:
-            self._run.was_interrupted = True
+    def until_over(self, interruption: Interruption) -> Run:
+        while len(self._cleaned_up) < len(self._ranks) and time.monotonic() < self._deadline:
+            if interruption.is_requested:
+                self._run.was_interrupted = True
+                break
+            self._attend()
         for log, process in zip(self._run.logs, self._ranks, strict=True):
             log.output = process.output.take()
         return self._run

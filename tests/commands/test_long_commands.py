@@ -37,11 +37,36 @@ def test_mutants_sum_up_what_was_judged(tmp_path):
     assert re.search(r"^\d+ caught, until it was interrupted$", outcome.output, re.MULTILINE), outcome.output
 
 
-def test_check_reports_what_it_had_found(tmp_path):
-    script = Path(__file__).parents[1] / "script" / "training.py"
-    run = InnerRun(tmp_path, *COMMAND, "check", script, "fsdp1", "same-batches", "stalls")
-    outcome = interrupt(run, r"step 6 of at most 8, about \d+ s left", signal.SIGINT)
+SCRIPT = Path(__file__).parents[1] / "script" / "training.py"
+INTERRUPTED_BETWEEN_THE_RUNS = """
+import signal, sys
+from fsdp_conformance.cli import main
+from fsdp_conformance.commands import check
+
+def say(line):
+    if line.startswith("running it again"):
+        signal.raise_signal(signal.SIGTERM)
+
+check._say = say
+sys.exit(main())
+"""
+
+
+def verdicts_of_interrupted(outcome):
     assert outcome.status == 130 and "It was interrupted" in outcome.output, outcome.output
-    cases = json.loads((tmp_path / "reports/check/report.json").read_text())["cases"]
-    verdicts = {case["id"]: case["verdict"] for case in cases}
+    cases = json.loads((outcome.folder / "reports/check/report.json").read_text())["cases"]
+    return {case["id"]: case["verdict"] for case in cases}
+
+
+def test_check_reports_what_it_had_found(tmp_path):
+    run = InnerRun(tmp_path, *COMMAND, "check", SCRIPT, "fsdp1", "same-batches", "stalls")
+    verdicts = verdicts_of_interrupted(
+        interrupt(run, r"step 4 of at most 8, about \d+ s left", signal.SIGINT)
+    )
     assert verdicts["script::batches"] == "fail" and "pass" not in verdicts.values()
+
+
+def test_check_reports_when_it_is_interrupted_between_its_two_runs(tmp_path):
+    run = InnerRun(tmp_path, "-c", INTERRUPTED_BETWEEN_THE_RUNS, "check", SCRIPT, "fsdp1", "same-batches")
+    verdicts = verdicts_of_interrupted(run.finish())
+    assert verdicts["script::batches"] == "fail" and verdicts["script::gradients"] != "pass"

@@ -183,7 +183,7 @@ def train(model, optimizers, rank, device):
     data, history = batches(rank, device), []
     call = torch.compile(model) if has("compile") else model
     for step in range(STEPS - (rank if has("uneven-steps") else 0)):
-        if has("stalls") and step == 6:
+        if has("stalls") and step == 4:
             time.sleep(600)
         for last in (True,) if has("one-microbatch") else (False, True):
             ids, labels = next(data)

@@ -42,6 +42,7 @@ HOST = "127.0.0.1"
 
 def serve(job: Job, rank: int, listener: socket.socket, connection: Connection) -> None:
     die_with_parent(signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # and not the watcher's
     stop_preempting()
     renew_thread_pool()
     faulthandler.enable()
