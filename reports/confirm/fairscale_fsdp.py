@@ -15,6 +15,7 @@ from pieces import (
     data,
     device,
     distance,
+    evaluate_and_step,
     evaluate_inside_a_step,
     layer_in_two_blocks,
     layers,
@@ -216,14 +217,7 @@ def offloaded_unit_without_parameters() -> object:
 def offload_step_races_with_an_evaluation() -> str:
     model, x = wrap(layers(), **OFFLOAD), data()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-    def evaluate_and_step() -> None:
-        model(x).sum().backward()
-        with torch.no_grad():
-            model(x)
-        optimizer.step()
-
-    return races_in(evaluate_and_step)
+    return races_in(lambda: evaluate_and_step(model, optimizer, x))
 
 
 @reproduction()

@@ -39,11 +39,15 @@ def step(model: Any, optimizer: Any, *args: Any) -> None:
     optimizer.zero_grad()
 
 
-def evaluate_inside_a_step(model: Any, optimizer: Any) -> None:
-    model(data()).sum().backward()
+def evaluate_and_step(model: Any, optimizer: Any, x: Tensor) -> None:
+    model(x).sum().backward()
     with torch.no_grad():
-        model(data())
+        model(x)
     optimizer.step()
+
+
+def evaluate_inside_a_step(model: Any, optimizer: Any) -> None:
+    evaluate_and_step(model, optimizer, data())
     optimizer.zero_grad()
     step(model, optimizer)
 

@@ -7,6 +7,7 @@ import torch
 from launcher import reproduction
 from pieces import (
     data,
+    evaluate_and_step,
     layers,
     races_in,
     step,
@@ -63,14 +64,7 @@ def summoning_offloaded_gradients() -> None:
 def offload_step_races_with_an_evaluation() -> str:
     model, x = wrap(layers(), cpu_offload=OFFLOAD), data()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-    def evaluate_and_step() -> None:
-        model(x).sum().backward()
-        with torch.no_grad():
-            model(x)
-        optimizer.step()
-
-    return races_in(evaluate_and_step)
+    return races_in(lambda: evaluate_and_step(model, optimizer, x))
 
 
 @reproduction(accelerator=True)

@@ -4,6 +4,7 @@ import torch
 from launcher import reproduction
 from pieces import (
     data,
+    evaluate_and_step,
     layers,
     races_in,
 )
@@ -17,14 +18,7 @@ from torch_fsdp2_faults.common import sgd, shard
 def offload_step_races_with_an_evaluation() -> str:
     model, x = shard(layers(), offload_policy=CPUOffloadPolicy()), data()
     optimizer = sgd(model)
-
-    def evaluate_and_step() -> None:
-        model(x).sum().backward()
-        with torch.no_grad():
-            model(x)
-        optimizer.step()
-
-    return races_in(evaluate_and_step)
+    return races_in(lambda: evaluate_and_step(model, optimizer, x))
 
 
 @reproduction(accelerator=True)
