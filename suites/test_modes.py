@@ -30,7 +30,7 @@ def interrupt(*_: object) -> None:
 
 class TestModes(FSDPTest):
     @grid(sync=(False, True))
-    @conforms("controls.gradient-dtype")
+    @conforms("modes.gradient-dtype")
     def test_own_gradient_dtype(self, sync: bool, trigger: bool) -> None:
         """The sum of the two microbatches, 257, does not fit bfloat16."""
         model: Any = nn.Linear(4, 4, bias=False, device=self.device, dtype=torch.bfloat16)
@@ -48,7 +48,7 @@ class TestModes(FSDPTest):
         )
 
     @grid(cast=(False, True))
-    @conforms("controls.input-cast")
+    @conforms("modes.input-cast")
     def test_inputs(self, cast: bool) -> None:
         drive = self.drive(
             Summed,
@@ -59,7 +59,7 @@ class TestModes(FSDPTest):
         self.assertEqual(drive.forward().output.dtype, torch.bfloat16 if cast else torch.float32)
 
     @grid(pin=(False, True))
-    @conforms("controls.input-cast")
+    @conforms("modes.input-cast")
     @needs_devices(1)
     def test_pinning(self, pin: bool) -> None:
         trial = self.start(
@@ -70,7 +70,7 @@ class TestModes(FSDPTest):
         trial.train(2)
         self.assertEqual({p.to_local().is_pinned() for p in trial.model.parameters()}, {pin})
 
-    @conforms("controls.ignored")
+    @conforms("modes.ignored")
     def test_unusual_modules(self) -> None:
         """A frozen layer is ignored whole beside buffers, and a module watches its own assignments."""
 
@@ -86,7 +86,7 @@ class TestModes(FSDPTest):
 
         self.start_wrapped(Buffered, shard, frozen=("stem",)).train(2)
 
-    @conforms("controls.ignored")
+    @conforms("modes.ignored")
     def test_what_lies_beside_ignored_parameters(self) -> None:
         """From the host: the buffers and the other parameters of an ignored one's module are managed."""
         layer = partial(nn.Linear, 3, 5)
@@ -104,7 +104,7 @@ class TestModes(FSDPTest):
         )
 
     @grid(listed=(False, True))
-    @conforms("controls.hooks")
+    @conforms("modes.hooks")
     def test_hooks_see_whole_parameters(self, listed: bool) -> None:
         seen = []
 
@@ -118,7 +118,7 @@ class TestModes(FSDPTest):
         self.assertEqual(seen, [nn.Parameter] * 8)
 
     @grid(style=("positional", "keyword"))
-    @conforms("controls.input-cast")
+    @conforms("modes.input-cast")
     @needs_devices(1)
     def test_inputs_from_the_host(self, style: str) -> None:
         class Reporting(nn.Linear):
@@ -134,7 +134,7 @@ class TestModes(FSDPTest):
             found, [(self.device.type, t) for t in (torch.bfloat16, torch.int64, torch.bfloat16)]
         )
 
-    @conforms("controls.modes")
+    @conforms("modes.autograd")
     def test_inference_mode(self) -> None:
         trial = self.start(MLP, through=FullyShard())
         for _ in range(2):
@@ -143,7 +143,7 @@ class TestModes(FSDPTest):
             trial.train(1)
 
     @grid(way=("dual", "jvp"))
-    @conforms("controls.modes")
+    @conforms("modes.autograd")
     @needs_api("FSDPModule.reset_iter_state")  # Both came with torch 2.13.
     def test_forward_mode(self, way: str) -> None:
         def train_on_tangent(model: Any, x: Tensor) -> None:
@@ -161,7 +161,7 @@ class TestModes(FSDPTest):
         trial.train(1)
 
     @grid(where=("forward", "backward"))
-    @conforms("controls.modes")
+    @conforms("modes.autograd")
     @needs_api("FSDPModule.reset_iter_state")
     def test_reset_after_an_exception(self, where: str) -> None:
         trial = self.start(MLP, through=FullyShard())
@@ -180,7 +180,7 @@ class TestModes(FSDPTest):
         trial.train(2)
 
     @grid([{"reshard": True}, {"reshard": 2}, {"reshard": True, "replicas": 2}], world_size=(4,))
-    @conforms("controls.modes")
+    @conforms("modes.autograd")
     @needs_api("FSDPModule.reset_iter_state")
     @needs_devices(1)
     def test_timing_of_a_reset(self, reshard: int, replicas: int | None = None) -> None:

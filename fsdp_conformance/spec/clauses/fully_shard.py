@@ -133,30 +133,30 @@ CLAUSES = (
         "An embedding's backward does not read its weight.",
     ),
     _clause(
-        "controls.input-cast",
+        "modes.input-cast",
         "The root's inputs are moved to its device, and floating-point inputs are cast unless "
         "`cast_forward_inputs=False`. Shards are pinned as `CPUOffloadPolicy` says.",
         "Some inputs need their precision.",
     ),
     _clause(
-        "controls.modes",
+        "modes.autograd",
         "A model gives the right results under `torch.inference_mode`, with forward-mode autograd, and "
         "after `reset_iter_state`, and trains on afterwards.",
         "Each leaves other state behind than a training step.",
     ),
     _clause(
-        "controls.hooks",
+        "modes.hooks",
         "Forward hooks that a module had before it was sharded see its whole parameters.",
         "Weight normalisation, pruning and quantization compute with them there.",
     ),
     _clause(
-        "controls.gradient-dtype",
+        "modes.gradient-dtype",
         "A parameter's own `grad_dtype` is the dtype in which its gradient is accumulated.",
         "It is how a model in 16 bits asks for sums in 32, and dropping it only makes training worse.",
         Level.CORRECT_OR_REFUSED,
     ),
     _clause(
-        "controls.ignored",
+        "modes.ignored",
         "A model trains correctly with a whole layer in `ignored_params`, and with modules that define "
         "`__setattr__`.",
         "Both take another path when the engine finds and swaps parameters.",
