@@ -15,7 +15,8 @@ from fsdp_conformance.mutants.bench import Bench, breadth_first
 from fsdp_conformance.mutants.catalog import Entry
 from fsdp_conformance.results import CaseResult
 
-_ASSERTING_CALL = re.compile(r"assert\w+|fail|must_raise|identical|same_shapes|check|check_\w+")
+#: `check_is_root` is a question to PyTorch's wrapper.
+_ASSERTING_CALL = re.compile(r"assert\w+|fail|must_raise|identical|same_shapes|check|check_(?!is_root)\w+")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)', re.MULTILINE)
 #: The frames of one exception, its type, and the text up to the next exception.
 _TRACEBACK = re.compile(
