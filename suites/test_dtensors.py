@@ -227,6 +227,16 @@ class TestDTensors(FSDPTest):
         self.api.fully_shard(model, mesh=model.weight.device_mesh, dp_mesh_dims=dims)
         self.check_distribution(model.weight, whole, [[[0, 1], [2, 3]]], [None, 0, 1])
 
+    @conforms("dtensors.mesh-dims")
+    @needs_api("DataParallelMeshDims")
+    def test_split_beside_three_sharded_dimensions(self) -> None:
+        mesh = init_device_mesh(self.device.type, (1, 2, 1, 2), mesh_dim_names=("a", "b", "c", "tensor"))
+        model, whole = Weighted(), torch.arange(32.0).view(8, 4)
+        model.weight = nn.Parameter(distribute_tensor(whole, mesh, [*[Replicate()] * 3, Shard(1)]))
+        dims = self.api.DataParallelMeshDims(shard=("a", "b", "c"))
+        self.api.fully_shard(model, mesh=model.weight.device_mesh, dp_mesh_dims=dims)
+        self.check_distribution(model.weight, whole, [[0, 1], [2, 3]], [0, 1])
+
     @conforms("dtensors.placements")
     def test_whole_parameter_beside_tensor_parallel(self) -> None:
         """It is a DTensor of the tensor-parallel mesh again, which must know its new dtype."""

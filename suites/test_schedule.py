@@ -157,6 +157,23 @@ class TestGathers(FSDPTest):
             self.assertLessEqual(max(counts), visits, "gathers or reductions in backward")
             drive.step()
 
+    @grid(listed=(False, True), sync=(False, True))
+    @conforms("schedule.in-turn")
+    def test_only_the_running_unit_is_whole(self, listed: bool, sync: bool) -> None:
+        drive = self.drive(Layers, through=FullyShard(lists=[UNITS[1:3]] if listed else []))
+        layers, found = drive.model.layers, []
+
+        def note(*_: object) -> None:
+            found.append([i for i, layer in enumerate(layers) if not hasattr(layer.weight, "placements")])
+
+        for layer in layers:
+            layer.register_forward_pre_hook(note)
+            when_computing_gradients(layer, note)
+        drive.accumulate(last=sync)
+        note()
+        due = [[1, 2] if listed and index in (1, 2) else [index] for index in range(len(layers))]
+        self.assertEqual(found, [*due, *due[::-1], []], "whole layers when each computes, and at the end")
+
     def check_prefetches(self, drive: Drive, per_unit: int = 1) -> None:
         """In two steps of two microbatches, since what records the order has to be reset in between."""
         counts: list[int] = []
@@ -220,10 +237,10 @@ OVERLAPS = {
 
 @needs_devices(1)
 class TestOverlap(FSDPTest):
-    @grid(pair=OVERLAPS)
+    @grid([*({"pair": pair} for pair in OVERLAPS), {"pair": "reduction_and_backward", "listed": True}])
     @conforms("schedule.overlap")
-    def test_side_by_side(self, pair: str) -> None:
-        drive = self.drive(Layers, through=FullyShard())
+    def test_side_by_side(self, pair: str, listed: bool = False) -> None:
+        drive = self.drive(Layers, through=FullyShard(lists=[UNITS[2:4]] if listed else []))
         marks: list[Callable[[], None]] = []
         turns = Counter[tuple[str, int]]()
 
@@ -232,7 +249,7 @@ class TestOverlap(FSDPTest):
             if marks and (kind, index, turns[kind, index]) in OVERLAPS[pair]:
                 marks.pop(0)()
 
-        for index, layer in enumerate(drive.model.layers):
+        for index, layer in [*enumerate(drive.model.layers)][::-1]:  # A list goes by its first layer.
             layer.set_custom_all_gather(Announced(partial(happens, "gather", index)))
             layer.set_custom_reduce_scatter(Announced(partial(happens, "reduce", index)))
             layer.register_forward_pre_hook(partial(happens, "forward", index))

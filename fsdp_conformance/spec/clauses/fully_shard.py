@@ -180,6 +180,13 @@ CLAUSES = (
         Level.SHOULD,
     ),
     _clause(
+        "schedule.in-turn",
+        "A unit or list that reshards is sharded again before the next one computes, in forward and in "
+        "backward, with or without gradient sync.",
+        "Otherwise the whole model is in memory at the end of a pass.",
+        Level.SHOULD,
+    ),
+    _clause(
         "schedule.next-unit",
         "When a unit computes its gradients, the gathers of exactly the next unit have been issued.",
         "Less leaves the device idle, and more holds memory.",
