@@ -169,7 +169,7 @@ class TestGathers(FSDPTest):
         for layer in layers:
             layer.register_forward_pre_hook(note)
             when_computing_gradients(layer, note)
-        drive.accumulate(last=sync)
+        drive.accumulate(last=False, sync=sync)
         note()
         due = [[1, 2] if listed and index in (1, 2) else [index] for index in range(len(layers))]
         self.assertEqual(found, [*due, *due[::-1], []], "whole layers when each computes, and at the end")
