@@ -205,12 +205,19 @@ class TestReductions(FSDPTest):
     @conforms("controls.unused")
     @needs_api("FSDPModule.set_reduce_scatter_unused_params")
     def test_zeros_only_where_they_were_asked_for(self, recurse: bool) -> None:
+        """An engine may give zeros without being asked. Then `recurse=False` must only change nothing."""
+
+        def have_gradients() -> list[bool]:
+            drive.accumulate()
+            found = [expert.up.weight.grad is not None for expert in drive.model.mixture.experts]
+            drive.model.zero_grad()
+            return found
+
         drive = self.drive(Experts, through=FullyShard())
-        drive.model.set_reduce_scatter_unused_params(True, recurse=recurse)
         drive.model.mixture.experts[2].requires_grad_(False)
-        drive.accumulate()
-        found = [expert.up.weight.grad is not None for expert in drive.model.mixture.experts]
-        self.assertEqual(found, [True, recurse, False])
+        unasked = have_gradients()[1]
+        drive.model.set_reduce_scatter_unused_params(True, recurse=recurse)
+        self.assertEqual(have_gradients(), [True, recurse or unasked, False])
 
     @conforms("controls.unused")
     @needs_api("FSDPModule.set_reduce_scatter_unused_params")
