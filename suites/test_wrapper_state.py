@@ -194,7 +194,23 @@ class TestWrapperState(FSDPTest):
             entries |= {f"{name} {key}": value for name in state for key, value in state[name].items()}
             saved.append({name: piece for name, value in entries.items() for piece in pieces(value)})
         self.assertEqual([name for name, piece in saved[1].items() if not piece.is_cpu], [])
+        self.assertEqual([name for name in trial.origin if name in saved[0] and saved[0][name].is_cpu], [])
         self.compare.identical("left on the device,", {n: t.cpu() for n, t in saved[0].items()}, saved[1])
+
+    @grid(orig=(False, True))
+    @conforms("wrapper_state.configs")
+    @needs_devices(1)
+    def test_optimizer_state_of_an_ignored_module_is_offloaded(self, orig: bool) -> None:
+        plain = MLP().to(self.device)
+        model = self.fsdp(plain, ignored_modules=[plain.stem], device_id=self.device, use_orig_params=orig)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+        model(torch.ones(2, 7, device=self.device)).sum().backward()
+        optimizer.step()
+        state = self.fsdp.optim_state_dict(model, optimizer)["state"]
+        places = [state["stem.weight"], optimizer.state[plain.stem.weight]]
+        self.assertEqual(
+            [entries["momentum_buffer"].device.type for entries in places], ["cpu", self.device.type]
+        )
 
     @conforms("wrapper_state.optimizer")
     def test_state_of_a_parameter_that_was_frozen_later(self) -> None:
@@ -247,6 +263,26 @@ class TestWrapperState(FSDPTest):
         )
         state = self.saved(trial, "Full", to_cpu=True)[1]["state"]
         self.compare.identical("state of", {name: state[name]["momentum_buffer"] for name in due}, due)
+
+    @grid(given=("optim", "optim_input"))
+    @conforms("wrapper_state.rekey")
+    def test_rekey_follows_the_groups(self, given: str) -> None:
+        """Positions are those in the optimizer, whose order is not the model's."""
+        plain, keys = MLP(), self.api.OptimStateKeyType
+        optimizer = torch.optim.SGD(in_two_groups(plain), lr=0.1, momentum=0.5)
+        plain(torch.ones(2, 7)).sum().backward()
+        optimizer.step()
+        order = {given: optimizer if given == "optim" else in_two_groups(plain)}
+        by_name = self.fsdp.rekey_optim_state_dict(optimizer.state_dict(), keys.PARAM_NAME, plain, **order)
+        by_id = self.fsdp.rekey_optim_state_dict(by_name, keys.PARAM_ID, plain, **order)
+        found = {**by_name["state"], **by_id["state"]}
+        due = {name: optimizer.state[p] for name, p in plain.named_parameters()} | optimizer.state_dict()[
+            "state"
+        ]
+        self.compare.identical(
+            "momentum of",
+            *({str(key): each[key]["momentum_buffer"] for key in each} for each in (found, due)),
+        )
 
     @conforms("wrapper_state.rekey")
     def test_rekey(self) -> None:
@@ -322,6 +358,9 @@ class TestWrapperState(FSDPTest):
             state = model.state_dict()
         found = {name: entry.full_tensor() for name, entry in state.items()}
         self.compare.identical("whole", found, whole.state_dict())
+        shares = {name: math.ceil(len(entry) / self.world_size) for name, entry in state.items()}
+        too_large = [name for name, entry in state.items() if len(entry.to_local()) > shares[name]]
+        self.assertEqual(too_large, [], "entries with more rows than this rank's share")
 
 
 class TestIrregularOptimizers(FSDPTest):
