@@ -3,12 +3,14 @@
 import fcntl
 import os
 import time
+from dataclasses import replace
 
 import torch.distributed as dist
 
 from fsdp_conformance import FSDP2Adapter
 from fsdp_conformance.adapters.bundled.reference import ReferenceAdapter
 from fsdp_conformance.devices.builtin import SimHooks
+from fsdp_conformance.ranks.worker import preparation
 
 
 class OneDevice(SimHooks):
@@ -57,6 +59,12 @@ _opened = {}
 
 class OnExclusiveDevices(ReferenceAdapter):
     device_hooks = ExclusiveDevices()
+
+    def preload(self):
+        """`sim` is never probed for this, and the fork server has to know: it waits for killed ranks."""
+        super().preload()
+        describe = preparation._describe
+        preparation._describe = lambda *args: replace(describe(*args), is_exclusive=True)
 
 
 class BrokenBackend(SimHooks):

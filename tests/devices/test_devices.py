@@ -222,7 +222,7 @@ def test_an_exclusive_device_has_one_team_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setenv("DEVICE_LOCKS", str(tmp_path))
     cases = [describe(each, "test_training") for each in (device_cases.Cases, device_cases.Three)]
     with Runner(Settings(f"{ADAPTERS}:OnExclusiveDevices", "sim")) as runner:
-        runner.machines[0] = replace(runner.machine, is_exclusive=True)
+        assert runner.machine.is_exclusive
         assert [runner.run(case).verdict for case in cases * 2] == ["pass"] * 4
 
 
