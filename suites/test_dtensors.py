@@ -217,25 +217,26 @@ class TestDTensors(FSDPTest):
             "the", found, {"weight": whole, "gradient": 5 * whole, "shard's size": torch.tensor(8)}
         )
 
+    def split_and_sharded(self, names: tuple[str, ...], **dims: Any) -> tuple[Any, Tensor]:
+        """A weight whose columns were split over a fourth dimension before sharding, and its whole."""
+        mesh = init_device_mesh(self.device.type, (1, 2, 1, 2), mesh_dim_names=(*names, "tensor"))
+        model, whole = Weighted(), torch.arange(32.0).view(8, 4)
+        model.weight = nn.Parameter(distribute_tensor(whole, mesh, [*[Replicate()] * 3, Shard(1)]))
+        named = self.api.DataParallelMeshDims(**dims)
+        self.api.fully_shard(model, mesh=model.weight.device_mesh, dp_mesh_dims=named)
+        return model.weight, whole
+
     @conforms("dtensors.mesh-dims")
     @needs_api("DataParallelMeshDims")
     def test_split_beside_replicas_and_two_sharded_dimensions(self) -> None:
-        mesh = init_device_mesh(self.device.type, (1, 2, 1, 2), mesh_dim_names=("copies", "a", "b", "tensor"))
-        model, whole = Weighted(), torch.arange(32.0).view(8, 4)
-        model.weight = nn.Parameter(distribute_tensor(whole, mesh, [*[Replicate()] * 3, Shard(1)]))
-        dims = self.api.DataParallelMeshDims(shard=("a", "b"), replicate="copies")
-        self.api.fully_shard(model, mesh=model.weight.device_mesh, dp_mesh_dims=dims)
-        self.check_distribution(model.weight, whole, [[[0, 1], [2, 3]]], [None, 0, 1])
+        weight, whole = self.split_and_sharded(("copies", "a", "b"), shard=("a", "b"), replicate="copies")
+        self.check_distribution(weight, whole, [[[0, 1], [2, 3]]], [None, 0, 1])
 
     @conforms("dtensors.mesh-dims")
     @needs_api("DataParallelMeshDims")
     def test_split_beside_three_sharded_dimensions(self) -> None:
-        mesh = init_device_mesh(self.device.type, (1, 2, 1, 2), mesh_dim_names=("a", "b", "c", "tensor"))
-        model, whole = Weighted(), torch.arange(32.0).view(8, 4)
-        model.weight = nn.Parameter(distribute_tensor(whole, mesh, [*[Replicate()] * 3, Shard(1)]))
-        dims = self.api.DataParallelMeshDims(shard=("a", "b", "c"))
-        self.api.fully_shard(model, mesh=model.weight.device_mesh, dp_mesh_dims=dims)
-        self.check_distribution(model.weight, whole, [[0, 1], [2, 3]], [0, 1])
+        weight, whole = self.split_and_sharded(("a", "b", "c"), shard=("a", "b", "c"))
+        self.check_distribution(weight, whole, [[0, 1], [2, 3]], [0, 1])
 
     @conforms("dtensors.placements")
     def test_whole_parameter_beside_tensor_parallel(self) -> None:
