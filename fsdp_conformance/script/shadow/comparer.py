@@ -15,7 +15,7 @@ from fsdp_conformance.observe.records import Collective
 from fsdp_conformance.oracle.tolerance import Deviation, deviations, rms
 from fsdp_conformance.results import Difference
 from fsdp_conformance.script.invariants import name_some
-from fsdp_conformance.script.rank import entry_points, lines
+from fsdp_conformance.script.rank import lines
 from fsdp_conformance.script.rank.growth import Growth
 from fsdp_conformance.script.rank.host_copies import fingerprint, read
 from fsdp_conformance.script.rank.layout import CannotFollow, write
@@ -24,7 +24,7 @@ from fsdp_conformance.script.rank.models import Call
 from fsdp_conformance.script.rank.snapshots import Store, restore_generators
 from fsdp_conformance.script.records import Blame, Compared, Finding, Fingerprint, Job, Unchecked
 from fsdp_conformance.script.rules import Rule
-from fsdp_conformance.script.shadow import composable, explanations, unit, wrapper
+from fsdp_conformance.script.shadow import explanations, stand_ins, unit
 from fsdp_conformance.script.shadow.reference import Key, Reference
 
 Tensors = dict[str, Tensor]
@@ -47,13 +47,7 @@ class Comparer(Loop):
         self._margin: float | None = None
 
     def install(self) -> None:
-        entry_points.replace(
-            fully_shard=composable.fully_shard,
-            FSDPModule=composable.FSDPModule,
-            register_fsdp_forward_method=composable.register_fsdp_forward_method,
-            share_comm_ctx=lambda modules: None,
-            FullyShardedDataParallel=wrapper.FullyShardedDataParallel,
-        )
+        stand_ins.install()
         super().install()
 
     def count(self, collective: Collective) -> None:

@@ -1,7 +1,7 @@
-"""The stand-in for `fully_shard`: its parameters are replicated DTensors."""
+"""The stand-in for FSDP2: its parameters are replicated DTensors."""
 
 import functools
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,80 +12,76 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from fsdp_conformance.observe.memory import local_piece
-from fsdp_conformance.script.rank.layout import CannotFollow
+from fsdp_conformance.script.shadow import api
 from fsdp_conformance.script.shadow import unit as units
-from fsdp_conformance.script.shadow.unit import Unit, Weight
-
-_TORCH_METHODS = [name for name in vars(fsdp.FSDPModule) if name.startswith(("set_", "_set_", "reset_"))]
-
-
-class _ComposableUnit(Unit):
-    #: How many units are in their forward.
-    depth = 0
-
-    def __init__(self, weights: list[Weight], device: torch.device, policy: Any, reshards: Any) -> None:
-        super().__init__(weights, device)
-        self.policy, self.reshards = policy, reshards
-
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        inputs = (args, kwargs) if _ComposableUnit.depth else units.move((args, kwargs), self.device)
-        _ComposableUnit.depth += 1
-        self.use_working()
-        return units.cast(inputs, self.policy.param_dtype) if self.policy.cast_forward_inputs else inputs
-
-    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        _ComposableUnit.depth -= 1
-        stays = self.reshards is False or (self.reshards is None and not _ComposableUnit.depth)
-        if not stays and torch._C._current_graph_task_id() == -1:
-            self.use_resting()
-        return units.cast(output, self.policy.output_dtype)
+from fsdp_conformance.script.shadow.composable_unit import ATTRIBUTE, ComposableUnit, State, units_of
+from fsdp_conformance.script.shadow.unit import Weight
 
 
-class FSDPModule:
-    """The methods that change what is computed. The others only tune, and do nothing here."""
+class Methods:
+    """They override all of `FSDPModule`, which stays a base class only so that `isinstance` holds."""
 
-    _whole_unit: _ComposableUnit
+    def unshard(self: Any, async_op: bool) -> Any:
+        self._shadow_unit.use_working()
+        return fsdp.UnshardHandle() if async_op else None
 
-    def unshard(self, async_op: bool = False) -> Any:
-        self._whole_unit.use_working()
-        return SimpleNamespace(wait=lambda: None) if async_op else None
+    def reshard(self: Any) -> None:
+        self._shadow_unit.reshard()
 
-    def reshard(self) -> None:
-        self._whole_unit.use_resting()
+    def reset_iter_state(self: Any) -> None:
+        for unit in units_of(self, recurse=True):
+            unit.reshard()
+            unit.take_gradients()
+            for weight in unit.weights:
+                weight.unreduced = None
 
-    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
-        for unit in _units_of(self, recurse):
-            unit.reduces = requires_gradient_sync
+    def set_requires_gradient_sync(self: Any, requires_gradient_sync: bool, recurse: bool) -> None:
+        for unit in units_of(self, recurse=recurse):
+            unit.reduces = unit.all_reduces = requires_gradient_sync
 
-    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
-        for unit in _units_of(self, recurse):
-            if any(len(weight.groups) > 1 for weight in unit.weights):
-                unit.reduces = requires_all_reduce
+    def set_requires_all_reduce(self: Any, requires_all_reduce: bool, recurse: bool) -> None:
+        for unit in units_of(self, recurse=recurse):
+            unit.all_reduces = requires_all_reduce
 
-    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
-        for unit in _units_of(self, recurse):
-            unit.reshards = reshard_after_forward
+    def set_reshard_after_forward(self: Any, reshard_after_forward: bool, recurse: bool) -> None:
+        for unit in units_of(self, recurse=recurse):
+            unit.reshards_after_forward = reshard_after_forward
 
-    def set_gradient_divide_factor(self, factor: float) -> None:
-        self._whole_unit.divisor = factor
+    def set_reshard_after_backward(self: Any, reshard_after_backward: bool, recurse: bool) -> None:
+        for unit in units_of(self, recurse=recurse):
+            unit.reshards_after_backward = reshard_after_backward
+
+    def set_reduce_scatter_unused_params(
+        self: Any, reduce_scatter_unused_params: bool, recurse: bool
+    ) -> None:
+        for unit in units_of(self, recurse=recurse):
+            unit.zeroes_unused_gradients = reduce_scatter_unused_params
+
+    def set_gradient_divide_factor(self: Any, factor: float) -> None:
+        self._shadow_unit.divisor = factor
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
-    def set_all_reduce_hook(self, *args: Any, **kwargs: Any) -> None:
-        raise CannotFollow("an all-reduce hook is given shards, which the stand-in does not have")
+    def _get_fsdp_state(self: Any) -> Any:
+        return self._shadow_unit.state
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self.reshard()
-        return super()._apply(*args, **kwargs)  # type: ignore[misc]
-
-
-for _name in set(_TORCH_METHODS) - vars(FSDPModule).keys():
-    setattr(FSDPModule, _name, lambda *args, **kwargs: None)
+    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._shadow_unit.reshard()
+        return super(fsdp.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
 
 
-def _units_of(module: Any, recurse: bool) -> list[_ComposableUnit]:
-    modules = module.modules() if recurse else [module]
-    return [each._whole_unit for each in modules if isinstance(each, FSDPModule)]
+@functools.cache
+def members() -> dict[str, Any]:
+    return api.held_members(fsdp.FSDPModule, Methods)
+
+
+@functools.cache
+def _class_for(original: type) -> type:
+    return type(f"FSDP{original.__name__}", (fsdp.FSDPModule, original), members())
+
+
+def state_of(module: nn.Module) -> State | None:
+    return next((unit.state for unit in units_of(module, recurse=False)), None)
 
 
 @functools.cache
@@ -97,76 +93,90 @@ def _default_mesh() -> DeviceMesh:
 
 def fully_shard(
     module: Any,
-    *,
-    mesh: DeviceMesh | None = None,
-    reshard_after_forward: Any = None,
-    shard_placement_fn: Any = None,
-    mp_policy: Any = fsdp.MixedPrecisionPolicy(),  # noqa: B008
-    offload_policy: Any = None,
-    ignored_params: Any = None,
-    dp_mesh_dims: Any = None,
+    mesh: DeviceMesh | None,
+    reshard_after_forward: bool | int | None,
+    shard_placement_fn: Callable[[nn.Parameter], Any] | None,
+    mp_policy: Any,
+    offload_policy: Any,
+    ignored_params: set[nn.Parameter] | None,
+    dp_mesh_dims: Any = None,  # not in every release
 ) -> Any:
-    if dp_mesh_dims is not None:
-        raise CannotFollow("the stand-in for `fully_shard` has no `dp_mesh_dims`")
-    members = list(module) if isinstance(module, list | tuple) else [module]
+    tops = list(module) if isinstance(module, list | tuple) else [module]
     mesh = _default_mesh() if mesh is None else mesh
     device = units.current_device(mesh.device_type)
+    home = torch.device("cpu") if isinstance(offload_policy, fsdp.CPUOffloadPolicy) else device
     units.dtypes_in_use.update(filter(None, (mp_policy.param_dtype, mp_policy.reduce_dtype)))
-    replacements = {}
 
-    def make(owner: nn.Module, parameter: Any) -> Weight:
+    def make(parameter: Any) -> Weight:
         chosen = shard_placement_fn(parameter) if shard_placement_fn else None
-        own_mesh = chosen.mesh_info.mesh if hasattr(chosen, "mesh_info") else mesh  # type: ignore[union-attr]
-        weight = Weight(own_mesh.get_all_groups(), mp_policy.param_dtype)
-        if isinstance(parameter, DTensor):
-            weight.inner = parameter.device_mesh, parameter.placements
-        replacements[weight] = _replicated(parameter, own_mesh, device)
-        return weight
+        api.check_fields(chosen)
+        own_mesh, dims = mesh, dp_mesh_dims
+        if info := getattr(chosen, "mesh_info", None):
+            dims = getattr(info, "dp_mesh_dims", None)
+            own_mesh = info.mesh if dims is None else info.spmd_mesh
+        return _weight(parameter, own_mesh, dims, mp_policy.param_dtype, home)
 
-    own = [each for top in members for each in units.own_modules(top, lambda m: isinstance(m, FSDPModule))]
+    own = [each for top in tops for each in units.own_modules(top, lambda m: isinstance(m, fsdp.FSDPModule))]
     weights = units.weights_of(own, ignored_params or (), make)
     for weight in weights:
-        weight.put(replacements[weight])
+        weight.put(weight.resting)
     for each in own:
+        each._is_fsdp_managed_module = each._fsdp_use_orig_params = True  # type: ignore[assignment]
         for buffer in each.buffers(recurse=False):
             if not buffer.is_meta and not isinstance(buffer, DTensor):
                 buffer.data = buffer.to(device)
-    unit = _ComposableUnit(weights, device, mp_policy, reshard_after_forward)
-    for member in members:
-        _attach(member, unit)
+    if type(reshard_after_forward) is int:  # the number of ranks over which the shards are then spread
+        reshard_after_forward = reshard_after_forward > 1
+    unit = ComposableUnit(weights, device, mp_policy, reshard_after_forward)  # type: ignore[arg-type]
+    for top in tops:
+        _attach(top, unit)
     return module
 
 
-def _attach(module: Any, unit: _ComposableUnit) -> None:
-    module.__class__ = type(f"FSDP{type(module).__name__}", (FSDPModule, type(module)), {})
-    module._whole_unit, module._is_fsdp_managed_module = unit, True
-    module.register_forward_pre_hook(unit.enter, prepend=True, with_kwargs=True)
-    module.register_forward_hook(unit.leave, always_call=True)
-    module.register_state_dict_pre_hook(unit.use_resting)
-    module.register_load_state_dict_pre_hook(lambda *_: unit.use_resting())
-
-
-def _replicated(parameter: Any, mesh: DeviceMesh, device: torch.device) -> nn.Parameter:
-    placements = [Replicate()] * mesh.ndim
-    if isinstance(parameter, DTensor):
-        mesh = DeviceMesh._concatenate([mesh, parameter.device_mesh])
-        placements += parameter.placements  # type: ignore[arg-type]
+def _weight(
+    parameter: Any, mesh: DeviceMesh, dims: Any, dtype: torch.dtype | None, home: torch.device
+) -> Weight:
+    if dims is None:
+        weight = Weight(parameter, mesh.get_all_groups(), dtype)
+        weight.is_hsdp = mesh.ndim > 1
+        placements: list[Any] = [Replicate()] * mesh.ndim
+        if isinstance(parameter, DTensor):
+            mesh = DeviceMesh._concatenate([mesh, parameter.device_mesh])
+            placements += parameter.placements
+    elif isinstance(parameter, DTensor):
+        names = (*dims.replicate_names, *dims.shard_names)
+        weight = Weight(parameter, [mesh.get_group(name) for name in names], dtype)
+        weight.data_dims = [(mesh.mesh_dim_names or ()).index(name) for name in names]
+        weight.is_hsdp = bool(dims.replicate_names)
+        placements = list(parameter.placements)
+    else:
+        api.refuse("with `dp_mesh_dims`, the shadow follows only parameters that are already DTensors")
+    # `from_local` would move an offloaded tensor to the mesh's device, so it only gets to describe it.
     local = local_piece(parameter).detach()
-    local = local if local.is_meta else local.to(device)
-    whole = DTensor.from_local(
-        local, mesh, placements, run_check=False, shape=parameter.shape, stride=parameter.stride()
-    )
-    return nn.Parameter(whole, parameter.requires_grad)
+    layout = {"shape": parameter.shape, "stride": parameter.stride()}
+    described = DTensor.from_local(local.to("meta"), mesh, placements, run_check=False, **layout)
+    replicated = DTensor(local if local.is_meta else local.to(home), described._spec, requires_grad=False)
+    weight.resting = nn.Parameter(replicated, parameter.requires_grad)
+    return weight
+
+
+def _attach(module: Any, unit: ComposableUnit) -> None:
+    module.__class__ = _class_for(module.__class__)
+    vars(module)[ATTRIBUTE] = unit
+    module.register_forward_pre_hook(unit.enter, prepend=True, with_kwargs=True)
+    module.register_forward_hook(unit.leave)
+    module.register_state_dict_pre_hook(unit.reshard)
+    module.register_load_state_dict_pre_hook(lambda *_: unit.reshard())
 
 
 def register_fsdp_forward_method(module: Any, method_name: str) -> None:
-    if not isinstance(module, FSDPModule):
+    if ATTRIBUTE not in vars(module):
         return
-    method, unit = getattr(module, method_name), module._whole_unit
+    method, unit = getattr(module, method_name), vars(module)[ATTRIBUTE]
 
     @functools.wraps(method)
     def as_forward(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = unit.enter(module, args, kwargs)  # type: ignore[arg-type]
-        return unit.leave(module, args, method(*args, **kwargs))  # type: ignore[arg-type]
+        args, kwargs = unit.enter(module, args, kwargs)
+        return unit.leave(module, args, method(*args, **kwargs))
 
     setattr(module, method_name, as_forward)

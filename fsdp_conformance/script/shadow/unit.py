@@ -1,4 +1,4 @@
-"""What both stand-ins are made of: whole parameters, cast for the forward, and averaged by an all-reduce."""
+"""What both stand-ins are made of: unsharded parameters, cast for the forward and averaged over ranks."""
 
 import dataclasses
 import weakref
@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 from fsdp_conformance.observe.memory import local_piece
+from fsdp_conformance.script.shadow import api
 
 #: Every unit, in the order in which they were made, which is the same on all ranks.
 _units: list["weakref.ref[Unit]"] = []
@@ -22,22 +23,35 @@ dtypes_in_use: set[torch.dtype] = {torch.float32}
 class Weight:
     """A parameter. The optimizer sees the `resting` one, and forward and backward the `working` one."""
 
-    def __init__(self, groups: list[dist.ProcessGroup], dtype: torch.dtype | None) -> None:
+    def __init__(self, parameter: Any, groups: list[dist.ProcessGroup], dtype: torch.dtype | None) -> None:
         self.slots: list[tuple[nn.Module, str]] = []
         self.groups, self.dtype = groups, dtype
-        #: For a parameter that tensor parallelism has made a DTensor: its mesh and placements.
+        #: For a parameter that was a DTensor before FSDP got it: its mesh and placements.
         self.inner: tuple[Any, Any] | None = None
-        self.resting: Any = None
+        if isinstance(parameter, DTensor):
+            self.inner = parameter.device_mesh, parameter.placements
+        #: The dimensions of that mesh which `groups` span.
+        self.data_dims: list[int] = []
+        self.is_hsdp = False
+        self.resting: Any = parameter
         self.working: Any = None
         self.unreduced: Tensor | None = None
 
-    def use_working(self, device: torch.device) -> None:
+    @property
+    def shown(self) -> Any:
         module, name = self.slots[0]
-        if module._parameters[name] is self.working:
-            return
-        self.resting = module._parameters[name]
+        return module._parameters[name]
+
+    def values_for_forward(self, device: torch.device, in_full_precision: bool = False) -> Tensor:
         values = local_piece(self.resting).detach().to(device)
-        values = values.to(self.dtype) if self.dtype and values.is_floating_point() else values
+        narrows = self.dtype and values.is_floating_point() and not in_full_precision
+        return values.to(self.dtype) if narrows else values
+
+    def use_working(self, device: torch.device, in_full_precision: bool) -> None:
+        if self.shown is self.working:
+            return
+        self.resting = self.shown
+        values = self.values_for_forward(device, in_full_precision)
         if self.working is None or self.working.dtype != values.dtype:
             values = values.clone()
             if self.inner:
@@ -50,11 +64,21 @@ class Weight:
         self.put(self.working)
 
     def use_resting(self) -> None:
-        module, name = self.slots[0]
-        if self.working is not None and module._parameters[name] is self.working:
+        if self.working is not None and self.shown is self.working:
             self.put(self.resting)
+        self._hide_attribute()
+
+    def linger(self) -> None:
+        """`parameters()` has the resting one, while the module's attribute still takes part in backward."""
+        for module, name in self.slots:
+            vars(module)[name] = self.working
+
+    def _hide_attribute(self) -> None:
+        for module, name in self.slots:
+            vars(module).pop(name, None)
 
     def put(self, parameter: Any) -> None:
+        self._hide_attribute()
         for module, name in self.slots:
             module._parameters[name] = parameter
 
@@ -64,11 +88,14 @@ class Weight:
         self.working.grad = None
         gradient = _widened(gradient.to_dense() if gradient.is_sparse else gradient)
         if self.inner:
-            gradient = gradient.redistribute(*self.inner).to_local()
+            mesh, placements = self.inner
+            wanted = [gradient.placements[i] if i in self.data_dims else p for i, p in enumerate(placements)]
+            gradient = gradient.redistribute(mesh, wanted).to_local()
         self.unreduced = gradient if self.unreduced is None else self.unreduced + gradient
         return True
 
-    def reduce(self, divisor: float | None) -> None:
+    def average(self, divisor: float | None) -> Tensor | None:
+        """`None` if no rank has a gradient."""
         like = local_piece(self.working).detach()
         own = _widened(torch.zeros_like(like)) if self.unreduced is None else self.unreduced
         total = torch.cat([own.flatten(), own.new_full((1,), self.unreduced is not None)])
@@ -76,12 +103,13 @@ class Weight:
         for group in self.groups:
             dist.all_reduce(total, group=group)
             ranks *= group.size()
-        if total[-1].item():
-            self._accumulate((total[:-1] / (divisor or ranks)).view(own.shape))
+        return (total[:-1] / (divisor or ranks)).view(own.shape) if total[-1].item() else None
 
-    def _accumulate(self, gradient: Tensor) -> None:
+    def accumulate(self, gradient: Tensor, keeps_low_precision: bool) -> None:
         resting = self.resting
         gradient = gradient.to(local_piece(resting))
+        if keeps_low_precision:
+            resting.grad_dtype, gradient = None, gradient.to(self.working.dtype)
         if isinstance(resting, DTensor):
             gradient = DTensor(gradient, resting._spec, requires_grad=False)
         resting.grad = gradient if resting.grad is None else resting.grad + gradient
@@ -97,27 +125,46 @@ class Unit:
     def __init__(self, weights: list[Weight], device: torch.device) -> None:
         self.weights, self.device = weights, device
         self.reduces = True
+        #: HSDP's second reduction, without which a gradient does not reach its parameter.
+        self.all_reduces = True
         self.divisor: float | None = None
-        self._has_run = False
+        self.in_full_precision = False
+        self.keeps_low_precision_gradients = False
+        self.zeroes_unused_gradients = False
+        self.has_run = False
         _units.append(weakref.ref(self))
 
-    def use_working(self, *_: Any) -> None:
-        self._has_run = True
+    def use_working(self) -> None:
+        self.has_run = True
         with torch.inference_mode(False), torch.no_grad():
             for weight in self.weights:
-                weight.use_working(self.device)
+                weight.use_working(self.device, self.in_full_precision)
 
-    def use_resting(self, *_: Any) -> None:
+    def use_resting(self) -> None:
         for weight in self.weights:
             weight.use_resting()
 
-    def finish_backward(self) -> None:
+    def take_gradients(self) -> bool:
+        return any([weight.take_gradient() for weight in self.weights])  # noqa: C419
+
+    def begin_backward(self) -> None:
+        self.use_working()
+
+    def finish_backward(self, took_part: set["Unit"]) -> None:
         self.use_resting()
-        took_part = [weight.take_gradient() for weight in self.weights]
-        if any(took_part) and self.reduces:
-            for weight in self.weights:
-                if weight.resting.requires_grad:
-                    weight.reduce(self.divisor)
+        if self in took_part:
+            self.reduce()
+
+    def reduce(self) -> None:
+        for weight in self.weights:
+            is_due = self.reduces and (self.all_reduces or not weight.is_hsdp)
+            if not is_due or not weight.resting.requires_grad:
+                continue
+            gradient = weight.average(self.divisor)
+            if gradient is None and self.zeroes_unused_gradients:
+                gradient = torch.zeros_like(local_piece(weight.resting))
+            if gradient is not None:
+                weight.accumulate(gradient, self.keeps_low_precision_gradients)
 
 
 def all_units() -> list[Unit]:
@@ -126,13 +173,15 @@ def all_units() -> list[Unit]:
 
 def run_backward(backward: Callable[[], None]) -> None:
     """Recomputation may run any module at any time, so all have their working parameters throughout."""
-    units = [unit for unit in all_units() if unit._has_run]
+    api.repeat_refusal()
+    units = [unit for unit in all_units() if unit.has_run]
     for unit in units:
-        unit.use_working()
+        unit.begin_backward()
     backward()
     with torch.no_grad():
+        took_part = {unit for unit in units if unit.take_gradients()}
         for unit in units:
-            unit.finish_backward()
+            unit.finish_backward(took_part)
 
 
 def own_modules(module: nn.Module, is_taken: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
@@ -144,7 +193,7 @@ def own_modules(module: nn.Module, is_taken: Callable[[nn.Module], bool]) -> Ite
 
 
 def weights_of(
-    modules: Iterable[nn.Module], ignored: Iterable[Tensor], make: Callable[[nn.Module, Any], Weight]
+    modules: Iterable[nn.Module], ignored: Iterable[Tensor], make: Callable[[Any], Weight]
 ) -> list[Weight]:
     weights: dict[int, Weight] = {}
     skipped = set(map(id, ignored))
@@ -152,7 +201,7 @@ def weights_of(
         for name, parameter in module._parameters.items():
             if parameter is not None and id(parameter) not in skipped:
                 if id(parameter) not in weights:
-                    weights[id(parameter)] = make(module, parameter)
+                    weights[id(parameter)] = make(parameter)
                 weights[id(parameter)].slots.append((module, name))
     return list(weights.values())
 
