@@ -99,7 +99,8 @@ def _barrier(arguments: dict[str, Any]) -> torch.ScriptObject:
         await_collectives(group.group_name)
     transport.OPERATORS["barrier"](transport.Call(group, device, arguments))
     # NCCL's barrier drains the current stream. Gloo's does not.
-    if BACKEND in dist.distributed_c10d._world.pg_backend_config.get(group, BACKEND):
+    backends = dist.distributed_c10d._world.pg_backend_config.get(group, BACKEND)
+    if BACKEND in backends or dist.Backend.NCCL in backends:  # The redirect gives it NCCL's name.
         device_module.current_stream(device).synchronize()
     return torch.ops.sim.launch_collective.default("c10d::barrier", [], [], device.index, None, None, "")
 

@@ -96,6 +96,8 @@ def _register() -> None:
     torch.ops.sim.install(is_deferred())
     torch._register_device_module(DEVICE_TYPE, device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    # PyTorch assumes a caching allocator of pinned memory, and crashes without one. Nothing is cached.
+    vars(torch._C).update(_accelerator_emptyHostCache=device_module.empty_cache)
     extra_kernels.register()
     collectives.register()
     process_groups.register()

@@ -16,31 +16,40 @@ from fsdp_conformance import sim
 TIMEOUT_SECONDS = 120
 
 
-def on_sim(test=None, *, ranks=None, backend=sim.BACKEND):
+def on_sim(test=None, *, ranks=None, backend=sim.BACKEND, redirected=False):
     """Run the test in a fresh process, or in `ranks` of them that share a process group."""
     if test is None:
-        return functools.partial(on_sim, ranks=ranks, backend=backend)
+        return functools.partial(on_sim, ranks=ranks, backend=backend, redirected=redirected)
 
     @functools.wraps(test)
     def launch(**parameters):
-        job = _fork_server().submit(_run_forks, test.__module__, test.__name__, parameters, ranks, backend)
+        server = _fork_server(redirected)
+        job = server.submit(_run_forks, test.__module__, test.__name__, parameters, ranks, backend)
         if failure := job.result():
             pytest.fail(failure, pytrace=False)
 
     return launch
 
 
+# The same under `redirect_cuda`, with groups that are asked of NCCL.
+on_cuda = functools.partial(on_sim, backend="nccl", redirected=True)
+
+
 @functools.cache
-def _fork_server():
+def _fork_server(redirected):
     sim.build()
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_prepare)
+    return ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), initializer=_prepare, initargs=(redirected,)
+    )
 
 
-def _prepare():
+def _prepare(redirected):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     importlib.import_module("torch._dynamo")
     importlib.import_module("torch.distributed.fsdp")
     sim.install()
+    if redirected:
+        sim.redirect_cuda()
 
 
 def _run_forks(module, name, parameters, ranks, backend):

@@ -161,5 +161,5 @@ def test_redirected_cuda_code_runs_on_the_device():
     assert (output.is_cuda, output.device, output.dtype) == (True, torch.device("sim:1"), torch.float16)
     assert not output.cpu().is_cuda
     assert optimizer.state and torch.cuda.memory_allocated() > 0
-    assert torch.distributed.get_backend(torch.distributed.new_group(backend="nccl")) == sim.BACKEND
+    assert torch.distributed.get_backend(torch.distributed.new_group(backend="nccl")) == "nccl"
     assert torch.distributed.device_mesh.init_device_mesh("cuda", (1,)).device_type == "sim"
