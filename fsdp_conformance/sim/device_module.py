@@ -101,6 +101,8 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 # Streams and events
 
+_priorities: dict[tuple[int, int], int] = {}
+
 
 class Event(torch.Event):
     def __new__(
@@ -126,10 +128,16 @@ class Stream(torch.Stream):
     def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: int) -> Stream:
         if identity:
             return super().__new__(cls, **identity)
-        return super().__new__(cls, torch.device(DEVICE_TYPE, _index(device)), priority=priority)
+        stream = super().__new__(cls, torch.device(DEVICE_TYPE, _index(device)), priority=priority)
+        _priorities[stream.device_index, stream.stream_id] = priority
+        return stream
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`__new__` has taken the arguments."""
+
+    @property
+    def priority(self) -> int:
+        return _priorities.get((self.device_index, self.stream_id), 0)
 
     @staticmethod
     def priority_range() -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ def register() -> None:
     kernels = {
         "native_dropout": native_dropout,
         "_efficientzerotensor": zeros,
+        "mm.dtype": _with_output_dtype(torch.mm),
+        "bmm.dtype": _with_output_dtype(torch.bmm),
+        "addmm.dtype": _with_output_dtype(torch.addmm),
+        "baddbmm.dtype": _with_output_dtype(torch.baddbmm),
         **batch_norm_kernels.KERNELS,
         **recurrent_kernels.KERNELS,
     }
@@ -32,6 +37,14 @@ def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor,
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
     kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
     return (input * kept).mul_(0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+def _with_output_dtype(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def kernel(*arguments: Any, **options: Any) -> Tensor:
+        *operands, dtype = arguments
+        return multiply(*(operand.to(dtype) for operand in operands), **options)
+
+    return kernel
 
 
 def zeros(size: list[int], **options: Any) -> Tensor:

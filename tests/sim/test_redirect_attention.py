@@ -26,7 +26,7 @@ def assert_same(attend, expected, inputs, **tolerances):
 
 
 @on_cuda
-@pytest.mark.parametrize("stance", ["force_eager", "default"])
+@pytest.mark.parametrize("stance", ["force_eager", pytest.param("default", marks=pytest.mark.slow)])
 def test_flex_attention_with_documents_grouped_heads_and_a_learned_bias(stance):
     torch.compiler.set_stance(stance)
     documents = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 2], [0, 0, 0, 0, 0, 1, 1, 1]])
@@ -103,6 +103,16 @@ def test_flash_attention_keeps_packed_sequences_apart():
     assert_same(attend, lambda qkv: expected(*qkv.unbind(2)), [torch.randn(2, 8, 3, 2, 8).half()])
 
 
+@on_cuda
+def test_pytorchs_attention_for_packed_sequences():
+    from torch.nn.attention.varlen import varlen_attn
+
+    ends = torch.tensor([0, 3, 8], dtype=torch.int32, device="cuda")
+    expected = in_flash_layout(torch.block_diag(CAUSAL[:3, :3], CAUSAL[:5, :5]))
+    inputs = torch.randn(3, 8, 2, 8).half()
+    assert_same(lambda *qkv: varlen_attn(*qkv, ends, ends, 5, 5, window_size=(-1, 0)), expected, inputs)
+
+
 @pytest.mark.skipif(any(map(PathFinder.find_spec, ("liger_kernel", "flash_attn"))), reason="one is installed")
 @on_cuda
 def test_a_missing_kernel_library_says_what_to_change():
@@ -140,3 +150,14 @@ def test_transformers_runs_with_flash_attention_and_liger_selected():
     with pytest.warns(UserWarning, match="stand in for Liger"):
         arguments = transformers.TrainingArguments("out", use_liger_kernel=True, bf16=True, tf32=True)
     assert transformers.Trainer(model, arguments).args.device.type == "cuda"
+
+
+@on_cuda
+def test_a_library_is_adjusted_even_if_it_was_half_imported_at_the_redirect():
+    Path("library.py").write_text(
+        "from fsdp_conformance.sim.cuda_redirect.imports import after_import\n"
+        "after_import('library', lambda module: module.defined_later.append('adjusted'))\n"
+        "defined_later = []\n"
+    )
+    sys.path.insert(0, ".")
+    assert importlib.import_module("library").defined_later == ["adjusted"]

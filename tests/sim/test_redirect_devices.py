@@ -65,6 +65,7 @@ def test_whatever_takes_a_device_takes_cuda():
         made = [torch.blackman_window(4, device=name), torch.fft.fftfreq(4, device=name), x.to(name)]
         made += [torch.tensor([1], device=name), x.new_empty_strided((2,), (1,), device=name)]
         made += [torch.nn.Linear(1, 1, device=name).weight, torch.nn.Linear(1, 1).to(name).weight]
+        made += [torch.UntypedStorage(4, device=name)]
         made += [torch.Generator(name), torch.Stream(name), torch.Stream(device=name), torch.Event(name)]
         assert {as_pytorch("each.device.type", each=each) for each in made} == {"sim"}
         assert torch.amp.is_autocast_available(torch.device(name).type)
@@ -81,6 +82,13 @@ def test_fork_rng_restores_the_devices_generator(options):
         inside = torch.rand(4, device="cuda")
     assert torch.equal(torch.rand(4, device="cuda"), inside)
     assert torch.equal(torch.cuda.default_generators[0].get_state(), torch.cuda.get_rng_state())
+
+
+@on_cuda
+def test_products_of_halves_can_be_given_in_float32():
+    x, one = torch.full((1, 1), 300.0, device="cuda").half(), torch.ones(1, 1, device="cuda")
+    assert torch.mm(x, x, out_dtype=torch.float32).item() == 90000  # beyond float16
+    assert torch.baddbmm(one[None], x[None], x[None], out_dtype=torch.float32, beta=2).item() == 90002
 
 
 @on_cuda
@@ -122,7 +130,9 @@ def test_torchscript_custom_operators_and_dynamo_still_know_devices():
         return on_device(x, torch.device("cuda"))
 
     x = torch.ones(2, device="cuda")
-    operator = torch.library.custom_op("redirect_test::on_device", on_device, mutates_args=())
+    operator = torch.library.custom_op(
+        "redirect_test::on_device", on_device, mutates_args=(), device_types="cuda"
+    )
     for function in (torch.jit.script(on_device), operator):
         assert function(x, torch.device("cuda")).tolist() == [2, 2]
     assert torch.compile(by_name, backend="eager", fullgraph=True)(x).tolist() == [2, 2]

@@ -142,12 +142,12 @@ def device_proofs():
 def stream_proofs():
     side = cuda.Stream()
     return {
-        "Stream": lambda f: f("cuda:1").device == torch.device("cuda:1"),
+        "Stream": lambda f: f("cuda:1", -1).priority == -1 and isinstance(cuda.current_stream(), f),
         "Event": lambda f: side.record_event(f(enable_timing=True)).query(),
         "stream StreamContext": lambda f: entered(f(side), cuda.current_stream) == side,
         "set_stream": lambda f: after(lambda: f(side), cuda.current_stream) == side,
         "current_stream": lambda f: entered(cuda.stream(side), lambda: f("cuda")) == side,
-        "default_stream": lambda f: entered(cuda.stream(side), f) != side,
+        "default_stream": lambda f: entered(cuda.stream(side), f).cuda_stream == 0 != side.cuda_stream,
         "synchronize": lambda f: after(lambda: f("cuda:0"), side.query),
         "is_current_stream_capturing": lambda f: f() is False,
         "set_sync_debug_mode": lambda f: after(lambda: f("warn"), cuda.get_sync_debug_mode) == 1,
@@ -274,7 +274,8 @@ def test_refused_classes_can_still_be_bases_and_annotations():
 
 @on_cuda
 def test_memory_history_is_accepted_and_a_snapshot_has_the_live_bytes():
-    cuda.memory._record_memory_history(max_entries=10)
+    with pytest.warns(UserWarning, match="no memory history"):
+        cuda.memory._record_memory_history(max_entries=10)
     live = torch.empty(LIVE, dtype=torch.uint8, device="cuda:1")
     cuda.memory._dump_snapshot("snapshot.pickle")
     cuda.memory._record_memory_history(enabled=None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
-from torch.nn.attention import flex_attention
+from torch.nn.attention import flex_attention, varlen
 
+from fsdp_conformance.sim.cuda_redirect.flash_attention import flash_attn_varlen_func
 from fsdp_conformance.sim.cuda_redirect.translation import answering, is_told_the_truth, replace
 from fsdp_conformance.sim.names import DEVICE_TYPE
 
@@ -24,6 +26,7 @@ _LARGEST_FLASH_HEAD = 256
 def redirect() -> None:
     _allow_attention_on_dtensors()
     _offer_fused_kernels()
+    _allow_varlen_attention()
     _allow_flex_attention()
 
 
@@ -61,6 +64,23 @@ def _offer_fused_kernels() -> None:
     replace(cuda, is_flash_attention_available=answering(cuda.is_flash_attention_available, True))
     for question in (can_use_flash_attention, can_use_efficient_attention, can_use_cudnn_attention):
         replace(cuda, **{question.__name__: question})
+
+
+def _allow_varlen_attention() -> None:
+    """It calls FlashAttention's kernel directly."""
+    signature = inspect.signature(varlen.varlen_attn)
+
+    @functools.wraps(varlen.varlen_attn)
+    def varlen_attn(*args: Any, **kwargs: Any) -> Tensor:
+        call = signature.bind(*args, **kwargs)
+        given = call.arguments.get
+        for name in ("return_aux", "seqused_k", "block_table"):
+            if given(name) is not None:
+                raise NotImplementedError(f"varlen_attn has no {name} on sim. Use FlexAttention.")
+        window = given("window_size", (-1, -1))
+        return flash_attn_varlen_func(*call.args, softmax_scale=given("scale"), window_size=window)  # type: ignore[misc]
+
+    replace(varlen, varlen_attn=varlen_attn)
 
 
 def _allow_flex_attention() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import warnings
 from typing import Any
 
 import torch
@@ -31,12 +32,16 @@ def redirect() -> None:
         memory_snapshot=_segments,
         _snapshot=_snapshot,
         _dump_snapshot=_dump_snapshot,
-        _record_memory_history=do_nothing,
+        _record_memory_history=_record_history,
         _set_allocator_settings=do_nothing,
         caching_allocator_enable=do_nothing,
         caching_allocator_disabled=contextlib.nullcontext,
     )
     replace_in_cuda(torch.cuda, device_memory_used=torch.cuda.memory_reserved)
+    # Private, but scripts call them: there are no workspaces, and memory never runs out.
+    vars(torch._C).update(
+        _cuda_clearCublasWorkspaces=do_nothing, _cuda_attach_out_of_memory_observer=do_nothing
+    )
 
 
 def _index(device: Any) -> int:
@@ -70,6 +75,11 @@ def _set_fraction(fraction: float, device: Any = None) -> None:
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
     _fractions[_index(device)] = fraction
+
+
+def _record_history(enabled: Any = "all", *args: Any, **kwargs: Any) -> None:
+    if enabled:
+        warnings.warn("sim keeps no memory history: a snapshot has only the live bytes.", stacklevel=2)
 
 
 def _segments(*args: Any, **kwargs: Any) -> list[dict[str, Any]]:

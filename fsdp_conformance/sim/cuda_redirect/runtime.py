@@ -71,13 +71,7 @@ def redirect() -> None:
 
 
 def _share_device_module() -> None:
-    class Stream(device_module.Stream):
-        __new__ = staticmethod(translating(device_module.Stream.__new__))
-
-    class device(device_module.device):
-        __init__ = translating(device_module.device.__init__)
-
-    class device_of(device):
+    class device_of(device_module.device):
         def __init__(self, obj: Any) -> None:
             super().__init__(obj.device if obj.device.type == DEVICE_TYPE else None)
 
@@ -86,7 +80,9 @@ def _share_device_module() -> None:
             replace_in_cuda(
                 torch.cuda, **{name: translating(member) if inspect.isfunction(member) else member}
             )
-    replace_in_cuda(torch.cuda, Stream=Stream, device=device, device_of=device_of)
+    replace_in_cuda(torch.cuda, device_of=device_of)
+    # Libraries use it to tell streams apart. As on CUDA, the default stream's is 0.
+    replace(device_module.Stream, cuda_stream=property(lambda stream: stream.stream_id))
     index_of = torch.cuda._utils._get_device_index
 
     def device_index(device: Any, optional: bool = False, allow_cpu: bool = False) -> int:

@@ -13,6 +13,7 @@ from fsdp_conformance.sim.cuda_redirect.translation import (
     replace,
     translate,
     translate_arguments_of,
+    translating,
 )
 from fsdp_conformance.sim.names import DEVICE_TYPE
 
@@ -47,7 +48,9 @@ _SERIALIZATION_PRIORITY = 19
 def redirect() -> None:
     translate_arguments_of(torch, *_operators_with_a_device().union(_CONSTRUCTORS))
     translate_arguments_of(torch.fft, "fftfreq", "rfftfreq")
-    translate_arguments_of(torch.Tensor, *_TENSOR_METHODS)
+    translate_arguments_of(torch.Tensor, *_TENSOR_METHODS, "pin_memory", "is_pinned")
+    for owner, name in ((torch.Tensor, "_make_wrapper_subclass"), (torch.UntypedStorage, "__new__")):
+        setattr(owner, name, staticmethod(translating(getattr(owner, name))))
     translate_arguments_of(torch._C._nn, "_parse_to")
     translate_arguments_of(torch.utils._device.DeviceContext, "__init__")
     is_cuda = property(lambda self: self.device.type == DEVICE_TYPE)
@@ -56,6 +59,21 @@ def redirect() -> None:
     replace(torch.UntypedStorage, cuda=_move_storage, is_cuda=is_cuda)
     torch.serialization.register_package(_SERIALIZATION_PRIORITY, _location_of, _restore)
     _redirect_legacy_types()
+    _redirect_custom_operators()
+
+
+def _redirect_custom_operators() -> None:
+    """Only where CUDA's kernel is the definition. One that is added to a plain default is native code."""
+    define = torch.library.custom_op
+
+    @functools.wraps(define)
+    def custom_op(*args: Any, device_types: Any = None, **kwargs: Any) -> Any:
+        names = [device_types] if isinstance(device_types, str) else list(device_types or ())
+        if "cuda" in names and not is_told_the_truth():
+            device_types = [*map(translate, names)]
+        return define(*args, device_types=device_types, **kwargs)
+
+    replace(torch.library, custom_op=custom_op)
 
 
 def _operators_with_a_device() -> set[str]:
