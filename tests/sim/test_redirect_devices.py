@@ -55,6 +55,7 @@ def test_pytorch_and_adapters_can_still_tell_the_device():
     assert device.type == sim.DEVICE_TYPE
     assert as_pytorch("device.type == 'cuda', str(device)", device=device) == (False, "sim")
     assert as_pytorch("torch.cuda.is_available(), torch.version.cuda") == (False, vars(torch.version)["cuda"])
+    assert not as_pytorch("torch.cuda.is_available()", __name__="bitsandbytes.cextension")
     assert torch.cuda.is_available() and torch.version.cuda >= "12.0"
 
 

@@ -16,7 +16,8 @@ from fsdp_conformance.sim.names import DEVICE_TYPE
 
 _PLACE_KEYWORDS = ("device", "device_type", "device_id", "type")
 _CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
-_TOLD_THE_TRUTH = frozenset({"torch", "fsdp_conformance"})
+#: bitsandbytes has plain PyTorch kernels for any device, and loads its native ones if it sees CUDA.
+_TOLD_THE_TRUTH = frozenset({"torch", "fsdp_conformance", "bitsandbytes"})
 #: They define the names of `torch.cuda`, or hold copies of them.
 _CUDA_MODULES = tuple(
     importlib.import_module(f"torch.cuda{suffix}")
@@ -35,7 +36,7 @@ _CUDA_MODULES = tuple(
 
 
 def is_told_the_truth() -> bool:
-    """Whether the calling function was called by PyTorch or by the harness.
+    """Whether the calling function was called by the harness, or by PyTorch and its like.
 
     PyTorch's own code serves any accelerator. On CUDA's path it would call native code that is not there.
     """
