@@ -65,7 +65,7 @@ def test_a_bound_device_allows_meshes_and_splits():
     mesh = dist.init_device_mesh("cuda", (2, 2))
     assert (total(mesh.get_group(0)), total(mesh.get_group(1))) == ([4, 6, 4, 6][rank], [3, 3, 7, 7][rank])
     part = dist.split_group(split_ranks=[[0, 1, 3]])
-    assert part is None if rank == 2 else total(part) == 7
+    assert part in (None, dist.GroupMember.NON_GROUP_MEMBER) if rank == 2 else total(part) == 7
     assert total(dist.new_group([0, 1, 2, 3])) == 10
 
 

@@ -24,6 +24,11 @@ UNTOUCHED = {
         "math_sdp_enabled enable_math_sdp cudnn_sdp_enabled enable_cudnn_sdp flags set_flags CudnnModule "
         "allow_fp16_bf16_reduction_math_sdp fp16_bf16_reduction_math_sdp_allowed"
     ),
+    "it makes or keeps a hook for graphs, which never runs": (
+        "export_dot export_graph_data register_graph_capture_start_hook register_graph_capture_end_hook "
+        "register_graph_instantiate_hook register_graph_destroy_hook register_graph_replay_start_hook "
+        "register_graph_replay_end_hook"
+    ),
     "it is about ROCm, and says no on CUDA too": "is_ck_sdpa_available",
     "plumbing of PyTorch's": (
         "classproperty Tensor Storage ContextProp PropModule SDPBackend cuFFTPlanCacheAttrContextProp "
@@ -112,7 +117,9 @@ def device_proofs():
         "is_initialized is_bf16_supported is_tf32_supported is_built is_nccl_available": lambda f: (
             f() is True
         ),
-        "is_available": lambda f: f(*[[on_two]] * (f is cuda.nccl.is_available)) is True,
+        "is_available": lambda f: (
+            f([on_two]) if f is cuda.nccl.is_available else f() is (f.__module__ != "torch.cuda.gds")
+        ),
         "init": lambda f: after(f, cuda.is_initialized),
         "device_count": lambda f: f() == 8,
         "current_accelerator": lambda f: f() == torch.device("cuda") and f().type in {"cuda"},
@@ -221,6 +228,7 @@ def backend_proofs():
 
     return {
         "get_backend": lambda f: f() == "nccl",
+        "get_backend_impl": lambda f: f().name() == "nccl",
         "get_backend_config": lambda f: f() == "cuda:nccl",
         "get_default_backend_for_device": lambda f: f("cuda") == f(torch.device("cuda:1")) == "nccl",
         "is_backend_available": lambda f: f("nccl") and f("cpu:gloo,cuda:nccl") and not f("ucc"),

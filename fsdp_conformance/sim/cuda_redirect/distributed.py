@@ -24,6 +24,8 @@ from fsdp_conformance.sim.cuda_redirect.translation import (
 from fsdp_conformance.sim.names import BACKEND, DEVICE_TYPE
 
 _NCCL_TIMEOUT = timedelta(minutes=10)
+#: Such a `split_group` sorts the ranks, and gives None to those that are left out.
+_IS_OLD_SPLIT = torch.__version__ < "2.14.0.dev0"
 
 
 class _Config(SimpleNamespace):
@@ -131,7 +133,7 @@ def _redirect_queries() -> None:
         return is_available(backend if is_told_the_truth() else _for_device(backend))
 
     def name(group: dist.ProcessGroup) -> str:
-        return "nccl" if group in _backends else name_of(group)
+        return "nccl" if "nccl" in c10d._world.pg_backend_config.get(group, "") else name_of(group)
 
     replace(group_type, name=name, _get_backend_name=name)
     is_nccl_available = answering(lambda: False, True)
@@ -156,9 +158,8 @@ def split_group(
     parent = parent_pg or c10d._get_default_group()
     own = next((ranks for ranks in split_ranks if parent.rank() in ranks), None)
     if own is None:
-        return None
+        return None if _IS_OLD_SPLIT else dist.GroupMember.NON_GROUP_MEMBER
     members = [dist.get_global_rank(parent, rank) for rank in own]
     backend = backend or dist.get_backend(parent)
-    return dist.new_group(
-        members, timeout, backend, pg_options, use_local_synchronization=True, group_desc=group_desc
-    )
+    options: dict[str, Any] = {"group_desc": group_desc} | ({} if _IS_OLD_SPLIT else {"sort_ranks": False})
+    return dist.new_group(members, timeout, backend, pg_options, use_local_synchronization=True, **options)

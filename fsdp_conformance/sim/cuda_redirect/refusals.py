@@ -27,7 +27,8 @@ _TUNABLE = (
     "enable is_enabled tuning_enable tuning_is_enabled record_untuned_enable record_untuned_is_enabled "
     "set_max_tuning_duration get_max_tuning_duration set_max_tuning_iterations get_max_tuning_iterations "
     "set_filename get_filename get_results get_validators read_file set_rotating_buffer_size "
-    "get_rotating_buffer_size set_numerical_check_tolerances tune_gemm_in_file mgpu_tune_gemm_in_file"
+    "get_rotating_buffer_size set_numerical_check_tolerances tune_gemm_in_file mgpu_tune_gemm_in_file "
+    "get_cublaslt_requested_algo_count set_cublaslt_requested_algo_count"
 )
 
 #: The module, its names, and why.
@@ -61,6 +62,9 @@ REASONS = {f"torch.{module}.{name}": reason for module, names, reason in _TABLE 
 
 
 def redirect() -> None:
+    gds = importlib.import_module("torch.cuda.gds")
+    if is_available := vars(gds).get("is_available"):
+        vars(gds).update(is_available=functools.wraps(is_available)(lambda: False))
     for full_name, reason in REASONS.items():
         module_name, _, name = full_name.rpartition(".")
         if importlib.util.find_spec(module_name) is None:
