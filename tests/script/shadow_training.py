@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.algorithms._comm_hooks import default_hooks
 from torch.distributed.checkpoint.optimizer import load_sharded_optimizer_state_dict
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
@@ -210,6 +211,27 @@ def fsdp1_hook_and_late_use():
         (model(batch()) @ model[2].weight).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+def fsdp1_hsdp_from_meta():
+    """Only rank 0 has the weights, and activation checkpointing is applied after wrapping."""
+    mesh = init_device_mesh("cuda", (2, dist.get_world_size() // 2))
+    model = linear_units(
+        network().to("meta") if dist.get_rank() else network(),
+        device_mesh=mesh,
+        sharding_strategy=fsdp.ShardingStrategy.HYBRID_SHARD,
+        device_id=torch.cuda.current_device(),
+        sync_module_states=True,
+        param_init_fn=lambda module: module.to_empty(device="cuda", recurse=False),
+    )
+    assert (model.world_size, model.rank) == (mesh.size(1), mesh.get_local_rank(1))
+    apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, nn.Linear))
+    assert list(model.state_dict()) == NAMES
+    optimizer = adam(model)
+    for _ in range(30):
+        with model.no_sync():
+            backward(model)
+        step(model, optimizer)
 
 
 def shard_each(model, **options):

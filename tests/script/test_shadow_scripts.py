@@ -10,8 +10,8 @@ SCRIPT = str(Path(__file__).with_name("shadow_training.py"))
 slow = pytest.mark.slow
 
 
-def assert_compared_and_clean(folder, scenario, steps):
-    checked = check(folder, scenario, f"--steps {steps}", SCRIPT)
+def assert_compared_and_clean(folder, scenario, steps, ranks=2):
+    checked = check(folder, scenario, f"--steps {steps} --nproc-per-node {ranks}", SCRIPT)
     assert checked.code == 0, checked.output
     assert {"gradients", "updates"} <= checked.with_verdict("pass").keys(), checked.output
 
@@ -37,6 +37,11 @@ def assert_compared_and_clean(folder, scenario, steps):
 )
 def test_the_shadow_follows(tmp_path, scenario, steps):
     assert_compared_and_clean(tmp_path, scenario, steps)
+
+
+@slow
+def test_the_shadow_follows_hsdp(tmp_path):
+    assert_compared_and_clean(tmp_path, "fsdp1_hsdp_from_meta", 2, ranks=4)
 
 
 @slow
