@@ -11,7 +11,6 @@ from fsdp_conformance.errors import INTERRUPTED, SetupError
 
 #: Each has a module in `commands/`, which is loaded on use: most import torch.
 _COMMANDS = {
-    "check": "run an unedited training script for a few steps, and say what is wrong with it",
     "doctor": "say what this machine can judge, and how to get the rest",
     "probe": "run small programs on a real device and on sim, and list where they differ",
     "spec": "list the clauses with their levels, reasons and cases",
@@ -35,6 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from fsdp_conformance.commands.run import run_suites
 
             return run_suites(words[1:])
+        if words[:1] == ["check"]:
+            from fsdp_conformance.commands.check import run_check
+
+            return run_check(words[1:])
         arguments = _parser(words[0] if words else "").parse_args(words)
         return int(arguments.handler(arguments))
     except SetupError as error:
@@ -56,6 +59,7 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
     commands.add_parser(
         "run", help="run the installed suites; takes the --fsdp-* options and any of pytest's"
     )
+    commands.add_parser("check", help="run an unedited training script, and say what is wrong with it")
     for name, text in _COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text)
         if name == chosen:

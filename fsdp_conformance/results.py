@@ -112,6 +112,8 @@ class CaseResult:
     #: For a generated program. The fields above describe the first cause.
     causes: list[Cause] = field(default_factory=list)
     pairs: Pairs | None = None
+    #: For a rule of `check` that is `not-run`: the script has no such thing, so the gate does not demand it.
+    is_inapplicable: bool = False
 
 
 @dataclass
@@ -158,8 +160,9 @@ class RunInfo:
     strength: int = 2
     model: str = ""  # what --fsdp-model named
     given_choices: str = ""  # what --fsdp-with fixed
-    #: For a report of `check`: its command line, and what it measured, in words.
+    #: For a report of `check`: its command line, and what it saw and measured, in words.
     script: str = ""
+    checked: dict[str, str] = field(default_factory=dict)
     costs: dict[str, str] = field(default_factory=dict)
 
 

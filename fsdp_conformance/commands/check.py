@@ -5,119 +5,125 @@ import os
 import shlex
 import signal
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from fsdp_conformance.commands.arguments import positive_number, print_lines, whole_number, word
+from fsdp_conformance.commands import check_options
+from fsdp_conformance.commands.arguments import print_lines
 from fsdp_conformance.errors import INTERRUPTED, SetupError
 from fsdp_conformance.ranks.capacity import available_memory
-from fsdp_conformance.ranks.node import rank_environment
+from fsdp_conformance.ranks.node import LOOPBACK, rank_environment
 from fsdp_conformance.ranks.processes import imports_frozen
 from fsdp_conformance.report.expectations import load_expectations, objected_ids
 from fsdp_conformance.report.folder import prepare_folder
 from fsdp_conformance.report.render.terminal import header_lines
 from fsdp_conformance.report.storage import write_reports
 from fsdp_conformance.report.text import count
+from fsdp_conformance.report.wording import implementation_name
 from fsdp_conformance.results import Report
-from fsdp_conformance.script.accelerate_config import launch_variables
+from fsdp_conformance.sandbox.sandbox import Permissions, Sandbox
+from fsdp_conformance.sandbox.scratch import scratch_folder
 from fsdp_conformance.script.interruption import Interruption
+from fsdp_conformance.script.launch.lines import Launch
+from fsdp_conformance.script.launch.sizes import FEWEST_RANKS, Room, fit
 from fsdp_conformance.script.records import Job
 from fsdp_conformance.script.rules import Waivers
+from fsdp_conformance.script.secrets import Secrets
+from fsdp_conformance.sim.names import DEVICE_COUNT
 from fsdp_conformance.spec.verdicts import Verdict
 
-_MOST_RANKS = 64
+_CLOSE_STEPS = 8
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit codes: 0 checked and nothing found, 1 findings, 2 could not check."
-    parser.allow_abbrev = False
-    add = parser.add_argument
-    add("--nproc-per-node", "--nproc_per_node", type=whole_number, default=2, metavar="N", help="default: 2")
-    add("--steps", type=whole_number, default=8, metavar="K", help="stop after K steps (default: 8)")
-    add("--waive", action="append", default=[], metavar="RULE[:NAMES]", help="set a rule aside; repeatable")
-    add("--timeout", type=positive_number, default=120.0, metavar="S", help="of silence (default: 120)")
-    add("--max-memory", type=positive_number, metavar="GIB", help="default: 80%% of what is available")
-    add("--fsdp-impl", metavar="I", help="an adapter with PyTorch's API (default: PyTorch's own FSDP)")
-    add("--fsdp-device", type=word, default="auto", metavar="D", help="auto, sim, cuda, cpu or another type")
-    add("--fsdp-seed", type=int, default=0, metavar="N", help="for a script that sets no seed")
-    add("--fsdp-report", type=Path, default=Path("reports", "check"), metavar="DIR", help="%(default)s")
-    add("--fsdp-expect", type=Path, metavar="FILE", help="findings in this expectations file are accepted")
-    add("--accelerate-config", type=Path, metavar="FILE", help="as for `accelerate launch --config_file`")
-    add("--standalone", action="store_true", help="as for torchrun; it always is")
-    add("--nnodes", choices=["1"], help="as for torchrun; the check runs on one machine")
-    add("-m", "--module", action="store_true", help="SCRIPT is a module, as for `python -m`")
-    add("script", metavar="SCRIPT")
-    add("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own arguments")
-
-
-def run(args: argparse.Namespace) -> int:
+def run_check(words: list[str]) -> int:
     started = time.monotonic()
-    prepare_folder(args.fsdp_report)
-    waivers = Waivers.parse(args.waive)
-    expectations = load_expectations(args.fsdp_expect) if args.fsdp_expect else None
-    _check_launch(args)
-    max_memory = int(args.max_memory * 2**30 if args.max_memory else 0.8 * available_memory())
-    environment = rank_environment("127.0.0.1")
-    if args.accelerate_config:
-        environment |= launch_variables(args.accelerate_config, args.nproc_per_node)
+    # First of all, or a refused command would leave an earlier report for the gate to accept.
+    if folder := check_options.report_folder(words):
+        prepare_folder(folder)
+    environment = rank_environment(LOOPBACK)  # before anything imports torch
     os.environ.clear()
     os.environ.update(environment)
+    args = check_options.parse(words)
+    if args.fsdp_report != folder:
+        prepare_folder(args.fsdp_report)
+    waivers = Waivers.parse(args.waive)
+    expectations = load_expectations(args.fsdp_expect) if args.fsdp_expect else None
+    if args.keep_files and args.keep_files.exists() and not _is_empty_folder(args.keep_files):
+        raise SetupError(f"--keep-files {args.keep_files}: it exists already. Name a new or an empty folder.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # that is how CI cancels a job
+    wanted = fit(args.line, {}, Room(DEVICE_COUNT)).ranks if isinstance(args.line, Launch) else FEWEST_RANKS
 
     with imports_frozen():  # these import torch, which the mistakes above should not wait for
+        from fsdp_conformance.script import summary
         from fsdp_conformance.script.examination import examine
         from fsdp_conformance.script.preparation import prepare
         from fsdp_conformance.script.reporting import as_report, terminal_lines
+        from fsdp_conformance.script.runner import Runner
 
-        info, api = prepare(args.fsdp_impl, args.fsdp_device, args.nproc_per_node, args.fsdp_seed, _say)
+        info, api, most_ranks = prepare(args.fsdp_impl, args.fsdp_device, wanted, args.fsdp_seed, _say)
     print_lines(header_lines(info))
-    with (
-        Interruption() as interruption,
-        tempfile.TemporaryDirectory(prefix="fsdp-conformance-", ignore_cleanup_errors=True) as scratch,
-    ):
-        job = Job(
-            target=args.script,
-            is_module=args.module,
-            arguments=tuple(args.arguments),
-            world_size=args.nproc_per_node,
-            steps=args.steps,
-            seed=args.fsdp_seed,
-            timeout=args.timeout,
-            max_memory=max_memory,
-            waivers=waivers,
-            scratch=Path(scratch).resolve(),
-            device=info.device,
-            api_modules=api,
-        )
-        result = examine(job, _say, interruption)
-        info.script = shlex.join(["fsdp-conformance", *_own_words()])
+    with Interruption() as interruption, scratch_folder() as scratch:
+        permissions = Permissions(args.in_place, args.allow_network, args.allow_uploads)
+        sandbox = Sandbox(scratch, permissions, args.line.words)
+        _say(f"running the script {sandbox.description}")
+        job = _job(args, waivers, sandbox.shared, info.device, api, most_ranks)
+        runner = Runner(sandbox, _say, interruption, args.keep_files)
+        result = examine(job, runner)
+        secrets = Secrets(words, (os.environ, result.run.variables))
+        info.script = shlex.join(["fsdp-conformance", "check", *map(secrets.mask_word, words)])
+        info.checked = summary.describe_extent(result, job, implementation_name(info))
+        info.checked |= summary.describe_files(runner.written, args.keep_files)
+        info.costs = summary.describe_costs(result.run.logs)
         info.selection = [f"--waive {text}" for text in waivers.words()]
+        info.device_count = min(info.device_count, len(result.run.logs))
         info.seconds = time.monotonic() - started
-        report = as_report(result, job, info)
+        report = as_report(result, waivers, info, secrets)
         report = expectations.applied_to_report(report) if expectations else report
         write_reports(report, args.fsdp_report)
-    conclusion, code = _conclude(report, is_complete=not result.obstacle)
-    print_lines([*terminal_lines(report, result), f"{conclusion}; see {args.fsdp_report / 'report.html'}"])
-    return INTERRUPTED if result.was_interrupted else code
+    conclusion, code = _conclude(report)
+    print_lines(terminal_lines(report, shows_output=bool(result.obstacle and result.failed_run)))
+    print_lines([f"{conclusion}; see {args.fsdp_report / 'report.html'}"])
+    return INTERRUPTED if interruption.is_requested else code
 
 
-def _check_launch(args: argparse.Namespace) -> None:
-    if not args.module and not Path(args.script).is_file():
-        raise SetupError(f"{args.script}: no such file. For a module, write `-m {args.script}`.")
-    if not 2 <= args.nproc_per_node <= _MOST_RANKS:
-        raise SetupError(f"--nproc-per-node must be from 2 to {_MOST_RANKS}: one rank shards nothing.")
+def _job(
+    args: argparse.Namespace,
+    waivers: Waivers,
+    scratch: Path,
+    device: str,
+    api: tuple[str, ...],
+    most_ranks: int,
+) -> Job:
+    is_direct = isinstance(args.line, Launch)
+    nodes, per_node = (0, 0) if is_direct else (args.nnodes, args.nproc_per_node)
+    return Job(
+        line=args.line,
+        room=Room(most_ranks, nodes, per_node, is_frugal=args.accelerate_config is not None),
+        steps=args.steps or _CLOSE_STEPS,
+        goes_on=args.steps is None,
+        seconds=args.seconds,
+        seed=args.fsdp_seed,
+        timeout=args.timeout,
+        max_memory=int(args.max_memory * 2**30 if args.max_memory else 0.8 * available_memory()),
+        waivers=waivers,
+        scratch=scratch,
+        device=device,
+        api_modules=api,
+        files_matter=args.in_place or args.keep_files is not None,
+    )
 
 
-def _conclude(report: Report, *, is_complete: bool) -> tuple[str, int]:
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
+def _conclude(report: Report) -> tuple[str, int]:
     objected = objected_ids(report)
     if found := [case for case in report.cases if case.id in objected and case.verdict is not Verdict.ERROR]:
         return count(len(found), "finding"), 1
-    return ("nothing found", 0) if is_complete else ("not checked", 2)
-
-
-def _own_words() -> list[str]:
-    return sys.argv[sys.argv.index("check") :] if "check" in sys.argv else ["check"]
+    if any(case.verdict is Verdict.ERROR for case in report.cases):
+        return "not checked", 2
+    return "nothing found", 0
 
 
 def _say(line: str) -> None:

@@ -20,7 +20,8 @@ from fsdp_conformance.errors import SetupError
 from fsdp_conformance.judging.attempt import Status
 from fsdp_conformance.observe.statements import recording_imports
 from fsdp_conformance.ranks import messages
-from fsdp_conformance.ranks.processes import WorkerProcess, die_with_parent, imports_frozen
+from fsdp_conformance.ranks.processes import WorkerProcess, imports_frozen
+from fsdp_conformance.sandbox.kernel import die_with_parent
 from fsdp_conformance.settings import CoverageRequest
 
 _WORKER_MODULE = "fsdp_conformance.ranks.worker.main"

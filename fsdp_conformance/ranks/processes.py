@@ -1,6 +1,5 @@
 """A worker process as its fork server sees it: how it starts, what it prints, how it ends."""
 
-import ctypes
 import gc
 import os
 import signal
@@ -13,12 +12,6 @@ from multiprocessing.connection import Connection, Pipe
 
 #: Bytes kept from each end of a worker's output.
 _KEPT = 32 * 1024
-_PR_SET_PDEATHSIG = 1
-
-
-def die_with_parent(signal_number: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal_number))
 
 
 def stop_preempting() -> None:

@@ -94,7 +94,9 @@ def decide(report: Report, demands: Demands) -> Decision:
     beyond = [
         c for c in cases if demands.allow_few_devices and c.devices_needed > report.run.device_count > 0
     ]
-    cases = [case for case in cases if case not in beyond]
+    inapplicable = [case for case in cases if case.is_inapplicable]
+    cases = [case for case in cases if case not in beyond and not case.is_inapplicable]
+    required = [each for each in required if not any(case.is_inapplicable for case in each.cases)]
     out_of_reach = [s for s in required if not s.is_judged and any(case in beyond for case in s.cases)]
     required = [standing for standing in required if standing not in out_of_reach]
     expectations = demands.expectations.for_run(report.run) if demands.expectations else None
@@ -124,6 +126,7 @@ def decide(report: Report, demands: Demands) -> Decision:
         return Decision(objections, [], f"gate failed: {subject} ({scope})", warnings)
     outcome = "no regression" if expectations else "conformant"
     notes = [*caveats(report.run), *_device_notes(report, cases, beyond, out_of_reach)]
+    notes += [f"{case.id} does not apply: {case.message}." for case in inapplicable]
     if others := sum(case.verdict.is_failure for case in report.cases) - _failures(cases):
         notes.append(f"Outside the requested profiles, {count(others, 'case')} failed.")
     return Decision([], notes, f"gate passed: {outcome}: {subject} ({scope})", warnings)

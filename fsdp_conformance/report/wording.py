@@ -36,6 +36,7 @@ def run_facts(run: RunInfo) -> dict[str, str]:
         "device": f"{run.device} ({why})" if why else run.device,
         "backend": f"{run.backend}, seed {run.seed}" + (", isolated cases" if run.isolated else ""),
         **{name: text for name, text in chosen.items() if text},
+        **run.checked,
         **run.costs,
     }
 

@@ -19,6 +19,7 @@ class CollectiveOrder:
         self._lines: dict[int, set[str]] = defaultdict(set)
         #: The engine's first collectives that fitted each other, but came from different lines.
         self._parting: dict[int, Issued] = {}
+        self.matched = 0
 
     def add(self, rank: int, issued: Issued) -> Finding | None:
         """A finding, once all members have issued something at one position, and not the same."""
@@ -34,6 +35,7 @@ class CollectiveOrder:
         del self._open[place]
         if len(set(map(_signature, by_rank.values()))) > 1:
             return self._finding(self._parting or by_rank, set())
+        self.matched += 1
         if not self._parting and issued.by_engine and len({each.line for each in by_rank.values()}) > 1:
             self._parting = by_rank
         return None

@@ -1,18 +1,23 @@
-"""Ctrl-C and SIGTERM as a request to stop, so that the check still reports whenever they arrive."""
+"""Ctrl-C, SIGTERM and SIGHUP as a request to stop, so that the check still reports whenever they arrive."""
 
+import mmap
 import signal
 from typing import Any
 
 
 class Interruption:
-    """A second signal ends the check at once."""
+    """A second signal ends the check at once. Forks of this process see the request too."""
 
     def __init__(self) -> None:
-        self.is_requested = False
+        self._flag = mmap.mmap(-1, 1)
         self._handlers: dict[signal.Signals, Any] = {}
 
+    @property
+    def is_requested(self) -> bool:
+        return bool(self._flag[0])
+
     def __enter__(self) -> "Interruption":
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN:
                 self._handlers[number] = signal.signal(number, self._note)
         return self
@@ -24,4 +29,4 @@ class Interruption:
     def _note(self, *_: object) -> None:
         if self.is_requested:
             raise KeyboardInterrupt
-        self.is_requested = True
+        self._flag[0] = 1

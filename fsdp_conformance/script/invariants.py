@@ -1,32 +1,32 @@
 """The rules that need no oracle: what the ranks of one run must have in common, and what not."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 from fsdp_conformance.judging.diagnosis import name_ranks
 from fsdp_conformance.report.text import abridge, count
-from fsdp_conformance.report.wording import describe_bytes
-from fsdp_conformance.script.records import Blame, Finding, Memory, PieceStep, RankLog, Unchecked
+from fsdp_conformance.script.records import Blame, ClippingNorm, Finding, PieceStep, RankLog, Saved, Unchecked
 from fsdp_conformance.script.rules import Rule, Waivers
 
-#: Less growth in a step than this is a few logged scalars.
-_LEAK_BYTES = 8 * 1024
-#: The first step also makes the optimizer's state, and three increases are needed.
-_STEPS_FOR_LEAK = 5
+UNMANAGED = "No sharded unit holds them, so nothing averages their gradients."
+LOCAL_NORM = "Gradients are clipped by each rank's local norm, not by the global one."
+LOCAL_NORM_REMEDY = (
+    "With `fully_shard`, give the parameters themselves to `torch.nn.utils.clip_grad_norm_`, without "
+    "`to_local()`. With `FullyShardedDataParallel`, call `model.clip_grad_norm_`."
+)
 
 
 def check_invariants(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding | Unchecked]:
     yield from _own_devices(logs)
     yield from _finite(logs, waivers)
-    yield from _same_start(logs, waivers)
+    yield from unequal_starts(logs, waivers)
     yield from _replicas(logs, waivers)
     yield from _batches(logs)
     yield from _epochs(logs)
-    yield from _trained(logs, waivers)
     yield from _learning_rates(logs, waivers)
+    yield from _clipping_norms(logs)
     yield from _saves(logs)
-    yield from _memory(logs)
 
 
 def name_some(names: Sequence[str]) -> str:
@@ -45,7 +45,7 @@ def _own_devices(logs: list[RankLog]) -> Iterator[Finding]:
             yield Finding(Rule.COLLECTIVES, Blame.SCRIPT, what, remedy, 1, tuple(ranks))
 
 
-def _same_start(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
+def unequal_starts(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
     by_place = defaultdict(list)
     for log in logs:
         for step in log.steps:
@@ -87,8 +87,10 @@ def _replicas(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
     pieces = list(holders[first].values())
     names = name_some(list(dict.fromkeys(key[2] for key in apart if key[0] == number)))
     if not pieces[0].is_managed:
-        why = "No sharded unit holds them, so nothing averages their gradients."
-        remedy = "Shard the root module too, or average the gradients of these parameters yourself."
+        why = UNMANAGED
+        remedy = (
+            "Shard the module that holds them too, or average the gradients of these parameters yourself."
+        )
     elif len({piece.before for piece in pieces}) > 1:
         why = "They differed before the step."
         remedy = "Give all replicas the same weights: the same seed, or a broadcast, before training."
@@ -156,65 +158,53 @@ def _learning_rates(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
             return
 
 
+def differ(values: Sequence[float]) -> bool:
+    """By more than ranks can round a number that they all compute."""
+    return all(map(math.isfinite, values)) and not math.isclose(min(values), max(values), rel_tol=1e-3)
+
+
+def _clipping_norms(logs: list[RankLog]) -> Iterator[Finding]:
+    """Whether or not a norm was large enough to clip."""
+    calls: dict[tuple[int, str, tuple[int, ...]], dict[int, ClippingNorm]] = defaultdict(dict)
+    for log in logs:
+        for norm in log.norms:
+            calls[norm.step, norm.line, norm.group].setdefault(log.rank, norm)
+    for (step, line, _), by_rank in calls.items():
+        if differ([norm.value for norm in by_rank.values()]):
+            listed = ", ".join(f"{norm.value:.4g} on rank {rank}" for rank, norm in list(by_rank.items())[:4])
+            what = f"{LOCAL_NORM} The ranks found different norms: {listed}."
+            yield Finding(Rule.CLIPPING, Blame.SCRIPT, what, LOCAL_NORM_REMEDY, step, tuple(by_rank), line)
+            return
+
+
 def _saves(logs: list[RankLog]) -> Iterator[Finding]:
-    by_line = defaultdict(list)
+    by_step: dict[int, list[tuple[int, Saved]]] = defaultdict(list)
     for log in logs:
         for save in log.saves:
-            by_line[save.line].append((log.rank, save))
-    for line, saves in by_line.items():
-        ranks = sorted({rank for rank, _ in saves})
-        writers = {(rank, save.path) for rank, save in saves}
-        if len(ranks) == 1 or len({path for _, path in writers}) < len(writers):
-            how = "only one rank saves them" if len(ranks) == 1 else "the ranks overwrite each other's file"
-            yield Finding(
-                Rule.SAVES,
-                Blame.SCRIPT,
-                f"`torch.save` is given shards, and {how}. The other shards are lost.",
-                "Gather first, with `get_state_dict` and `full_state_dict=True` on every rank. Or save the "
-                "shards with `torch.distributed.checkpoint.save`.",
-                saves[0][1].step,
-                tuple(ranks),
-                line,
-            )
+            by_step[save.step] += [(log.rank, save)] if save.shards_given_to else []
+    for step, saves in sorted(by_step.items()):
+        for _, save in saves:
+            # Ranks may save their shards from different lines, but then each from one of its own.
+            alone = {rank for rank, each in saves if len(_ranks_at(saves, each.line)) == 1}
+            ranks = sorted(alone if len(alone) > 1 else _ranks_at(saves, save.line))
+            is_shared = bool(save.path) and len({rank for rank, each in saves if each.path == save.path}) > 1
+            if len(ranks) == 1 or is_shared:
+                how = "the ranks overwrite each other's file" if is_shared else "only one rank saves them"
+                yield Finding(
+                    Rule.SAVES,
+                    Blame.SCRIPT,
+                    f"`{save.shards_given_to}` is given shards, and {how}. The other shards are lost.",
+                    "Gather first, with `get_state_dict` and `full_state_dict=True` on every rank. Or give "
+                    "the sharded state dict itself to `torch.distributed.checkpoint.save`.",
+                    step,
+                    tuple(ranks),
+                    save.line,
+                )
+                return
 
 
-def _trained(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
-    steps = [step for log in logs for step in log.steps]
-    stepped = defaultdict(list)
-    for step in steps:
-        for name, piece in step.pieces.items():
-            stepped[name].append(piece)
-    learning = dict.fromkeys(name for step in steps for name in step.with_gradient)
-    names = [name for name in learning if not waivers.cover(Rule.TRAINED, name)]
-    ranks = tuple(log.rank for log in logs)
-    if left_out := [name for name in names if name not in stepped]:
-        stale = next((step for step in steps if step.is_stale), None)
-        what = f"No optimizer that steps holds {name_some(left_out)}, which get gradients and never change."
-        remedy = "Give them to an optimizer, or freeze them with `requires_grad_(False)`."
-        if stale:
-            what += " The optimizer was built before sharding, and holds the parameters that were replaced."
-            remedy = "Build the optimizer after the model has been sharded."
-        yield Finding(Rule.TRAINED, Blame.SCRIPT, what, remedy, 1, ranks, (stale or steps[0]).made_at)
-    elif dropped := [name for name in names if not any(piece.has_gradient for piece in stepped[name])]:
-        what = f"The gradients of {name_some(dropped)} are cleared before the optimizer steps."
-        remedy = "Call `zero_grad()` after the step or before backward, and not between them."
-        yield Finding(Rule.TRAINED, Blame.SCRIPT, what, remedy, 1, ranks, steps[0].line)
-    elif stuck := [
-        name
-        for name in names
-        if all(piece.before == piece.after and piece.is_finite for piece in stepped[name])
-        and any(p.has_gradient and p.learning_rate and "16" in p.dtype for p in stepped[name])
-    ]:
-        yield Finding(
-            Rule.TRAINED,
-            Blame.SCRIPT,
-            f"No step changed {name_some(stuck)}: they are kept in {stepped[stuck[0]][0].dtype}, which "
-            "rounds their updates away.",
-            "Keep the weights in float32, and ask for the lower precision in the mixed-precision policy.",
-            steps[-1].number,
-            ranks,
-            steps[-1].line,
-        )
+def _ranks_at(saves: list[tuple[int, Saved]], line: str) -> set[int]:
+    return {rank for rank, save in saves if save.line == line}
 
 
 def _finite(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
@@ -232,33 +222,3 @@ def _finite(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
         line = step.emptied_at if unset and step.emptied_at else step.line
         yield Finding(Rule.FINITE, Blame.SCRIPT, what, remedy, step.number, (rank,), line)
         return
-
-
-def growth(series: Sequence[Memory]) -> int:
-    """The least that memory grew in a step, if it did in each after the second; else 0."""
-    changes = [(b.nbytes - a.nbytes, b.allocations - a.allocations) for a, b in pairwise(series[1:])]
-    grows = len(series) >= _STEPS_FOR_LEAK and all(size >= _LEAK_BYTES and more > 0 for size, more in changes)
-    return min(size for size, _ in changes) if grows else 0
-
-
-def _memory(logs: list[RankLog]) -> Iterator[Finding | Unchecked]:
-    steps = {log.rank: [step for step in log.steps if step.optimizer == 0] for log in logs}
-    series = {rank: [step.memory for step in own if step.memory] for rank, own in steps.items()}
-    if not any(series.values()):
-        yield Unchecked((Rule.MEMORY,), "the device keeps no figures of its memory")
-    elif (taken := max(map(len, series.values()))) < _STEPS_FOR_LEAK:
-        yield Unchecked((Rule.MEMORY,), f"it takes {_STEPS_FOR_LEAK} steps, and there were {taken}")
-    elif growing := [rank for rank, own in series.items() if growth(own)]:
-        own = series[growing[0]]
-        holder = f" {own[-1].holder} grows with it." if own[-1].holder else ""
-        yield Finding(
-            Rule.MEMORY,
-            Blame.SCRIPT,
-            f"Device memory grows by {describe_bytes(growth(own))} or more in every step, from "
-            f"{describe_bytes(own[1].nbytes)} to {describe_bytes(own[-1].nbytes)}.{holder}",
-            "Do not keep losses, outputs or their graphs from step to step: keep `loss.item()`, or "
-            "`output.detach().cpu()`.",
-            3,
-            tuple(growing),
-            own[-1].line or steps[growing[0]][-1].line,
-        )

@@ -2,15 +2,15 @@
 
 import linecache
 import textwrap
-from collections import Counter
+from dataclasses import replace
 
 from fsdp_conformance.judging.diagnosis import name_ranks
-from fsdp_conformance.report.text import count, one_line, printable
-from fsdp_conformance.report.wording import describe_bytes
+from fsdp_conformance.report.text import one_line, printable
 from fsdp_conformance.results import CaseResult, RankReport, Report, RunInfo
 from fsdp_conformance.script.examination import Examination
-from fsdp_conformance.script.records import Blame, Finding, Job, RankLog
-from fsdp_conformance.script.rules import COMPARED, Rule
+from fsdp_conformance.script.records import Blame, Finding, RankLog
+from fsdp_conformance.script.rules import Rule, Waivers
+from fsdp_conformance.script.secrets import Secrets
 from fsdp_conformance.spec.features import SCRIPT
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -18,28 +18,38 @@ _WIDTH = 110
 _LAST_LINES = 25
 
 
-def as_report(result: Examination, job: Job, run: RunInfo) -> Report:
-    rules = [rule for rule in Rule if not job.waivers.cover(rule)]
-    cases = [_case(rule, result, job, run.script) for rule in rules]
-    run.costs = describe_costs(result.run.logs)
+def as_report(result: Examination, waivers: Waivers, run: RunInfo, secrets: Secrets) -> Report:
+    rules = [rule for rule in Rule if not waivers.cover(rule)]
+    cases = [_case(rule, result, run.script) for rule in rules]
+    ranks = [rank for case in cases for rank in case.ranks]
+    for rank in ranks:
+        secrets.learn_from(f"{rank.output}\n{rank.traceback}")
+    for rank in ranks:
+        rank.output, rank.traceback = secrets.mask(rank.output), secrets.mask(rank.traceback)
+    for case in cases:
+        case.message = secrets.mask(case.message)
+    run = replace(run, checked={name: secrets.mask(text) for name, text in run.checked.items()})
     return Report(run, cases, [rule.clause for rule in rules], {case.id: case.clauses for case in cases})
 
 
-def _case(rule: Rule, result: Examination, job: Job, command: str) -> CaseResult:
+def _case(rule: Rule, result: Examination, command: str) -> CaseResult:
     case = CaseResult(f"{SCRIPT}::{rule}", SCRIPT, [rule.clause.id], Verdict.PASS, 0.0, repeat=command)
-    case.world_size = job.world_size
+    case.world_size = len(result.run.logs)
     if finding := result.findings.get(rule):
         case.verdict, case.silent = Verdict.FAIL, rule is not Rule.COLLECTIVES
         case.message, case.difference = "\n".join(_paragraphs(finding)), finding.difference
     elif rule is Rule.RUNS and result.obstacle:
         case.verdict, case.message = Verdict.ERROR, result.obstacle
-    elif rule in result.unchecked:
-        case.verdict, case.message = Verdict.NOT_RUN, result.unchecked[rule]
+    elif unchecked := result.unchecked.get(rule):
+        case.verdict, case.message = Verdict.NOT_RUN, unchecked.why
+        case.is_inapplicable = unchecked.is_inapplicable
     elif rule is Rule.GRADIENTS:
         case.margin = result.margin
     if rule is Rule.RUNS:
-        logs = sorted(result.run.logs, key=lambda log: log.rank != result.run.failed_rank)
-        case.ranks = [_rank_report(log) for log in logs]
+        shown = result.failed_run if result.obstacle and result.failed_run else result.run
+        case.ranks = list(
+            map(_rank_report, sorted(shown.logs, key=lambda log: log.rank != shown.failed_rank))
+        )
     return case
 
 
@@ -59,62 +69,37 @@ def _paragraphs(finding: Finding) -> list[str]:
     return [finding.what, f"This is {whose}, at {place}", *code, f"Remedy: {finding.remedy}"]
 
 
-def describe_costs(logs: list[RankLog]) -> dict[str, str]:
-    costs = {}
-    for log in (log for log in logs if log.steps):
-        last = {step.optimizer: step.costs for step in log.steps}.values()
-        parts = {
-            "weights": max(each.weights for each in last),
-            "gradients": max(step.costs.gradients for step in log.steps),
-            "optimizer state": sum(each.optimizer_state for each in last),
-        }
-        if peak := max(step.costs.peak for step in log.steps):
-            parts["activations, gathered weights and the rest"] = max(0, peak - sum(parts.values()))
-            listed = ", ".join(f"{name} {describe_bytes(size)}" for name, size in parts.items())
-            costs[f"peak memory, rank {log.rank}"] = f"{describe_bytes(peak)}: {listed}"
-    for log in [log for log in logs if log.steps][:1]:
-        traffic: Counter[str] = Counter()
-        for each in {step.optimizer: step.costs for step in log.steps}.values():
-            traffic.update(each.traffic)
-        listed = ", ".join(f"{kind} {describe_bytes(size)}" for kind, size in traffic.most_common())
-        costs[f"collectives in a step, rank {log.rank}"] = f"{describe_bytes(traffic.total())}: {listed}"
-        name, size = log.steps[-1].costs.largest_unit
-        costs["largest unit"] = f"{name}, {size:,} parameters"
-    return costs
-
-
-def terminal_lines(report: Report, result: Examination) -> list[str]:
-    lines = [line for name, text in report.run.costs.items() for line in _wrap(f"{name}: {text}", "")]
-    for case in report.cases:
-        if case.verdict is Verdict.FAIL:
-            known = f" (expected: {case.expected_reason})" if case.expected else ""
-            lines += ["", f"FINDING {_rule_of(case)}{known}"]
-            lines += [line for text in case.message.splitlines() for line in _wrap(text, "  ")]
+def terminal_lines(report: Report, *, shows_output: bool) -> list[str]:
+    """`shows_output` adds the end of what the rank that failed had to say."""
+    facts = report.run.checked | report.run.costs
+    lines = [line for name, text in facts.items() for line in _wrap(f"{name}: {text}", "")]
+    findings = [case for case in report.cases if case.verdict is Verdict.FAIL]
+    for case in findings:
+        known = f" (expected: {case.expected_reason})" if case.expected else ""
+        lines += ["", f"FINDING {_rule_of(case)}{known}"]
+        lines += [line for text in case.message.splitlines() for line in _wrap(text, "  ")]
     lines.append("")
-    if result.run.failure and not result.run.findings:
-        log = result.run.logs[result.run.failed_rank]
-        text = log.ended.traceback if log.ended and log.ended.traceback else log.output
+    runs = next(case for case in report.cases if _rule_of(case) == str(Rule.RUNS))
+    if shows_output:
+        text = runs.ranks[0].traceback or runs.ranks[0].output
         lines += [f"  {line}" for line in printable(text).splitlines()[-_LAST_LINES:]]
-    unchecked: dict[str, list[str]] = {}
-    for case in report.cases:
-        if case.verdict is Verdict.NOT_RUN:
-            unchecked.setdefault(case.message, []).append(_rule_of(case))
-    for why, rules in unchecked.items():
-        lines += _wrap(f"not checked: {', '.join(rules)} ({one_line(why, 600)})", "")
+    lines += _unchecked_lines([case for case in report.cases if case.verdict is Verdict.NOT_RUN])
     if passed := [_rule_of(case) for case in report.cases if case.verdict is Verdict.PASS]:
-        steps = max(step.number for log in result.run.logs for step in log.steps) if _stepped(result) else 0
-        extent = count(steps, "step")
-        if any(str(rule) in passed for rule in COMPARED):
-            extent += f"; {count(result.compared_steps, 'optimizer step')} compared with whole parameters"
-        lines += _wrap(f"passed: {', '.join(passed)} ({extent})", "")
+        lines += _wrap(f"passed: {', '.join(passed)}", "")
     if report.run.selection:
         lines += _wrap(f"waived: {', '.join(report.run.selection)}", "")
-    heading = "The check is incomplete." if result.findings else "COULD NOT CHECK."
-    return lines + (_wrap(f"{heading} {result.obstacle}", "") if result.obstacle else [])
+    heading = "The check is incomplete." if findings else "COULD NOT CHECK."
+    return lines + (_wrap(f"{heading} {runs.message}", "") if runs.verdict is Verdict.ERROR else [])
 
 
-def _stepped(result: Examination) -> bool:
-    return any(log.steps for log in result.run.logs)
+def _unchecked_lines(cases: list[CaseResult]) -> list[str]:
+    reasons: dict[str, list[str]] = {}
+    for case in (case for case in cases if not case.is_inapplicable):
+        reasons.setdefault(case.message, []).append(_rule_of(case))
+    texts = [f"not checked: {', '.join(rules)} ({one_line(why, 600)})" for why, rules in reasons.items()]
+    if absent := [f"{_rule_of(case)} ({case.message})" for case in cases if case.is_inapplicable]:
+        texts.append(f"does not apply: {', '.join(absent)}")
+    return [line for text in texts for line in _wrap(text, "")]
 
 
 def _rule_of(case: CaseResult) -> str:

@@ -28,7 +28,8 @@ class Rule(Enum):
         "The run would end with an out-of-memory error, hours in.",
     )
     START = (
-        "The ranks that shard a parameter together start from the same values, and keep them.",
+        "The ranks that shard a parameter together start from the same values or from unseeded random ones, "
+        "and keep them.",
         "Each rank keeps only its own piece, so the model is one that no rank built.",
     )
     REPLICAS = (
@@ -53,20 +54,20 @@ class Rule(Enum):
         "An overflow in one rank's shard is invisible to the others.",
     )
     SAVES = (
-        "Shards that are given to `torch.save` are saved by each rank, to a file of its own.",
+        "A file of weights holds full tensors, or each rank saves its shards to a file of its own.",
         "A file with one rank's shards looks like a checkpoint until it is needed.",
     )
     FINITE = ("The weights stay finite.", "One NaN spreads to the whole model.")
     GRADIENTS = (
-        "Backward gives the gradients that it gives with whole parameters.",
+        "Backward gives the gradients that it gives with unsharded parameters.",
         "This is the engine's whole promise.",
     )
     CLIPPING = (
-        "What the script does to gradients before a step is what it would do to whole gradients.",
+        "What the script does to gradients before a step is what it would do to unsharded gradients.",
         "A norm of one rank's shards is not the norm of the gradient.",
     )
     UPDATES = (
-        "From equal weights and gradients, the script makes the update that it makes with whole parameters.",
+        "From equal weights and gradients, the script makes the same update as with unsharded parameters.",
         "A shard has another shape and another norm than its parameter.",
     )
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 from checking import check
+from fsdp_conformance.script.accelerate_config import launch_variables
 
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.script.accelerate_config import launch_variables
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "finetune"
 CONFIG = (EXAMPLES / "fsdp2.yaml").read_text()

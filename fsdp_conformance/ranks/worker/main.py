@@ -22,18 +22,14 @@ from fsdp_conformance.observe.collectives import TRACE, Trace
 from fsdp_conformance.observe.statements import StatementRecorder
 from fsdp_conformance.ranks.cluster.link import listen
 from fsdp_conformance.ranks.messages import Command, Joined, Rendezvous
-from fsdp_conformance.ranks.processes import (
-    die_with_parent,
-    imports_frozen,
-    renew_thread_pool,
-    stop_preempting,
-)
+from fsdp_conformance.ranks.processes import imports_frozen, renew_thread_pool, stop_preempting
 from fsdp_conformance.ranks.worker import simulated_groups
 from fsdp_conformance.ranks.worker.changed_code import change_code
 from fsdp_conformance.ranks.worker.debugger import Debugger
 from fsdp_conformance.ranks.worker.execution import run_case
 from fsdp_conformance.ranks.worker.preparation import prepare_process
 from fsdp_conformance.ranks.worker.reporter import Reporter
+from fsdp_conformance.sandbox.kernel import die_with_parent
 from fsdp_conformance.trial.job import Job, Mode, WorkerConfig
 from fsdp_conformance.trial.rank import Rank
 

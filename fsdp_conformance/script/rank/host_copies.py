@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from fsdp_conformance.observe.memory import local_piece
@@ -23,6 +23,12 @@ def read(tensor: Tensor) -> Tensor:
     elif accelerator is not None and torch.accelerator.is_available():
         torch.accelerator.synchronize()
     return local.to("cpu", copy=True).reshape(-1)
+
+
+def has_values(tensor: Tensor) -> bool:
+    local = local_piece(tensor)
+    is_plain = type(local) in (Tensor, nn.Parameter) and local.layout is torch.strided
+    return is_plain and not local.is_meta and (not local.numel() or local.untyped_storage().nbytes() > 0)
 
 
 def digest(flat: Tensor) -> str:

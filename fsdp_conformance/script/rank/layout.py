@@ -33,8 +33,8 @@ class Piece:
     whole: Tensor | None = None
 
     def __post_init__(self) -> None:
-        is_whole = self.whole is None or len(self.whole) == self.numel
-        self.place = f"whole {self.numel}" if is_whole or self.whole is None else digest(self.whole)
+        self.is_part = self.whole is not None and len(self.whole) < self.numel
+        self.place = digest(self.whole) if self.whole is not None and self.is_part else f"whole {self.numel}"
 
     def cut(self, local: Tensor) -> Tensor:
         return local if self.local is None else local[self.local]
@@ -73,13 +73,14 @@ class Layout:
             wrappers = _outermost_wrappers(root) if wrappers_hide_shapes else []
             if not wrappers:
                 for name, parameter in root.named_parameters():
-                    self._add_described(plain_name(prefix, name), parameter)
+                    self.add(plain_name(prefix, name), parameter)
             elif may_communicate and prefix not in self._traced:
                 self._traced.add(prefix)
                 for shard, pieces in _trace_pieces(prefix, root, wrappers):
                     self._add(shard, pieces)
 
-    def _add_described(self, name: str, parameter: Tensor) -> None:
+    def add(self, name: str, parameter: Tensor) -> None:
+        """For a plain tensor or a DTensor, which say themselves what they hold."""
         owner = self._owners.get(name)
         is_gathered = isinstance(owner, DTensor) and (
             not isinstance(parameter, DTensor) or parameter.device_mesh.ndim < owner.device_mesh.ndim

@@ -19,6 +19,7 @@ _PLUMBING = (
     "<",
 )
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+_start: list[str] = []
 #: A prefix, so that it also fits the changed copies of an engine that mutants run.
 engine_folders = [os.path.join(_TORCH, "distributed", "fsdp")]
 
@@ -64,9 +65,14 @@ def choose_line(places: Iterable[tuple[str, int]]) -> str:
     return f"{shorten(own[0][0])}:{own[0][1]}" if own else ""
 
 
-#: The script may change its folder.
-_START = os.path.join(os.getcwd(), "")
+def is_users_own(path: str) -> bool:
+    return _is_script(path) and not _is_library(path)
+
+
+def start_in(folder: str) -> None:
+    """Paths are told from there, wherever the script goes."""
+    _start[:] = [os.path.join(folder, "")] if folder != os.sep else []
 
 
 def shorten(text: str) -> str:
-    return text.replace(_START, "") if os.sep != _START else text
+    return text.replace(_start[0], "") if _start else text

@@ -7,22 +7,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, optimizer
 
 from fsdp_conformance.observe.records import Collective
+from fsdp_conformance.sandbox.patching import intercept
 from fsdp_conformance.script.rank import entry_points, lines
 from fsdp_conformance.script.rank.host_copies import read
 from fsdp_conformance.script.rank.layout import Layout
+from fsdp_conformance.script.rank.loose import name_loose
 from fsdp_conformance.script.rank.models import Call, Models, data_parallel_ranks
-from fsdp_conformance.script.records import Job
-
-
-class Enough(BaseException):
-    """Unwinds the script after its last step, so that it closes its files."""
+from fsdp_conformance.script.records import Event, Job, Stepped
 
 
 @dataclass(frozen=True)
@@ -40,16 +38,24 @@ class Stepping:
     members: list[Optimizer]
 
     def parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return held_by(self.optimizer)
+
+
+def held_by(holder: Optimizer) -> list[Tensor]:
+    return [parameter for group in holder.param_groups for parameter in group["params"]]
+
+
+def as_float(value: float | Tensor | None) -> float:
+    return float(read(value) if isinstance(value, Tensor) else value or 0)
 
 
 class Loop:
     """A subclass fills in what happens at each event."""
 
     def __init__(
-        self, job: Job, rank: int, send: Callable[[object], None], finish: Callable[[], None]
+        self, job: Job, rank: int, send: Callable[[object], None], stop: Callable[[], NoReturn]
     ) -> None:
-        self.job, self.rank, self.send, self.finish = job, rank, send, finish
+        self.job, self.rank, self.send, self.stop = job, rank, send, stop
         self.models = Models()
         self.layout = Layout(self.models)
         self.backwards = 0
@@ -57,6 +63,9 @@ class Loop:
         #: The gradients as the last backward left them, by the id of their parameter.
         self.raw_gradients: dict[int, Tensor] = {}
         self.clipped_at = ""
+        #: The optimizers' parameters that belong to no sharded model, by name.
+        self.loose: dict[str, Tensor] = {}
+        self._has_new_optimizer = False
         #: While the check itself makes the engine communicate.
         self.is_probing = False
         self._backward_depth = self._step_depth = 0
@@ -73,6 +82,13 @@ class Loop:
     def in_backward(self) -> bool:
         return self._backward_depth > 0
 
+    @property
+    def reads_gradients(self) -> bool:
+        return True
+
+    def between_steps(self) -> None:
+        """The script begins work on a step. Whatever followed the last one, such as a save, is over."""
+
     def count(self, collective: Collective) -> None: ...
 
     def before_sharding(self, call: Call, modules: list[nn.Module], options: dict[str, Any]) -> None: ...
@@ -88,6 +104,8 @@ class Loop:
 
     def before_clipping(self, parameters: list[Tensor]) -> None: ...
 
+    def after_clipping(self, norm: object) -> None: ...
+
     def before_step(self, stepping: Stepping) -> None: ...
 
     def after_step(self, stepping: Stepping) -> None: ...
@@ -97,15 +115,35 @@ class Loop:
         intercept(torch.autograd, "backward", self._backward)
         intercept(Optimizer, "__init__", self._make_optimizer)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
-            setattr(nn.utils, name, self._watching_clip(getattr(nn.utils, name)))
+            setattr(
+                nn.utils, name, self._watching_clip(getattr(nn.utils, name), name == "clip_grads_with_norm_")
+            )
         if hasattr(entry_points.wrapper_class(), "clip_grad_norm_"):
             intercept(entry_points.wrapper_class(), "clip_grad_norm_", self._clip_wrapper)
         optimizer.register_optimizer_step_pre_hook(self._enter_step)
         optimizer.register_optimizer_step_post_hook(self._leave_step)
 
+    def close(self) -> None:
+        """The script has ended, or is stopped."""
+
     def discover(self) -> None:
-        if self.models.discover():
+        has_new_model = self.models.discover()
+        if self._has_new_optimizer and self.models.calls:
+            self._has_new_optimizer = False
+            # An optimizer from before the sharding holds parameters that have been replaced.
+            current = [each for each in self.optimizers() if self._made[each][1]]
+            held = {id(parameter): parameter for each in current for parameter in held_by(each)}
+            unknown = [parameter for parameter in held.values() if not self.layout.pieces_of(parameter)]
+            self.loose = name_loose(unknown, self.models)
+            has_new_model |= bool(self.loose)
+        if has_new_model:
             self.on_new_model()
+
+    def optimizers(self) -> list[Optimizer]:
+        return [each for each in self._made if hasattr(each, "param_groups")]
+
+    def has_stepped(self, which: Optimizer) -> bool:
+        return weakref.ref(which) in self._order
 
     def gradients_of(self, parameters: list[Tensor]) -> dict[int, Tensor]:
         """Those that are laid out like their parameter. One that awaits its reduction is not."""
@@ -127,8 +165,7 @@ class Loop:
         self.before_sharding(call, modules, options)
         called: list[nn.Module] = []
         yield called
-        call.group = data_parallel_ranks(options)  # `fully_shard` may have made the process group
-        call.references = [weakref.ref(module) for module in called]
+        call.complete(options, called)
         self.models.calls.append(call)
         self.after_sharding(call)
         for module in called:
@@ -139,6 +176,8 @@ class Loop:
         if not self.in_backward:
             self.discover()
             if self.models.is_outermost(module):
+                if torch.is_grad_enabled():
+                    self.between_steps()
                 self.before_forward(call, (args, kwargs))
 
     def _backward(self, backward: Callable[[], None], *_: Any) -> None:
@@ -147,33 +186,43 @@ class Loop:
             if self._backward_depth > 1:  # reentrant checkpointing
                 return backward()
             self.discover()
+            self.between_steps()
+            self.send(Event.BACKWARD)
             self.backwards += 1
             self.raw_gradients, self.clipped_at = {}, ""
             self.run_backward(backward)
-            self.raw_gradients = self.gradients_of(self.model_parameters())
+            if self.reads_gradients:
+                self.raw_gradients = self.gradients_of(self.model_parameters())
         finally:
             self._backward_depth -= 1
 
     def _make_optimizer(self, make: Callable[[], None], made: Optimizer, *_: Any) -> None:
         make()
         self._made[made] = lines.current_line(), len(self.models.calls)
+        self._has_new_optimizer = True
 
-    def _watching_clip(self, clip: Callable[..., Any]) -> Callable[..., Any]:
+    def _watching_clip(self, clip: Callable[..., Any], is_given_the_norm: bool) -> Callable[..., Any]:
         @functools.wraps(clip)
         def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
             given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             self.clipped_at = lines.current_line()
             only_measures = math.inf in (*args[:1], kwargs.get("max_norm"))
-            if self.models.calls and not only_measures:
-                self.before_clipping(given)
-            return clip(given, *args, **kwargs)
+            if not self.models.calls or only_measures:
+                return clip(given, *args, **kwargs)
+            self.before_clipping(given)
+            norm = clip(given, *args, **kwargs)
+            self.after_clipping(
+                kwargs.get("total_norm", args[1:2] and args[1]) if is_given_the_norm else norm
+            )
+            return norm
 
         return watched
 
     def _clip_wrapper(self, clip: Callable[[], Any], wrapper: nn.Module, *_: Any) -> Any:
         self.clipped_at = lines.current_line()
         self.before_clipping(list(wrapper.parameters()))
-        return clip()
+        self.after_clipping(norm := clip())
+        return norm
 
     def _enter_step(self, stepped: Optimizer, args: Any, kwargs: Any) -> Any:
         self._step_depth += 1
@@ -187,6 +236,8 @@ class Loop:
         if weakref.ref(stepped) not in self._order:
             self._order.append(weakref.ref(stepped))
         index = self._order.index(weakref.ref(stepped))
+        if self.steps[index] + 1 == self.step:
+            self.between_steps()
         stepping = Stepping(
             stepped, index, self.steps[index] + 1, *self._made.get(stepped, ("", 0)), [stepped]
         )
@@ -206,16 +257,9 @@ class Loop:
         self._step_depth -= 1
         if not self._step_depth and (stepping := self._stepping) is not None:
             self._stepping = None
+            rates = [
+                as_float(group.get("lr")) for member in stepping.members for group in member.param_groups
+            ]
+            self.send(Stepped(stepping.index, stepping.number, max(rates, default=0.0)))
             self.after_step(stepping)
             self.steps[stepping.index] += 1
-
-
-def intercept(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """`around` gets the call, ready to be made, and then its positional arguments."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        return around(functools.partial(original, *args, **kwargs), *args)
-
-    setattr(owner, name, intercepted)

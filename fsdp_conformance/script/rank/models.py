@@ -34,13 +34,31 @@ def data_parallel_ranks(options: dict[str, Any]) -> tuple[int, ...]:
     return tuple(range(dist.get_world_size())) if dist.is_initialized() else ()
 
 
+def describe_mesh(mesh: Any) -> str:
+    names = mesh.mesh_dim_names or [""] * mesh.ndim
+    return " x ".join(f"{name} {size}".strip() for name, size in zip(names, mesh.shape, strict=True))
+
+
 @dataclass
 class Call:
     """One call of an entry point. It does not keep a model alive."""
 
     group: tuple[int, ...]
     line: str
+    api: str = ""
+    mesh: str = ""
     references: list["weakref.ref[nn.Module]"] = field(default_factory=list)
+
+    def complete(self, options: dict[str, Any], called: list[nn.Module]) -> None:
+        """Only now, since `fully_shard` may have made the process group."""
+        self.group = data_parallel_ranks(options)
+        self.references = [weakref.ref(module) for module in called]
+        mesh = options.get("mesh", options.get("device_mesh"))
+        self.mesh = str(len(self.group)) if mesh is None else describe_mesh(mesh)
+        self.api = "FSDP2"
+        if wrappers := [each for each in called if isinstance(each, entry_points.wrapper_class())]:
+            strategy = getattr(getattr(wrappers[0], "sharding_strategy", None), "name", "")
+            self.api = f"FSDP1 {strategy}".strip()
 
     @property
     def modules(self) -> list[nn.Module]:

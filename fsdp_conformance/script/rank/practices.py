@@ -1,7 +1,6 @@
 """Mistakes that show in how the script calls PyTorch, and that its shadow would only repeat."""
 
 import importlib
-import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DistributedSampler
 
+from fsdp_conformance.sandbox.patching import intercept
 from fsdp_conformance.script.invariants import name_some
 from fsdp_conformance.script.rank import lines
-from fsdp_conformance.script.rank.loop import Loop, Stepping, intercept
+from fsdp_conformance.script.rank.loop import Loop, Stepping, as_float, held_by
 from fsdp_conformance.script.rank.models import plain_name
-from fsdp_conformance.script.records import Blame, Finding, SavedShards
+from fsdp_conformance.script.records import Blame, ClippingNorm, Event, Finding
 from fsdp_conformance.script.rules import Rule
 
 _Slot = tuple["weakref.ref[nn.Module]", str]
@@ -28,8 +27,11 @@ class Practices:
         self._loop = loop
         self._slots: dict[int, _Slot] = {}
         self._ties: list[tuple[tuple[_Slot, _Slot], str]] = []
-        #: The optimizers whose gradients have not been seen cleared since their last step.
-        self._uncleared: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        #: The optimizers whose gradients have not been seen cleared since their last step, and how many
+        #: backwards there had been at that step.
+        self._uncleared: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
+        self._found: set[tuple[Rule, str]] = set()
+        self._numbered: weakref.WeakSet[Any] = weakref.WeakSet()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._scaler: Any = None
         self._scaler_line = ""
@@ -47,16 +49,16 @@ class Practices:
         ).ShardedGradScaler
         intercept(sharded_scaler, "__init__", self._make_scaler)
         intercept(DistributedSampler, "__iter__", self._begin_epoch)
+        intercept(DistributedSampler, "set_epoch", self._number_epoch)
         for owner in (torch.optim.Optimizer, nn.Module):
             intercept(owner, "zero_grad", self._zero)
-        intercept(torch, "save", self._save)
         intercept(nn.Module, "to_empty", self._empty)
 
-    def _find(self, rule: Rule, what: str, remedy: str, line: str = "") -> None:
-        loop = self._loop
-        loop.send(
-            Finding(rule, Blame.SCRIPT, what, remedy, loop.step, (loop.rank,), line or lines.current_line())
-        )
+    def _find(self, rule: Rule, what: str, remedy: str, line: str = "", step: int = 0) -> None:
+        loop, line = self._loop, line or lines.current_line()
+        if (rule, line) not in self._found:
+            self._found.add((rule, line))
+            loop.send(Finding(rule, Blame.SCRIPT, what, remedy, step or loop.step, (loop.rank,), line))
 
     def before_sharding(self) -> None:
         self._registrations.remove()  # engines register parameters all the time
@@ -79,20 +81,21 @@ class Practices:
 
     def look_for_cleared_gradients(self) -> None:
         for optimizer in list(self._uncleared):
-            held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            if not any(gradient.any() for gradient in self._loop.gradients_of(held).values()):
-                self._uncleared.discard(optimizer)
+            gradients = (g for each in held_by(optimizer) for g in self._loop.gradients_of([each]).values())
+            if not any(gradient.any() for gradient in gradients):
+                del self._uncleared[optimizer]
+                self._loop.send(Event.CLEARED_GRADIENTS)
 
     def after_step(self, stepping: Stepping) -> None:
-        if stepping.optimizer in self._uncleared and self._loop.backwards > self._backwards_at_step:
+        if self._loop.backwards > self._uncleared.get(stepping.optimizer, self._loop.backwards):
             self._find(
                 Rule.ZEROING,
                 "The last step's gradients were never cleared, so this step adds them to its own.",
                 "Call `optimizer.zero_grad()` after each step.",
+                step=stepping.number,
             )
         if not self._loop.in_backward:
-            self._uncleared.add(stepping.optimizer)
-            self._backwards_at_step = self._loop.backwards
+            self._uncleared[stepping.optimizer] = self._backwards_at_step = self._loop.backwards
         self._optimizers.update(stepping.members)
         if stepping.number == 1:
             self._check_ties()
@@ -104,6 +107,8 @@ class Practices:
         for slots, line in self._ties:
             names = [plain_name(paths.get(id(owner()), "?"), name) for owner, name in slots]
             waived = any(self._loop.job.waivers.cover(Rule.TIES, name) for name in names)
+            if any(name in separate for name in names):
+                self._loop.send(Event.TIE)
             if all(name in separate for name in names) and not waived:
                 self._find(
                     Rule.TIES,
@@ -113,8 +118,7 @@ class Practices:
                 )
 
     def _is_flat_shard(self, parameter: Tensor) -> bool:
-        pieces = self._loop.layout.pieces_of(parameter)
-        is_part = any(piece.whole is not None and len(piece.whole) < piece.numel for piece in pieces)
+        is_part = any(piece.is_part for piece in self._loop.layout.pieces_of(parameter))
         return is_part and not isinstance(parameter, DTensor)
 
     def _make_scaler(self, make: Callable[[], None], scaler: Any, *_: Any) -> None:
@@ -124,6 +128,8 @@ class Practices:
 
     def _check_scaler(self) -> None:
         is_plain = self._scaler is not None and type(self._scaler).unscale_ is torch.amp.GradScaler.unscale_
+        if self._scaler is not None:
+            self._loop.send(Event.SCALER)
         if is_plain and any(map(self._is_flat_shard, self._loop.layout.parameters())):
             self._find(
                 Rule.SCALING,
@@ -145,7 +151,7 @@ class Practices:
             and self._loop.backwards == self._backwards_at_step
             and len(self._optimizers) == 1
         ):
-            if parameters[0] in {p for o in self._optimizers for g in o.param_groups for p in g["params"]}:
+            if parameters[0] in {parameter for each in self._optimizers for parameter in held_by(each)}:
                 self._find(Rule.CLIPPING, "Gradients are clipped after their step.", "Clip before the step.")
         elif self._scaler and self._scaler._scale is not None and not self._scaler._per_optimizer_states:
             self._find(
@@ -154,6 +160,14 @@ class Practices:
                 "Call `scaler.unscale_(optimizer)` before clipping.",
             )
 
+    def after_clipping(self, norm: object) -> None:
+        """A DTensor's norm is that of all shards, and clipping by value has none."""
+        loop = self._loop
+        if isinstance(norm, DTensor) or not isinstance(norm, Tensor):
+            loop.send(Event.GLOBAL_CLIPPING)
+        elif norm.numel() == 1:
+            loop.send(ClippingNorm(loop.step, loop.clipped_at, loop.models.calls[-1].group, as_float(norm)))
+
     def _empty(self, empty: Callable[[], nn.Module], *_: Any) -> nn.Module:
         self.emptied_at = lines.current_line()
         return empty()
@@ -161,26 +175,13 @@ class Practices:
     def _begin_epoch(self, begin: Callable[[], Iterator[int]], sampler: Any) -> Iterator[int]:
         if sampler.shuffle and self._epochs.get(sampler) == sampler.epoch:
             self.epoch_repeated_at = lines.current_line()
+        if sampler in self._epochs:
+            self._loop.send(Event.LATER_EPOCH)
+        elif sampler.shuffle and sampler not in self._numbered:
+            self._loop.send(Event.UNNUMBERED_EPOCH)
         self._epochs[sampler] = sampler.epoch
         return begin()
 
-    def _save(self, save: Callable[[], None], saved: Any = None, file: Any = None, *_: Any) -> None:
-        path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
-        if isinstance(path, str | os.PathLike) and self._holds_shards(saved):
-            loop = self._loop
-            loop.send(SavedShards(os.path.abspath(path), loop.step, lines.current_line()))
-        return save()
-
-    def _holds_shards(self, saved: Any) -> bool:
-        flat = {
-            id(value)
-            for optimizer in self._optimizers
-            for parameter, state in optimizer.state.items()
-            if self._is_flat_shard(parameter)
-            for value in state.values()
-        }
-        return any(
-            id(leaf) in flat or (isinstance(leaf, DTensor) and leaf._local_tensor.numel() < leaf.numel())
-            for leaf in tree_leaves(saved)
-            if isinstance(leaf, Tensor)
-        )
+    def _number_epoch(self, number: Callable[[], None], sampler: Any, *_: Any) -> None:
+        self._numbered.add(sampler)
+        number()

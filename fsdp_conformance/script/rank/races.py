@@ -5,14 +5,16 @@ from contextlib import contextmanager
 
 from fsdp_conformance import sim
 from fsdp_conformance.script.rank import lines
-from fsdp_conformance.script.records import Blame, Finding
+from fsdp_conformance.script.records import Blame, Event, Finding
 from fsdp_conformance.script.rules import Rule
 
 
 @contextmanager
-def watch_races(rank: int, step: Callable[[], int], send: Callable[[Finding], None]) -> Iterator[None]:
+def watch_races(rank: int, step: Callable[[], int], send: Callable[[object], None]) -> Iterator[None]:
     with sim.record_races(step) as report:
         yield
+    if report.accesses:
+        send(Event.TRACED_DEVICE)
     if not report.races:
         return
     race = min(report.races, key=lambda race: not _script_line(race))

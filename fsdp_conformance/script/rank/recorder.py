@@ -1,67 +1,104 @@
-"""The script's own run: reports each step, and keeps its tensors for the shadow."""
+"""A run of the script on its own engine: reports its steps, and keeps the first ones' tensors for the shadow.
 
-import os
+The first steps are watched closely. After those, only what is cheap goes on in every step, and the steps that
+are described in full grow further and further apart.
+"""
+
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from fsdp_conformance import sim
 from fsdp_conformance.observe.memory import local_piece
 from fsdp_conformance.observe.records import Collective
 from fsdp_conformance.script.invariants import name_some
-from fsdp_conformance.script.rank import lines
+from fsdp_conformance.script.rank import description, lines
 from fsdp_conformance.script.rank.growth import Growth
-from fsdp_conformance.script.rank.host_copies import digest, fingerprint, read
+from fsdp_conformance.script.rank.host_copies import digest, fingerprint, has_values, read
 from fsdp_conformance.script.rank.layout import CannotFollow
-from fsdp_conformance.script.rank.loop import Enough, Loop, Stepping
-from fsdp_conformance.script.rank.models import Call, largest_unit, plain_name
+from fsdp_conformance.script.rank.limit import StepLimit
+from fsdp_conformance.script.rank.loop import Loop, Stepping, as_float
+from fsdp_conformance.script.rank.models import Call
 from fsdp_conformance.script.rank.origins import Origins, report_size_while_building
 from fsdp_conformance.script.rank.practices import Practices
+from fsdp_conformance.script.rank.races import watch_races
+from fsdp_conformance.script.rank.saves import Saves
+from fsdp_conformance.script.rank.setup import SetupWatcher
 from fsdp_conformance.script.rank.snapshots import Forward, Snapshot, Store, generator_states
-from fsdp_conformance.script.records import (
-    Blame,
-    Costs,
-    Finding,
-    Fingerprint,
-    Job,
-    PieceStep,
-    Step,
-    Unchecked,
-)
+from fsdp_conformance.script.records import Blame, Event, Finding, Fingerprint, Job, Purpose, Step, Unchecked
 from fsdp_conformance.script.rules import COMPARED, Rule
 
-_NEED_LAYOUT = (Rule.START, Rule.REPLICAS, Rule.TRAINED, Rule.TIES, Rule.FINITE, *COMPARED)
+_NEED_LAYOUT = (Rule.START, Rule.REPLICAS, Rule.TRAINED, Rule.TIES, Rule.FINITE, Rule.SAVES, *COMPARED)
+#: After a later step that is described, this share of the steps so far is passed over.
+_GAP = 0.125
+#: A power of two, so that no gradient is rounded.
+_ENLARGEMENT = 2.0**20
 
 
 class Recorder(Loop):
     def __init__(
-        self, job: Job, rank: int, send: Callable[[object], None], finish: Callable[[], None]
+        self,
+        job: Job,
+        rank: int,
+        send: Callable[[object], None],
+        stop: Callable[[], NoReturn],
+        limit: StepLimit,
     ) -> None:
-        super().__init__(job, rank, send, finish)
-        self._store, self._origins, self._growth = Store(job, rank), Origins(), Growth(job.device)
+        super().__init__(job, rank, send, stop)
+        self._limit, self._store = limit, Store(job, rank) if job.purpose is Purpose.FIRST else None
+        self._origins, self._growth = Origins(), Growth(job.device)
+        self._practices, self._setup = Practices(self), SetupWatcher(self.models)
         self._report_size: Callable[[], None] | None = report_size_while_building(send)
-        self._practices = Practices(self)
+        self._is_close, self._close_observers = True, ExitStack()
+        #: For each optimizer, the next step that is described.
+        self._due: Counter[int] = Counter()
         self._forwards: list[Forward] = []
         self._batches: list[tuple[tuple[int, ...], Fingerprint, str]] = []
         self._traffic: Counter[str] = Counter()
-        self._traffic_before_step = 0
+        self._traffic_before_step = self._evaluated_at = 0
+        self._first_buffers = ""
         self._started: set[str] = set()
         self._before: dict[int, Tensor] = {}
         self._used: dict[int, Tensor] = {}
 
+    @property
+    def reads_gradients(self) -> bool:
+        return self._is_close or any(self.steps[index] + 1 >= due for index, due in self._due.items())
+
     def install(self) -> None:
         super().install()
         self._practices.install()
+        if self.job.purpose is not Purpose.FIRST:
+            return
+        Saves(self).install()
+        if self.job.device == sim.DEVICE_TYPE and not self.job.waivers.cover(Rule.RACES):
+            self._close_observers.enter_context(watch_races(self.rank, lambda: self.step, self.send))
+
+    def close(self) -> None:
+        self._is_close = False
+        self._close_observers.close()
+
+    def between_steps(self) -> None:
+        if self._limit.is_reached(self.step - 1):
+            self.stop()
+        if self.step > self.job.steps:
+            self.close()
 
     def count(self, collective: Collective) -> None:
         if not self.is_probing:
             self._traffic[collective.kind] += collective.nbytes
+        if self.in_backward:
+            self._setup.note_reduction(collective)
 
     def before_clipping(self, parameters: list[Tensor]) -> None:
         self._practices.before_clipping(parameters)
+
+    def after_clipping(self, norm: object) -> None:
+        self._practices.after_clipping(norm)
 
     def before_sharding(self, call: Call, modules: list[nn.Module], options: dict[str, Any]) -> None:
         self._practices.before_sharding()
@@ -80,41 +117,63 @@ class Recorder(Loop):
 
     def on_new_model(self) -> None:
         self._refresh_layout(may_communicate=False)
+        if not self.steps:
+            self._setup.watch_layers()
+        if not self.backwards:
+            self._first_buffers = "-".join(map(digest, description.buffers_of(self.models).values()))
 
     def before_forward(self, call: Call, arguments: Any) -> None:
-        inputs = fingerprint(arguments)
-        self._forwards.append(Forward(inputs, generator_states(self.job.device)))
-        if torch.is_grad_enabled():
+        is_training = torch.is_grad_enabled()
+        inputs = fingerprint(arguments) if self._is_close or is_training else ()
+        if self._is_close:
+            self._forwards.append(Forward(inputs, generator_states(self.job.device)))
+        if is_training:
             self._batches.append((call.group, inputs, lines.current_line()))
+        elif self._evaluated_at != self.step and _is_trainable(call):
+            self._evaluated_at = self.step
+            self.send(Event.EVALUATION)
 
     def run_backward(self, backward: Callable[[], None]) -> None:
         self._practices.look_for_cleared_gradients()
+        # Copies of shards, such as master weights, get their gradients from the script and not from autograd.
+        waiting = {name: each for name, each in self.loose.items() if each.is_leaf and each.grad is None}
         backward()
+        for name, parameter in waiting.items():
+            if parameter.grad is not None:
+                self.layout.add(name, parameter)
+        if self.backwards == self.job.enlarged_backward:
+            for parameter in self.model_parameters():
+                if parameter.is_leaf and parameter.grad is not None:
+                    local_piece(parameter.grad).data.mul_(_ENLARGEMENT)
 
     def before_step(self, stepping: Stepping) -> None:
-        held = [each for each in stepping.parameters() if _has_values(each)]
-        self._before = {id(parameter): read(parameter) for parameter in held}
-        self._used = self.gradients_of(held)
-        self._traffic_before_step = self._traffic.total()
+        if self._describes(stepping):
+            held = [each for each in stepping.parameters() if has_values(each)]
+            self._before = {id(parameter): read(parameter) for parameter in held}
+            self._used = self.gradients_of(held)
+            self._traffic_before_step = self._traffic.total()
 
     def after_step(self, stepping: Stepping) -> None:
         peak = 0 if self.job.device == "cpu" else torch.accelerator.max_memory_allocated()
-        self._refresh_layout(may_communicate=not self.in_backward)
+        if self._describes(stepping):
+            self._refresh_layout(may_communicate=not self.in_backward)
         self._practices.after_step(stepping)
-        snapshot = self._snapshot(stepping)
-        self._store.save((stepping.index, stepping.number), snapshot)
-        self.send(self._describe(stepping, snapshot, peak))
-        self._forwards, self._batches, self._before, self._used = [], [], {}, {}
+        if self._describes(stepping):
+            snapshot = self._snapshot(stepping)
+            if self._is_close and self._store is not None:
+                self._store.save((stepping.index, stepping.number), snapshot)
+            self.send(self._describe(stepping, snapshot, peak))
+            self._due[stepping.index] = stepping.number + 1 + int(_GAP * stepping.number)
+            self._forwards, self._batches, self._before, self._used = [], [], {}, {}
         self._traffic.clear()
-        if peak:
-            self._forget_own_peak()
-        if stepping.number >= self.job.steps:
-            self.finish()
-            raise Enough
+        if not self.steps.total():
+            self.send(self._setup.describe(self.layout.parameters()))
+            if peak:  # the first step is when the check gathers
+                torch.accelerator.reset_peak_memory_stats()
+        self._limit.note_step(max(stepping.number, self.step - 1))
 
-    def _forget_own_peak(self) -> None:
-        if sum(self.steps.values()) == 0:  # the first step is when the check gathers
-            torch.accelerator.reset_peak_memory_stats()
+    def _describes(self, stepping: Stepping) -> bool:
+        return self._is_close or stepping.number >= self._due[stepping.index]
 
     def _refresh_layout(self, *, may_communicate: bool) -> None:
         self.is_probing = True
@@ -129,7 +188,7 @@ class Recorder(Loop):
         by_name, pieces = self.layout.by_name, self.layout.pieces()
         new = {name: pair for name, pair in pieces.items() if name not in self._started}
         self._started |= new.keys()
-        first = {id(p): self._before.get(id(p)) for p, _ in new.values() if _has_values(p)}
+        first = {id(p): self._before.get(id(p)) for p, _ in new.values() if has_values(p)}
         owners = {id(parameter): parameter for parameter, _ in new.values()}
         start = by_name({key: read(owners[key]) if v is None else v for key, v in first.items()})
         raw = {key: value for key, value in self.raw_gradients.items() if key in self._before}
@@ -143,84 +202,36 @@ class Recorder(Loop):
             by_name(self._used),
             by_name({id(each): read(each) for each in stepping.parameters() if id(each) in self._before}),
             self._traffic.total() > self._traffic_before_step,
+            [as_float(group.get("lr")) for group in stepping.optimizer.param_groups],
         )
 
     def _describe(self, stepping: Stepping, snapshot: Snapshot, peak: int) -> Step:
-        pieces = self.layout.pieces()
-        sizes = {name: piece.numel for name, (_, piece) in pieces.items()}
-        units = self.models.unit_of(sizes)
-        groups = [group for member in stepping.members for group in member.param_groups]
-        rates = {id(parameter): group.get("lr", 0) for group in groups for parameter in group["params"]}
-        stepped = {
-            name: PieceStep(
-                pieces[name][1].place,
-                digest(before),
-                digest(snapshot.after[name]),
-                is_managed=name in units,
-                has_gradient=name in snapshot.used and bool(snapshot.used[name].any()),
-                was_finite=_is_finite(before),
-                is_finite=_is_finite(snapshot.after[name]),
-                dtype=str(before.dtype).removeprefix("torch."),
-                learning_rate=_as_float(rates[id(pieces[name][0])]),
-            )
-            for name, before in snapshot.before.items()
-            if len(before)
-        }
+        pieces = {name: piece for name, (_, piece) in self.layout.pieces().items()}
         is_foreign = any(not self.layout.pieces_of(parameter) for parameter in stepping.parameters())
-        parameters, visible = self.layout.parameters(), os.getenv("CUDA_VISIBLE_DEVICES", "")
-        state = {id(v): v for member in stepping.members for v in tree_leaves(list(member.state.values()))}
+        # Fresh device memory is NaN.
+        buffers = description.buffers_of(self.models) if snapshot.start else {}
         return Step(
-            stepping.index,
-            stepping.number,
-            lines.current_line(),
-            stepped,
-            [name for name, values in self.layout.by_name(self.raw_gradients).items() if values.any()],
-            stepping.made_at,
-            is_foreign and stepping.calls_before < len(self.models.calls),
-            self._batches,
-            self._practices.epoch_repeated_at,
-            dict(
-                self._origins.of(self.models, {n: piece for n, (_, piece) in pieces.items()}, snapshot.start)
-            ),
-            self._unset_buffers() if snapshot.start else [],
-            self._practices.emptied_at,
-            frozenset((visible, each.device.index) for each in parameters if each.device.type != "cpu"),
-            self._growth.measure() if stepping.index == 0 else None,
-            Costs(
-                peak,
-                self._device_bytes(parameters),
-                self._device_bytes(parameter.grad for parameter in parameters if parameter.is_leaf),
-                self._device_bytes(state.values()),
-                dict(self._traffic),
-                largest_unit(sizes, units),
-            ),
-        )
-
-    def _unset_buffers(self) -> list[str]:
-        """In deterministic mode, PyTorch fills new memory with NaN."""
-        return [
-            plain_name(prefix, name)
-            for prefix, root in self.models.roots().items()
-            for name, buffer in root.named_buffers()
-            if _has_values(buffer) and bool(read(buffer).isnan().all()) and buffer.numel()
-        ]
-
-    def _device_bytes(self, tensors: Iterable[object]) -> int:
-        local = (local_piece(tensor) for tensor in tensors if isinstance(tensor, Tensor))
-        return sum(
-            each.numel() * each.element_size() for each in local if each.device.type == self.job.device
+            optimizer=stepping.index,
+            number=stepping.number,
+            line=lines.current_line(),
+            backwards=self.backwards,
+            pieces=description.describe_pieces(self, stepping, snapshot),
+            with_gradient=[name for name, g in self.layout.by_name(self.raw_gradients).items() if g.any()],
+            awaiting_step=description.awaiting_step(self),
+            made_at=stepping.made_at,
+            is_stale=is_foreign and stepping.calls_before < len(self.models.calls),
+            batches=self._batches,
+            epoch_repeated_at=self._practices.epoch_repeated_at,
+            origins=dict(self._origins.of(self.models, pieces, snapshot.start)),
+            first_buffers=self._first_buffers if snapshot.start else "",
+            unset_buffers=[name for name, values in buffers.items() if values.isnan().all()],
+            emptied_at=self._practices.emptied_at,
+            devices=description.devices_in_use(self),
+            memory=self._growth.measure(stepping.number) if stepping.index == 0 else None,
+            costs=description.describe_costs(self, stepping, peak, dict(self._traffic)),
         )
 
 
-def _has_values(tensor: Tensor) -> bool:
-    local = local_piece(tensor)
-    is_plain = type(local) in (Tensor, nn.Parameter) and local.layout is torch.strided
-    return is_plain and not local.is_meta and (not local.numel() or local.untyped_storage().nbytes() > 0)
-
-
-def _is_finite(values: Tensor) -> bool:
-    return values.element_size() < 2 or bool(values.isfinite().all())
-
-
-def _as_float(rate: float | Tensor) -> float:
-    return float(read(rate) if isinstance(rate, Tensor) else rate or 0)
+def _is_trainable(call: Call) -> bool:
+    """A frozen teacher runs without gradients in every step."""
+    return any(parameter.requires_grad for module in call.modules for parameter in module.parameters())

@@ -37,6 +37,8 @@ class Snapshot:
     used: dict[str, Tensor]
     after: dict[str, Tensor] = field(default_factory=dict)
     step_communicates: bool = False
+    #: Of the optimizer's parameter groups.
+    learning_rates: list[float] = field(default_factory=list)
 
 
 def generator_states(device: str) -> list[Tensor]:

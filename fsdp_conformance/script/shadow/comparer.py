@@ -6,7 +6,7 @@ finding has one cause: backward, the handling of gradients, or the update.
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,12 +18,12 @@ from fsdp_conformance.script.invariants import name_some
 from fsdp_conformance.script.rank import lines
 from fsdp_conformance.script.rank.growth import Growth
 from fsdp_conformance.script.rank.host_copies import fingerprint, read
-from fsdp_conformance.script.rank.layout import CannotFollow, write
-from fsdp_conformance.script.rank.loop import Enough, Loop, Stepping
+from fsdp_conformance.script.rank.layout import write
+from fsdp_conformance.script.rank.loop import Loop, Stepping, as_float
 from fsdp_conformance.script.rank.models import Call
-from fsdp_conformance.script.rank.snapshots import Store, restore_generators
+from fsdp_conformance.script.rank.snapshots import Store, generator_states, restore_generators
 from fsdp_conformance.script.records import Blame, Compared, Finding, Fingerprint, Job, Unchecked
-from fsdp_conformance.script.rules import Rule
+from fsdp_conformance.script.rules import COMPARED, Rule
 from fsdp_conformance.script.shadow import explanations, stand_ins, unit
 from fsdp_conformance.script.shadow.reference import Key, Reference
 
@@ -32,15 +32,18 @@ Tensors = dict[str, Tensor]
 
 class Comparer(Loop):
     def __init__(
-        self, job: Job, rank: int, send: Callable[[object], None], finish: Callable[[], None]
+        self, job: Job, rank: int, send: Callable[[object], None], stop: Callable[[], NoReturn]
     ) -> None:
-        super().__init__(job, rank, send, finish)
+        super().__init__(job, rank, send, stop)
         self._reference = Reference(Store(job, rank), rank)
         self._pending = set(self._reference.keys)
         self._forwards = self._reference.forwards()
         self._growth = Growth(job.device)
         self._loaded: set[str] = set()
         self._same_inputs = True
+        #: Whether all that was drawn for this step came from the same generators as in the other run.
+        self._same_draws = True
+        self._own_rates: list[Any] = []
         self._backward_line = ""
         self._backwards_at: dict[int, int] = {}
         self._script_communicated = False
@@ -57,6 +60,9 @@ class Comparer(Loop):
         for each in unit.all_units():
             each.use_resting()
         self.layout.refresh(wrappers_hide_shapes=False, may_communicate=False)
+        for name, parameter in self.loose.items():
+            if self._reference.start(name) is not None:
+                self.layout.add(name, parameter)
         for name, (parameter, piece) in self.layout.pieces().items():
             whole = None if name in self._loaded else self._reference.start(name)
             self._loaded.add(name)
@@ -67,12 +73,18 @@ class Comparer(Loop):
         if torch.is_autocast_enabled(self.job.device):
             unit.dtypes_in_use.add(torch.get_autocast_dtype(self.job.device))
         if (theirs := next(self._forwards, None)) is not None:
+            ours = generator_states(self.job.device)
+            self._same_draws &= all(map(torch.equal, ours, theirs.generators))
             restore_generators(self.job.device, theirs.generators)
             self._same_inputs &= _alike(fingerprint(arguments), theirs.inputs)
 
+    def _give_up(self, why: str) -> NoReturn:
+        self.send(Unchecked(COMPARED, why))
+        self.stop()
+
     def run_backward(self, backward: Callable[[], None]) -> None:
-        if self.backwards > max(self._reference.own(key).backwards for key in self._pending):
-            raise CannotFollow("with whole parameters the script does not step when it did before")
+        if self.backwards > max((self._reference.own(key).backwards for key in self._pending), default=0):
+            self._give_up(explanations.OTHER_STEPS)
         self._backward_line = lines.current_line()
         unit.run_backward(backward)
         self._script_communicated = False
@@ -84,10 +96,10 @@ class Comparer(Loop):
         if not self.in_backward:
             self.on_new_model()
         if self._reference.own(key).backwards != self.backwards:
-            raise CannotFollow("with whole parameters the script does not step when it did before")
+            self._give_up(explanations.OTHER_STEPS)
         names, pieces = self._reference.names(key), self.layout.pieces()
         if unknown := [name for name in names if name not in pieces]:
-            raise CannotFollow(f"with whole parameters the model has no {name_some(unknown)}")
+            self._give_up(f"with unsharded parameters the model has no {name_some(unknown)}")
         parameters = [pieces[name][0] for name in names]
         self._check_reduced(stepping, names)
         before = self._theirs(key, "before")
@@ -104,6 +116,15 @@ class Comparer(Loop):
             else:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 write(parameter.grad, used[name])
+        self._take_over_rates(stepping, self._reference.own(key).learning_rates)
+
+    def _take_over_rates(self, stepping: Stepping, rates: list[float]) -> None:
+        """A schedule may follow the clock, or a loss that is rounded otherwise here."""
+        groups = stepping.optimizer.param_groups
+        self._own_rates = [group.get("lr") for group in groups]
+        for group, rate in zip(groups, rates, strict=False):
+            if len(groups) == len(rates) and as_float(group.get("lr")) != rate:
+                group["lr"] = rate
 
     def _check_reduced(self, stepping: Stepping, names: list[str]) -> None:
         waiting = {
@@ -125,8 +146,11 @@ class Comparer(Loop):
         our_raw = self.layout.by_name(self.raw_gradients) if has_raw else our_used
         our_raw = {name: our_raw[name] for name in self._reference.names(key) if name in our_raw}
         if wrong := self._apart(Rule.GRADIENTS, their_raw, our_raw, terms=terms):
+            if not self._same_draws:  # The engine has drawn numbers of its own. The next step is in time.
+                self._margin = None
+                return
             if not self._same_inputs:
-                raise CannotFollow("the script does not feed the same batches when it is run again")
+                self._give_up(explanations.OTHER_BATCHES)
             account = explanations.wrong_gradients(wrong, their_raw, our_raw)
             self._found(Rule.GRADIENTS, stepping, "gradient", wrong, account, self._backward_line)
             return
@@ -150,13 +174,14 @@ class Comparer(Loop):
             write(pieces[name][0], values)
         if self._margin is not None:
             self.send(Compared(self._margin))
-        self._margin = None
-        if stepping.index == 0 and (memory := self._growth.measure()):
+        self._margin, self._same_inputs, self._same_draws = None, True, True
+        for group, rate in zip(stepping.optimizer.param_groups, self._own_rates, strict=False):
+            group |= {} if rate is None else {"lr": rate}
+        if stepping.index == 0 and (memory := self._growth.measure(stepping.number)):
             self.send(memory)
         self._pending.remove(key)
         if not self._pending:
-            self.finish()
-            raise Enough
+            self.stop()
 
     def _theirs(self, key: Key, kind: str) -> Tensors:
         pieces = self.layout.pieces()

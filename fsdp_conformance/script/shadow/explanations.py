@@ -10,11 +10,13 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fsdp_conformance.oracle.tolerance import Deviation
-from fsdp_conformance.script.invariants import name_some
+from fsdp_conformance.script.invariants import LOCAL_NORM, LOCAL_NORM_REMEDY, differ, name_some
 from fsdp_conformance.script.records import Blame
 from fsdp_conformance.script.shadow.reference import Key, Reference
 
 Account = tuple[Blame, str, str] | str
+OTHER_STEPS = "with unsharded parameters the script does not step when it did before"
+OTHER_BATCHES = "the script does not feed the same batches when it is run again"
 
 
 def _extent(apart: list[Deviation]) -> str:
@@ -27,7 +29,7 @@ def wrong_gradients(
     apart: list[Deviation], theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]
 ) -> Account:
     name = apart[0].name
-    what = f"Backward gives other gradients than with whole parameters, for {_extent(apart)}."
+    what = f"Backward gives other gradients than with unsharded parameters, for {_extent(apart)}."
     if name not in theirs:
         what += f" {name} has none at all."
     elif name in ours and apart[0].size:
@@ -36,9 +38,9 @@ def wrong_gradients(
         if float((sharded - factor * whole).norm()) < 0.1 * float((sharded - whole).norm()):
             what += f" That of {name} is {factor:.4g} times what it should be."
     remedy = (
-        "Weights, batches and random numbers were equal in both runs. Try another version of the engine or "
-        "other options, and report it to its authors. A forward that reads shards or shapes of parameters "
-        "outside their unit can also cause this."
+        "The script repeats itself, and both runs had equal weights and inputs. Try another version of the "
+        "engine or other options, and report it to its authors. A forward that reads shards or "
+        "shapes of parameters outside their unit can also cause this."
     )
     return Blame.ENGINE, what, remedy
 
@@ -55,18 +57,13 @@ def factors_by_rank(reference: Reference, key: Key) -> dict[int, float]:
 
 
 def handled_differently(apart: list[Deviation], factors: dict[int, float], communicated: bool) -> Account:
-    what = f"Between backward and the step, the gradients of {_extent(apart)} come to differ from whole ones."
-    if factors and not math.isclose(min(factors.values()), max(factors.values()), rel_tol=1e-3):
+    what = f"Between backward and the step, the gradients of {_extent(apart)} depart from unsharded ones."
+    if factors and differ(list(factors.values())):
         listed = ", ".join(f"rank {rank} by {factor:.4g}" for rank, factor in list(factors.items())[:4])
-        return (
-            Blame.SCRIPT,
-            f"Gradients are clipped by each rank's local norm, not by the global one. The ranks scaled "
-            f"theirs by different factors: {listed}.",
-            "With `fully_shard`, give the parameters themselves to `torch.nn.utils.clip_grad_norm_`, without "
-            "`to_local()`. With `FullyShardedDataParallel`, call `model.clip_grad_norm_`.",
-        )
+        what = f"{LOCAL_NORM} The ranks scaled theirs by different factors: {listed}."
+        return Blame.SCRIPT, what, LOCAL_NORM_REMEDY
     if communicated:
-        return "the script combines values of its shards by a collective, which counts whole ones twice"
+        return "the script combines values of its shards by a collective, which counts unsharded ones twice"
     return (
         Blame.ENGINE,
         what,
@@ -76,20 +73,20 @@ def handled_differently(apart: list[Deviation], factors: dict[int, float], commu
 
 def other_update(apart: list[Deviation], communicated: bool) -> Account:
     if communicated:
-        return "the optimizer communicates, and so computes in another way with whole parameters"
+        return "the optimizer communicates, and so computes in another way with unsharded parameters"
     return (
         Blame.SCRIPT,
         f"From equal weights and gradients, the optimizer moves {_extent(apart)} otherwise than it moves "
-        "whole parameters.",
+        "unsharded parameters.",
         "Under FSDP1 parameters are flat, so choose weight decay and parameter groups by name before "
-        "wrapping, with `use_orig_params=True`. An optimizer that takes norms or matrices needs them whole.",
+        "wrapping, with `use_orig_params=True`. An optimizer that uses norms or matrices must gather them.",
     )
 
 
 def edited_between_steps(apart: list[Deviation]) -> Account:
     return (
         Blame.SCRIPT,
-        f"Outside the optimizer, the script changes {_extent(apart)} otherwise than whole parameters.",
+        f"Outside the optimizer, the script changes {_extent(apart)} otherwise than unsharded parameters.",
         "Change weights while they are sharded and through their DTensors, or inside `summon_full_params`. "
         "What is written to a gathered copy is lost.",
     )

@@ -1,25 +1,22 @@
-"""Runs the script once on its ranks, and watches them until they end, hang or outgrow the machine."""
+"""Watches the ranks of one run until they end, hang, run out of time or outgrow the machine."""
 
 import os
+import shutil
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
 import psutil
 
-from fsdp_conformance.ranks.cluster.link import listen
 from fsdp_conformance.ranks.processes import WorkerProcess
 from fsdp_conformance.report.wording import describe_bytes
 from fsdp_conformance.script import records
 from fsdp_conformance.script.collective_order import CollectiveOrder
 from fsdp_conformance.script.interruption import Interruption
-from fsdp_conformance.script.rank.main import HOST, serve
-from fsdp_conformance.script.records import Finding, Job, ModelSize, RankLog
+from fsdp_conformance.script.progress import Progress
+from fsdp_conformance.script.records import Event, Finding, Job, ModelSize, RankLog, Run
 
 #: Without a real device a collective blocks its rank, so this much silence among waiting ranks is a deadlock.
 _DEADLOCK_SECONDS = 3.0
@@ -28,38 +25,23 @@ _GRACE_SECONDS = 1.0
 _CLEANUP_SECONDS = 15.0
 #: Beside a whole trainable parameter: its gradient, Adam's two moments, and the check's copies.
 _COPIES = 7
+#: A full disk would end a live run beside this one.
+_DISK_RESERVE, _LARGEST_DISK_RESERVE = 0.25, 10 * 2**30
+_LISTS = {
+    records.Step: "steps",
+    records.Saved: "saves",
+    records.Memory: "memory",
+    records.Finding: "findings",
+    records.Unchecked: "unchecked",
+    records.ClippingNorm: "norms",
+    records.Landmark: "landmarks",
+    records.Setup: "setups",
+}
 
 
-@dataclass
-class Run:
-    logs: list[RankLog]
-    findings: list[Finding] = field(default_factory=list)
-    #: Why the run was cut short.
-    failure: str = ""
-    failed_rank: int = 0
-    was_interrupted: bool = False
-
-
-def run_script(job: Job, progress: Callable[[int], None], interruption: Interruption) -> Run:
-    """`progress` is told each step of rank 0, or of the shadow each that was compared."""
-    ranks: list[WorkerProcess] = []
-    try:
-        with listen(HOST) as listener:
-            for rank in range(job.world_size):
-                inherited = [fd for other in ranks for fd in (other.connection.fileno(), other.output.reader)]
-                ranks.append(WorkerProcess.fork(partial(serve, job, rank, listener), inherited))
-        return _Watch(job, ranks, progress).until_over(interruption)
-    finally:
-        for process in ranks:
-            process.kill()
-            with suppress(ChildProcessError):
-                process.exit_code(block=True)
-            process.close()
-
-
-class _Watch:
-    def __init__(self, job: Job, ranks: list[WorkerProcess], progress: Callable[[int], None]) -> None:
-        self._job, self._ranks, self._progress = job, ranks, progress
+class Watch:
+    def __init__(self, job: Job, ranks: list[WorkerProcess], say: Callable[[str], None]) -> None:
+        self._job, self._ranks, self._progress = job, ranks, Progress(job, say)
         self._run = Run([RankLog(rank) for rank in range(job.world_size)])
         self._order = CollectiveOrder()
         self._size: ModelSize | None = None
@@ -67,6 +49,7 @@ class _Watch:
         self._last_heard = self._last_weighed = time.monotonic()
         self._deadline = float("inf")
         self._has_lost_a_rank = False
+        self._disk_reserve = min(_DISK_RESERVE * self._free_disk(), _LARGEST_DISK_RESERVE)
 
     def until_over(self, interruption: Interruption) -> Run:
         while len(self._cleaned_up) < len(self._ranks) and time.monotonic() < self._deadline:
@@ -76,6 +59,7 @@ class _Watch:
             self._attend()
         for log, process in zip(self._run.logs, self._ranks, strict=True):
             log.output = process.output.take()
+        self._run.matched_collectives = self._order.matched
         return self._run
 
     def _attend(self) -> None:
@@ -108,22 +92,18 @@ class _Watch:
         match message:
             case records.Issued() if (finding := self._order.add(rank, message)) and not self._run.findings:
                 self._found(finding)
-            case records.Step():
-                log.steps.append(message)
-                if rank == 0 and message.optimizer == 0:
-                    self._progress(message.number)
+            case records.Stepped():
+                log.stepped.append(message)
+                if rank == 0:
+                    self._progress.stepped(message.number)
             case records.Compared():
                 log.margins.append(message.margin)
-                if rank == 0:
-                    self._progress(len(log.margins))
-            case records.SavedShards():
-                log.saves.append(message)
-            case records.Memory():
-                log.memory.append(message)
-            case records.Finding():
-                log.findings.append(message)
-            case records.Unchecked():
-                log.unchecked.append(message)
+            case Event():
+                log.events[message] += 1
+                if rank == 0 and message is Event.BACKWARD:
+                    self._progress.went_backward()
+            case _ if type(message) in _LISTS:
+                getattr(log, _LISTS[type(message)]).append(message)
             case records.ModelSize():
                 self._size = message
                 if message.is_complete and self._need(message) > self._job.max_memory:
@@ -135,6 +115,7 @@ class _Watch:
 
     def _end(self, log: RankLog, ended: records.Ended) -> None:
         log.ended = ended
+        self._run.was_cut_short |= ended.was_cut_short
         if ended.error:
             where = f" at {ended.line}" if ended.line else ""
             self._fail(log.rank, f"Rank {log.rank} raised{where}: {ended.error}", _GRACE_SECONDS)
@@ -160,10 +141,29 @@ class _Watch:
             self._found(finding)
         elif silence > self._job.timeout:
             self._give_up_waiting(finished)
+        elif silence < _GRACE_SECONDS and self._progress.is_overdue():
+            self._cut_short()
+        elif why := self._progress.why_hopeless():
+            self._fail(0, why, 0)
         elif now - self._last_weighed > 0.2:
             self._last_weighed = now
             if sum(_private_bytes(process.pid) for process in self._ranks) > self._job.max_memory:
                 self._fail(0, self._too_large(), 0)
+            elif (free := self._free_disk()) < self._disk_reserve:
+                where = f"Only {describe_bytes(free)} are left on the disk of {self._job.scratch.parents[1]}"
+                self._fail(0, f"{where}. Set TMPDIR to a larger one, or let the script save less.", 0)
+
+    def _cut_short(self) -> None:
+        """In the middle of a step, so a save may have begun on some ranks only."""
+        self._run.was_cut_short, self._deadline = True, time.monotonic()
+        for log in self._run.logs:
+            log.saves = [save for save in log.saves if save.step <= self._run.step_count]
+
+    def _free_disk(self) -> int:
+        try:
+            return shutil.disk_usage(self._job.scratch).free
+        except FileNotFoundError:  # the script has emptied the temporary folder
+            return _LARGEST_DISK_RESERVE
 
     def _give_up_waiting(self, finished: set[int]) -> None:
         unfinished = [rank for rank in range(len(self._ranks)) if rank not in finished]

@@ -1,0 +1,1 @@
+from sandboxing import project  # noqa: F401
