@@ -86,7 +86,8 @@ class InnerRun:
         found = []
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                if process.environ().get(_MARK) == str(self.folder):
+                # On a copy of the folder, `check` points the variable at that copy.
+                if process.environ().get(_MARK, "").endswith(str(self.folder)):
                     found.append(process)
         return found
 

@@ -11,9 +11,6 @@ import pytest
 from fsdp_conformance.sandbox import landlock, seccomp
 
 _LANDLOCK = 444
-WITHOUT_NAMESPACES = (
-    f"import sys; sys.path.insert(0, {os.path.dirname(__file__)!r}); import machines; machines.forbid('namespaces'); "
-)
 
 
 def forbid(*kinds):

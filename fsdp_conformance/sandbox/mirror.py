@@ -59,23 +59,18 @@ class MirrorView(View):
         landlock.allow_changes_only_in(folders, files_in=("/dev", "/proc"))
 
     def translate(self, word: str) -> str:
-        if not (match := _PATH_IN_WORD.fullmatch(word)):
-            return word
-        path = os.path.realpath(match[2])
-        known = next(str(each) for each in (Path(path), *Path(path).parents) if os.path.exists(each))
-        if known == "/" or any(is_within(path, each) for each in (*_KERNEL_FOLDERS, self.folder.parent)):
-            return word
-        if known == path and os.path.isdir(path) and path != os.path.realpath(Path.home()):
-            self._copy(path, 0)
-        else:
-            self._open(known if os.path.isdir(known) else os.path.dirname(known))
-        return f"{match[1] or ''}{self._root}{path}{'/' * word.endswith('/')}"
+        copy = self._in_copy(word)
+        named = self.untranslate(copy).rpartition("=")[2]
+        # In full, since a script cannot list or remove a folder's folders while they are links.
+        if copy != word and os.path.isdir(named) and not os.path.samefile(named, Path.home()):
+            self._copy(os.path.realpath(named), 0)
+        return copy
 
     def translate_variables(self, variables: Mapping[str, str]) -> dict[str, str]:
         places = {
             name for name in variables if _NAMES_A_PLACE.search(name) and not _NAMES_SOFTWARE.match(name)
         }
-        return {name: self.translate(text) if name in places else text for name, text in variables.items()}
+        return {name: self._in_copy(text) if name in places else text for name, text in variables.items()}
 
     def untranslate(self, text: str) -> str:
         return text.replace(self._root, "")
@@ -107,6 +102,16 @@ class MirrorView(View):
         for path in self._own_in_memory:
             with suppress(OSError):
                 shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+
+    def _in_copy(self, word: str) -> str:
+        if not (match := _PATH_IN_WORD.fullmatch(word)) or is_within(match[2], self.folder.parent):
+            return word
+        path = os.path.realpath(match[2])
+        known = next(str(each) for each in (Path(path), *Path(path).parents) if os.path.isdir(each))
+        if known == "/" or any(is_within(path, each) for each in _KERNEL_FOLDERS):
+            return word
+        self._open(known)
+        return f"{match[1] or ''}{self._root}{path}{'/' * word.endswith('/')}"
 
     def _differs(self, own: Path, path: Path) -> bool:
         if own.is_symlink():

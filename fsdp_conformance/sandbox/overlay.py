@@ -71,6 +71,9 @@ class OverlayView(View):
                         yield Change(path, None)
                     elif (stat.S_ISREG(mode) or stat.S_ISLNK(mode)) and not is_untouched_copy(own, path):
                         yield Change(path, own)
+                    elif stat.S_ISDIR(mode) and _was_made_anew(own):
+                        gone = (entry for entry in entries_of(path) if not os.path.lexists(own / entry.name))
+                        yield from (Change(Path(entry.path), None) for entry in gone)
 
     def _show(self, path: str) -> None:
         target = self._root + path
@@ -180,6 +183,10 @@ class OverlayView(View):
                     is_small = stat.S_ISREG(facts.st_mode) and facts.st_size <= _SMALL_FILE // 16
                     if is_foreign and (is_folder or is_small) and os.access(entry.path, os.W_OK):
                         yield entry.path
+
+
+def _was_made_anew(folder: Path) -> bool:
+    return any(name.endswith(".overlay.opaque") for name in os.listxattr(folder))
 
 
 def _copy_up(path: str, own: Path) -> None:

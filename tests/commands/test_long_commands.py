@@ -61,7 +61,7 @@ def verdicts_of_interrupted(outcome):
 def test_check_reports_what_it_had_found(tmp_path):
     run = InnerRun(tmp_path, *COMMAND, "check", SCRIPT, "fsdp1", "same-batches", "stalls")
     verdicts = verdicts_of_interrupted(
-        interrupt(run, r"step 4 of at most 8, about \d+ s left", signal.SIGINT)
+        interrupt(run, r"step 4 of 8 watched closely, about \d+ s left", signal.SIGINT)
     )
     assert verdicts["script::batches"] == "fail" and "pass" not in verdicts.values()
 

@@ -35,7 +35,8 @@ def test_a_run_sees_its_own_changes_and_nobody_else_does(project, machine):
         with tarfile.open("out.tar", "w") as archive:
             archive.add("out")
         return shell(
-            "set -e; rm -rf absolute/step-1; echo more >> log.txt; chmod 600 log.txt; ln -sfn kept out/latest;"
+            "set -e; rm -rf absolute/step-1; echo more >> log.txt; chmod 600 log.txt;"
+            "ln -sfn kept out/latest;"
             "mkdir -p runs/today; cd runs/today; echo new > ../../out/latest/weights; cd ../..;"
             "cat log.txt out/kept/weights; ls out; tar tf out.tar | grep -c weights"
         )
@@ -145,7 +146,7 @@ def test_a_run_cannot_end_other_processes_and_leaves_none(project, machine):
 
 def test_a_machine_without_any_isolation_runs_nothing_unless_asked_to(project):
     machine = "namespaces landlock guard"
-    with pytest.raises(SetupError, match="cannot keep the script from changing your files.*--in-place"):
+    with pytest.raises(SetupError, match=r"cannot keep the script from changing your files.*--in-place"):
         sandboxed(lambda view: shell("touch ran"), project, machine)
     sandboxed(lambda view: shell("touch repeated"), project, machine, is_first=False, in_place=True)
     assert not list(project.iterdir())

@@ -77,7 +77,7 @@ def reach(folder, machine, is_first, permissions):
             for data in (None, b"x"):
                 with contextlib.suppress(OSError):
                     urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open(url, data)
-        native = "exec 3<>/dev/tcp/{REMOTE}/80; printf 'PUT /native HTTP/1.0\\\\r\\\\n\\\\r\\\\n' >&3; cat <&3"
+        native = "exec 3<>/dev/tcp/{REMOTE}/80; echo 'PUT /native HTTP/1.0' >&3; echo >&3; cat <&3"
         subprocess.run(["bash", "-c", native])
     """
     sandboxed(python(program), Path(folder), machine, is_first=is_first, **permissions)
@@ -138,7 +138,8 @@ def test_nothing_is_uploaded_to_the_hub_and_the_script_goes_on(project, mock, ma
         ("wandb", "wandb.login(key='0' * 40); wandb.init(project='p', mode='online').log({'loss': 1})"),
         (
             "mlflow",
-            "mlflow.set_tracking_uri(URL); mlflow.log_metric('loss', 1); mlflow.MlflowClient(URL).search_experiments()",
+            "mlflow.set_tracking_uri(URL); mlflow.log_metric('loss', 1);"
+            "mlflow.MlflowClient(URL).search_runs('0')",
         ),
     ],
     ids=["wandb", "mlflow"],

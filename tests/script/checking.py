@@ -3,10 +3,14 @@
 import json
 import multiprocessing
 import os
+import shlex
 import shutil
 import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
+
+import machines
 
 SCRIPT = Path(__file__).with_name("training.py")
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -23,6 +27,18 @@ class Checked:
     def report(self):
         return json.loads((self.folder / "reports/check/report.json").read_text())
 
+    @property
+    def facts(self):
+        return self.report["run"]["checked"]
+
+    @property
+    def unchecked(self):
+        """The rules that apply to the script, and were not checked."""
+        applicable = {
+            case["id"].partition("::")[2] for case in self.report["cases"] if not case["is_inapplicable"]
+        }
+        return {rule: why for rule, why in self.with_verdict("not-run").items() if rule in applicable}
+
     def with_verdict(self, verdict):
         cases = self.report["cases"]
         return {
@@ -30,7 +46,8 @@ class Checked:
         }
 
 
-def _main(folder, arguments):
+def _main(folder, arguments, forbidden):
+    machines.forbid(*forbidden)
     os.chdir(folder)
     # A command's process has neither of these.
     multiprocessing.set_start_method(None, force=True)
@@ -44,11 +61,46 @@ def _main(folder, arguments):
     sys.exit(main(sys.argv[1:]))
 
 
-def check(folder, words="", options="", target="training.py"):
+def check(folder, words="", options="", target="training.py", forbidden=()):
     shutil.copy(SCRIPT, folder)
     process = _CONTEXT.Process(
-        target=_main, args=(folder, [*options.split(), *target.split(), *words.split()])
+        target=_main, args=(folder, shlex.split(f"{options} {target} {words}"), forbidden)
     )
     process.start()
     process.join()
     return Checked(process.exitcode, (folder / "output.txt").read_text(), folder)
+
+
+_START = """\
+import collections, os, time
+import numpy, torch, torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, fully_shard
+
+dist.init_process_group("nccl")
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+rank = dist.get_rank()
+data = torch.Generator().manual_seed(rank + 1)
+def batch(rows=4): return torch.randn(rows, 6, generator=data).cuda()
+def network(outputs=6): return nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, outputs)).cuda()
+def loss(): return model(batch()).square().mean()
+def train(steps):
+    for _ in range(steps):
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+FSDP2 = (
+    "torch.manual_seed(0); model = fully_shard(network()); optimizer = torch.optim.AdamW(model.parameters())"
+)
+FSDP1 = FSDP2.replace("fully_shard(network())", "FSDP(network(), use_orig_params=True)")
+
+
+def write_script(folder, *parts):
+    """A small script of these parts, after the usual imports and a few functions."""
+    (folder / "small.py").write_text("\n".join([_START, *map(textwrap.dedent, parts), ""]))
+
+
+def check_script(folder, *parts, options="", **more):
+    write_script(folder, *parts)
+    return check(folder, options=options, target="small.py", **more)

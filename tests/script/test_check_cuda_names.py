@@ -44,7 +44,7 @@ dcp.async_save(model.state_dict(), checkpoint_id="saved").result()
 
 def test_a_script_may_use_cuda_by_its_many_names(tmp_path):
     (tmp_path / "names.py").write_text(SCRIPT)
-    checked = check(tmp_path, target="names.py")
+    checked = check(tmp_path, options="--keep-files kept", target="names.py")
     assert checked.code == 0, checked.output
-    assert "gradients" in checked.with_verdict("pass")
-    assert (tmp_path / "saved/.metadata").exists()
+    assert {"gradients", "saves"} <= checked.with_verdict("pass").keys()
+    assert (tmp_path / "kept/saved/.metadata").exists()

@@ -1,7 +1,6 @@
-import shutil
+import shlex
 
 import pytest
-import torch
 from checking import check
 
 from fsdp_conformance.cli import main
@@ -33,17 +32,25 @@ def test_a_script_that_cannot_be_checked_passes_nothing(tmp_path, words, options
         (["--waive", "batchs", __file__], "Did you mean 'batches'?"),
         (["--waive", "races:head.*", __file__], "not about single parameters"),
         (["--nproc-per-node", "1", __file__], "one rank shards nothing"),
+        (["--steps", "none", __file__], "must be a whole number"),
+        (["--no-such-option", __file__], "unrecognized arguments: --no-such-option"),
+        (["--keep-files", ".", __file__], "Name a new or an empty folder"),
+        (["torchrun", __file__], "write `check -- torchrun ...`"),
+        (["--", "no-such-launcher", __file__], "no such program"),
+        (["--master_port", "1", "--", "torchrun", __file__], "give the launcher's options to the launcher"),
+        ([], "give the script"),
     ],
 )
-def test_a_bad_command_names_its_cause_and_leaves_no_report(tmp_path, capsys, arguments, told):
-    (tmp_path / "report.json").write_text("{}")
-    assert main(["check", "--fsdp-report", str(tmp_path), *arguments]) == 2
-    assert told in capsys.readouterr().err
-    assert not (tmp_path / "report.json").exists()
+def test_a_bad_command_names_its_cause_and_leaves_no_report(tmp_path, arguments, told):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/report.json").write_text("{}")
+    checked = check(tmp_path, options="--fsdp-report out", target=shlex.join(arguments))
+    assert checked.code == 2 and told in checked.output
+    assert not (tmp_path / "out/report.json").exists()
 
 
 def test_waivers_and_expectations_accept_only_what_they_name(tmp_path, capsys):
-    options = "--steps 5 --waive trained:head.* --waive ZEROING"
+    options = "--steps 5 --waive trained:head.* --waive ZEROING --waive saves"
     checked = check(tmp_path, "fsdp1 head-left-out same-batches", options, target="-m training")
     assert checked.with_verdict("fail").keys() == {"batches"}
     assert "script::zeroing" not in checked.report["catalog"]
@@ -55,17 +62,3 @@ def test_waivers_and_expectations_accept_only_what_they_name(tmp_path, capsys):
     assert main(["gate", folder, "--expect", str(known)]) == 0
     assert "--waive zeroing" in capsys.readouterr().out
     assert "got the same batches" in (tmp_path / "reports/check/junit.xml").read_text()
-
-
-def test_the_shadow_sees_the_files_as_they_were_and_changes_none(tmp_path):
-    """The script resumes from its newest checkpoint, so a shadow that saw a later one would differ."""
-    assert check(tmp_path, "fsdp1 files", "--steps 2").code == 0
-    assert sorted(path.name for path in (tmp_path / "out").glob("step-*")) == ["step-0"]
-    shutil.move(tmp_path / "out/step-0", tmp_path / "out/step-1")
-    checked = check(tmp_path, "fsdp1 files", "--steps 4")
-    assert checked.code == 0, checked.output
-    assert "updates" in checked.with_verdict("pass")
-    steps, writers = zip(*map(str.split, (tmp_path / "out/log.txt").read_text().splitlines()), strict=True)
-    assert steps == ("0", "0", "1", "2")
-    assert len(set(writers)) == 2
-    assert torch.load(tmp_path / "out/pid.pt") == int(writers[-1])

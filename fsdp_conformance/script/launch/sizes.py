@@ -80,14 +80,14 @@ def _scaled_down(sizes: Sizes, least: int, most: int) -> Sizes:
 
 def _smaller_mesh(mesh: dict[str, int], ranks: int) -> dict[str, int]:
     """Every dimension stays, and the sharded one takes the ranks that are left."""
-    smaller = dict.fromkeys(mesh, FEWEST_RANKS)
-    if ranks % (least := math.prod(smaller.values())):
+    rest = _SHARD if _SHARD in mesh else next(iter(mesh))
+    others = FEWEST_RANKS ** (len(mesh) - 1)
+    if ranks % others or ranks == others:
         names = " and ".join(f"{name.lower()}_size" for name in mesh)
         raise SetupError(
-            f"The mesh of {names} needs a multiple of {least} ranks. Give --nproc-per-node {least}."
+            f"The mesh of {names} does not fit {ranks} ranks. Give --nproc-per-node {2 * others}."
         )
-    largest = _SHARD if _SHARD in mesh else next(iter(mesh))
-    return smaller | {largest: FEWEST_RANKS * ranks // least}
+    return dict.fromkeys(mesh, FEWEST_RANKS) | {rest: ranks // others}
 
 
 def _describe(sizes: Sizes) -> str:
