@@ -14,7 +14,7 @@ from fsdp_conformance.errors import INTERRUPTED, SetupError
 from fsdp_conformance.ranks.capacity import available_memory
 from fsdp_conformance.ranks.node import LOOPBACK, rank_environment
 from fsdp_conformance.ranks.processes import imports_frozen
-from fsdp_conformance.report.expectations import load_expectations, objected_ids
+from fsdp_conformance.report.expectations import Expectations, load_expectations, objected_ids
 from fsdp_conformance.report.folder import prepare_folder
 from fsdp_conformance.report.render.terminal import header_lines
 from fsdp_conformance.report.storage import write_reports
@@ -36,7 +36,6 @@ _CLOSE_STEPS = 8
 
 
 def run_check(words: list[str]) -> int:
-    started = time.monotonic()
     # First of all, or a refused command would leave an earlier report for the gate to accept.
     if folder := check_options.report_folder(words):
         prepare_folder(folder)
@@ -51,9 +50,29 @@ def run_check(words: list[str]) -> int:
     if args.keep_files and args.keep_files.exists() and not _is_empty_folder(args.keep_files):
         raise SetupError(f"--keep-files {args.keep_files}: it exists already. Name a new or an empty folder.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # that is how CI cancels a job
-    wanted = fit(args.line, {}, Room(DEVICE_COUNT)).ranks if isinstance(args.line, Launch) else FEWEST_RANKS
+    with scratch_folder() as scratch:
+        # Importing torch's compiler makes this folder, which would stay behind.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(scratch / "shared" / "inductor"))
+        report, lines, was_interrupted = _check(args, words, waivers, expectations, scratch)
+    conclusion, code = _conclude(report)
+    print_lines([*lines, f"{conclusion}; see {args.fsdp_report / 'report.html'}"])
+    return INTERRUPTED if was_interrupted else code
 
-    with imports_frozen():  # these import torch, which the mistakes above should not wait for
+
+def _check(
+    args: argparse.Namespace,
+    words: list[str],
+    waivers: Waivers,
+    expectations: Expectations | None,
+    scratch: Path,
+) -> tuple[Report, list[str], bool]:
+    """Writes the report. Returns it, its lines for the terminal, and whether a signal ended the check."""
+    started = time.monotonic()
+    wanted = fit(args.line, {}, Room(DEVICE_COUNT)).ranks if isinstance(args.line, Launch) else FEWEST_RANKS
+    sandbox = Sandbox(
+        scratch, Permissions(args.in_place, args.allow_network, args.allow_uploads), args.line.words
+    )
+    with imports_frozen():  # these import torch, which a mistake in the options should not wait for
         from fsdp_conformance.script import summary
         from fsdp_conformance.script.examination import examine
         from fsdp_conformance.script.preparation import prepare
@@ -62,11 +81,9 @@ def run_check(words: list[str]) -> int:
 
         info, api, most_ranks = prepare(args.fsdp_impl, args.fsdp_device, wanted, args.fsdp_seed, _say)
     print_lines(header_lines(info))
-    with Interruption() as interruption, scratch_folder() as scratch:
-        permissions = Permissions(args.in_place, args.allow_network, args.allow_uploads)
-        sandbox = Sandbox(scratch, permissions, args.line.words)
-        _say(f"running the script {sandbox.description}")
-        job = _job(args, waivers, sandbox.shared, info.device, api, most_ranks)
+    _say(f"running the script {sandbox.description}")
+    job = _job(args, waivers, sandbox.shared, info.device, api, most_ranks)
+    with Interruption() as interruption:
         runner = Runner(sandbox, _say, interruption, args.keep_files)
         result = examine(job, runner)
         secrets = Secrets(words, (os.environ, result.run.variables))
@@ -80,10 +97,8 @@ def run_check(words: list[str]) -> int:
         report = as_report(result, waivers, info, secrets)
         report = expectations.applied_to_report(report) if expectations else report
         write_reports(report, args.fsdp_report)
-    conclusion, code = _conclude(report)
-    print_lines(terminal_lines(report, shows_output=bool(result.obstacle and result.failed_run)))
-    print_lines([f"{conclusion}; see {args.fsdp_report / 'report.html'}"])
-    return INTERRUPTED if interruption.is_requested else code
+    lines = terminal_lines(report, shows_output=bool(result.obstacle and result.failed_run))
+    return report, lines, interruption.is_requested
 
 
 def _job(

@@ -202,7 +202,7 @@ class Memory:
     #: The script's variable that grows with it, and the line that adds to that.
     holder: str = ""
     line: str = ""
-    #: Whether that variable has a `maxlen`, and whether the script has code that shrinks it.
+    #: Whether that variable has a `maxlen`, and whether the script has code that limits it.
     is_bounded: bool = False
     may_shrink: bool = False
 

@@ -15,7 +15,7 @@ from fsdp_conformance.sandbox.sandbox import Sandbox
 from fsdp_conformance.sandbox.view import View
 from fsdp_conformance.script.interruption import Interruption
 from fsdp_conformance.script.launch import hand_over
-from fsdp_conformance.script.launch.command import ask_command
+from fsdp_conformance.script.launch.command import ask_command, ensure_startup_hook
 from fsdp_conformance.script.launch.lines import Command, Launch
 from fsdp_conformance.script.launch.sizes import FEWEST_RANKS, fit
 from fsdp_conformance.script.rank import lines
@@ -86,6 +86,7 @@ class Runner:
     def _run_inside(self, job: Job, view: View) -> Run | Command:
         """A `Command` is the one to run instead, now that more is known about it."""
         lines.start_in(os.getcwd())
+        ensure_startup_hook(job.scratch)
         if isinstance(job.line, Launch):
             return self._run_ranks(job, job.line, view)
         devices = min(job.room.per_node or FEWEST_RANKS, job.room.most)

@@ -36,7 +36,7 @@ _VOCABULARY = {"eos", "bos", "pad", "unk", "sep", "cls", "mask", "eot", "image",
 _BY_SHAPE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16}|xox[a-z]-[\w-]{10,}|AIza[\w-]{30,}|wandb_v\d_\w{20,})"
-    r"|(?<=[Bb]earer )[\w.~+/=-]{8,}|(?<=hooks\.slack\.com/)[\w/]+"
+    r"|(?<=[Bb]earer )[\w.~+/=-]{8,}|(?<=hooks\.slack\.com/)[\w/]+|(?<=login )[0-9a-f]{40}"
 )
 _IN_URL = re.compile(r"://(?:[^/\s:@]*:([^/\s@]+)|([^/\s:@]{16,}))@")
 #: `name=value`, `'name': 'value'` and the like.

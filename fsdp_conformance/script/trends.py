@@ -135,7 +135,7 @@ def _memory(run: Run) -> Finding | Unchecked | None:
     if not (growing := [rank for rank, own in series.items() if growth(own)]):
         return None
     own = series[growing[0]]
-    if own[-1].is_bounded or (own[-1].may_shrink and run.is_unfinished):
+    if own[-1].is_bounded or own[-1].may_shrink:
         why = f"memory was still growing with {own[-1].holder or 'a queue'}, which the script limits"
         return Unchecked((Rule.MEMORY,), why)
     holder = f" {own[-1].holder} grows with it." if own[-1].holder else ""

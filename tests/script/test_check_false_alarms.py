@@ -1,7 +1,7 @@
 """Correct scripts that look like mistakes to a check that sees too little, or compares too eagerly."""
 
 import pytest
-from checking import FSDP2, check_script
+from checking import FSDP1, FSDP2, check_script
 
 slow = pytest.mark.slow
 CRITIC = """
@@ -68,6 +68,16 @@ def row(name, parts, options="", passes="", waits="", marks=()):
         row("decay_by_the_clock", [FSDP2, CLOCK.format("eps")], waits="updates", marks=slow),
         row(
             "unseeded_numpy", [FSDP2, NOISE.format("numpy.random.default_rng().random()")], passes="gradients"
+        ),
+        row(
+            "fsdp1_saved_while_summoned",
+            [
+                FSDP1,
+                "train(2)",
+                "with FSDP.summon_full_params(model): rank or torch.save(dict(model.named_parameters()), 'm')",
+            ],
+            passes="saves",
+            marks=slow,
         ),
         row("unseeded_start", [FSDP2.partition("; ")[2], "train(2)"], passes="start"),
         row(

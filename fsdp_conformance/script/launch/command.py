@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import site
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from fsdp_conformance.script.launch.lines import Command
 #: A command that keeps printing, as a download does, gets this many times the patience.
 _BUSY_FACTOR = 10
 _KEPT_OUTPUT = 32 * 1024
+_INSTALLED_HOOK = "fsdp_conformance_check.pth"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,19 @@ class Answer:
     notice: Notice | None
     failure: str
     output: str
+
+
+def ensure_startup_hook(shared: Path) -> None:
+    """Python reads a .pth file only in its site folders, and a package on PYTHONPATH is in none."""
+    if not any(
+        Path(folder, _INSTALLED_HOOK).exists()
+        for folder in (*site.getsitepackages(), site.getusersitepackages())
+    ):
+        (shared / "site").mkdir(exist_ok=True)
+        shutil.copy(Path(__file__).with_name("startup.pth"), shared / "site" / "sitecustomize.py")
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            filter(None, (str(shared / "site"), os.getenv("PYTHONPATH")))
+        )
 
 
 def ask_command(

@@ -15,7 +15,7 @@ from fsdp_conformance.script.rank import lines
 from fsdp_conformance.script.records import Memory
 
 _ADDS = r"{0}\s*(\.(append|extend|insert)|\+=|\[.*\]\s*=[^=])"
-_SHRINKS = r"{0}\.(pop\w*|clear|remove)\(|\bdel\s+{0}\[|{0}\[[^]]*:[^]]*\]\s*=[^=]"
+_SHRINKS = r"len\({0}\)\s*[<>]|{0}\.(pop\w*|clear|remove)\(|\bdel\s+{0}\[|{0}\[[^]]*:[^]]*\]\s*=[^=]"
 _ASSIGNS = r"^[\w\s,.]*{0}\b[\w\s,.]*(:[^=]*)?=[^=]"
 
 

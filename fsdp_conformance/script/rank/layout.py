@@ -48,6 +48,7 @@ class Layout:
         self._models = models
         #: By id. Weak references would keep `Module.to` from swapping a parameter's contents.
         self._known: dict[int, tuple[Tensor, list[Piece]]] = {}
+        self._local_sizes: dict[int, int] = {}
         self._owners: dict[str, Tensor] = {}
         self._traced: set[str] = set()
 
@@ -56,6 +57,11 @@ class Layout:
 
     def pieces_of(self, parameter: Tensor) -> list[Piece]:
         return self._known.get(id(parameter), (parameter, []))[1]
+
+    def is_sharded_now(self, parameter: Tensor) -> bool:
+        """Inside `summon_full_params`, the same object holds the full values."""
+        is_part = any(piece.is_part for piece in self.pieces_of(parameter))
+        return is_part and local_piece(parameter).numel() == self._local_sizes[id(parameter)]
 
     def pieces(self) -> dict[str, tuple[Tensor, Piece]]:
         return {piece.name: (each, piece) for each in self.parameters() for piece in self.pieces_of(each)}
@@ -91,6 +97,7 @@ class Layout:
 
     def _add(self, parameter: Tensor, pieces: list[Piece]) -> None:
         self._known[id(parameter)] = parameter, pieces
+        self._local_sizes[id(parameter)] = local_piece(parameter).numel()
         self._owners |= dict.fromkeys((piece.name for piece in pieces), parameter)
 
 

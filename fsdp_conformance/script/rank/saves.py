@@ -111,7 +111,7 @@ class Saves:
         """This rank's local tensors of what is sharded: weights, and the optimizers' state for them."""
         layout = self._loop.layout
         for parameter in layout.parameters():
-            if any(piece.is_part for piece in layout.pieces_of(parameter)):
+            if layout.is_sharded_now(parameter):
                 states = (optimizer.state.get(parameter, {}) for optimizer in self._loop.optimizers())
                 values = (parameter, *(value for state in states for value in state.values()))
                 for local in (local_piece(each) for each in values if isinstance(each, Tensor)):
