@@ -269,12 +269,12 @@ def fsdp2_methods():
 
 
 def fsdp2_pipeline_reduction():
-    """As pipeline schedules do it: the last backward does not reduce, and FSDP2's private state does."""
+    """As pipeline schedules do it: no backward reduces, and FSDP2's private state does."""
     model = shard_each(network())
     optimizer = adam(model)
     for _ in range(30):
-        backward(model)
         model.set_requires_gradient_sync(False)
+        backward(model)
         backward(model)
         model.set_requires_gradient_sync(True)
         root = fully_shard.state(model)

@@ -74,7 +74,7 @@ def row(name, parts, options="", passes="", waits="", marks=()):
             [
                 FSDP1,
                 "train(2)",
-                "with FSDP.summon_full_params(model): rank or torch.save(dict(model.named_parameters()), 'm')",
+                "with FSDP.summon_full_params(model): rank or torch.save([*model.parameters()], 'm')",
             ],
             passes="saves",
             marks=slow,

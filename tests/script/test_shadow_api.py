@@ -112,11 +112,10 @@ class Ours:
 def test_what_a_newer_release_adds_is_refused_only_when_it_is_used(use, name):
     held = type("Held", (), api.held_members(Newer, Ours))()
     assert held.scale(2) == 2
-    api.repeat_refusal()
+    assert not api.first_refusal()
     with pytest.raises(CannotFollow, match=name):
         use(held)
-    with pytest.raises(CannotFollow, match=name):
-        api.repeat_refusal()
+    assert name in api.first_refusal()
 
 
 def test_a_field_that_a_newer_release_adds_is_refused_only_when_it_is_set():

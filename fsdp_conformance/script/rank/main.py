@@ -81,9 +81,11 @@ class _Rank:
             _run_program(words)
         except CannotFollow as why:
             self._send(Unchecked(COMPARED, str(why)))
+        except SystemExit as leaving:
+            # Hydra and many a `main` turn an exception into a status.
+            ended = _describe(leaving.__context__ or leaving) if leaving.code else ended
         except BaseException as error:
-            if not (isinstance(error, SystemExit) and not error.code):
-                ended = _describe(error)
+            ended = _describe(error)
         if os.getpid() != self._pid:  # a child that the script forked
             os._exit(0)
         self._end(ended)

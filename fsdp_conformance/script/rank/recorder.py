@@ -208,6 +208,7 @@ class Recorder(Loop):
     def _describe(self, stepping: Stepping, snapshot: Snapshot, peak: int) -> Step:
         pieces = {name: piece for name, (_, piece) in self.layout.pieces().items()}
         is_foreign = any(not self.layout.pieces_of(parameter) for parameter in stepping.parameters())
+        gradients = (*self.layout.by_name(self.raw_gradients).items(), *snapshot.used.items())
         # Fresh device memory is NaN.
         buffers = description.buffers_of(self.models) if snapshot.start else {}
         return Step(
@@ -216,7 +217,7 @@ class Recorder(Loop):
             line=lines.current_line(),
             backwards=self.backwards,
             pieces=description.describe_pieces(self, stepping, snapshot),
-            with_gradient=[name for name, g in self.layout.by_name(self.raw_gradients).items() if g.any()],
+            with_gradient=list(dict.fromkeys(name for name, values in gradients if values.any())),
             awaiting_step=description.awaiting_step(self),
             made_at=stepping.made_at,
             is_stale=is_foreign and stepping.calls_before < len(self.models.calls),

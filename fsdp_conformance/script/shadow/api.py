@@ -91,10 +91,9 @@ def refuse(why: str) -> NoReturn:
     raise CannotFollow(why)
 
 
-def repeat_refusal() -> None:
+def first_refusal() -> str:
     """A script that caught a refusal has left the path of its first run, and must not be blamed for that."""
-    if _refusals:
-        raise CannotFollow(_refusals[0])
+    return _refusals[0] if _refusals else ""
 
 
 def refuse_unknown(name: str) -> NoReturn:

@@ -24,7 +24,7 @@ from fsdp_conformance.script.rank.models import Call
 from fsdp_conformance.script.rank.snapshots import Store, generator_states, restore_generators
 from fsdp_conformance.script.records import Blame, Compared, Finding, Fingerprint, Job, Unchecked
 from fsdp_conformance.script.rules import COMPARED, Rule
-from fsdp_conformance.script.shadow import explanations, stand_ins, unit
+from fsdp_conformance.script.shadow import api, explanations, stand_ins, unit
 from fsdp_conformance.script.shadow.reference import Key, Reference
 
 Tensors = dict[str, Tensor]
@@ -78,13 +78,19 @@ class Comparer(Loop):
             restore_generators(self.job.device, theirs.generators)
             self._same_inputs &= _alike(fingerprint(arguments), theirs.inputs)
 
+    def close(self) -> None:
+        if why := api.first_refusal():
+            self.send(Unchecked(COMPARED, why))
+
     def _give_up(self, why: str) -> NoReturn:
-        self.send(Unchecked(COMPARED, why))
+        self.send(Unchecked(COMPARED, api.first_refusal() or why))
         self.stop()
 
     def run_backward(self, backward: Callable[[], None]) -> None:
         if self.backwards > max((self._reference.own(key).backwards for key in self._pending), default=0):
             self._give_up(explanations.OTHER_STEPS)
+        if why := api.first_refusal():
+            self._give_up(why)
         self._backward_line = lines.current_line()
         unit.run_backward(backward)
         self._script_communicated = False
@@ -141,6 +147,8 @@ class Comparer(Loop):
         terms = self.job.world_size * (self.backwards - self._backwards_at.get(stepping.index, 0))
         self._backwards_at[stepping.index] = self.backwards
         has_raw = self._reference.own(key).raw is not None and not self.in_backward
+        # A pipeline schedule has its gradients reduced after the last backward.
+        has_raw = has_raw and bool(self.raw_gradients or self._theirs(key, "raw"))
         their_used = self._theirs(key, "used")
         their_raw = self._theirs(key, "raw") if has_raw else their_used
         our_raw = self.layout.by_name(self.raw_gradients) if has_raw else our_used

@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 from fsdp_conformance.observe.memory import local_piece
-from fsdp_conformance.script.shadow import api
 
 #: Every unit, in the order in which they were made, which is the same on all ranks.
 _units: list["weakref.ref[Unit]"] = []
@@ -173,7 +172,6 @@ def all_units() -> list[Unit]:
 
 def run_backward(backward: Callable[[], None]) -> None:
     """Recomputation may run any module at any time, so all have their working parameters throughout."""
-    api.repeat_refusal()
     units = [unit for unit in all_units() if unit.has_run]
     for unit in units:
         unit.begin_backward()
