@@ -2,22 +2,24 @@
 
 import functools
 import sys
-from collections import defaultdict
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
-_waiting: dict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
+_Change = Callable[[Any], None]
+_waiting: dict[str, list[_Change]] = {}
 
 
-def when_imported(name: str, change: Callable[[Any], None]) -> None:
+def when_imported(name: str, change: _Change) -> None:
     """Calls `change` with the module: now if it has been imported, and otherwise as soon as it has."""
-    if name in sys.modules:
-        change(sys.modules[name])
+    module: Any = sys.modules.get(name)
+    if module is not None and not getattr(module.__spec__, "_initializing", False):
+        change(module)
         return
-    _waiting[name].append(change)
-    if _Finder not in sys.meta_path:
+    _waiting.setdefault(name, []).append(change)
+    if module is not None:  # Its own imports have led here.
+        module.__spec__.__class__ = _WatchedSpec
+    elif _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
 
 
@@ -39,21 +41,16 @@ class _Finder:
             return None
         others = (each for each in sys.meta_path if each is not _Finder and hasattr(each, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        if spec is not None:
+            spec.__class__ = _WatchedSpec
         return spec
 
 
-class _Loader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+class _WatchedSpec(ModuleSpec):
+    """The import system lowers this flag once the module has run, or has failed and been removed."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        name = module.__spec__.name
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        for change in _waiting.pop(name, ()):
-            change(sys.modules[name])
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value and self.name in sys.modules:
+            for change in _waiting.pop(self.name, ()):
+                change(sys.modules[self.name])

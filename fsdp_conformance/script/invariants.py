@@ -215,7 +215,10 @@ def _finite(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
             continue
         what = f"The step left NaN or infinity in {name_some(broken)}."
         remedy = "Look for a loss over no tokens, a division by zero, or float16 without a gradient scaler."
-        if unset := [name for name, piece in pieces.items() if not piece.was_finite] or step.unset_buffers:
+        unset = [name for name, piece in pieces.items() if not piece.was_finite] or step.unset_buffers
+        if unset and step.number > 1:  # it happened in a step that was not described
+            what, unset = f"Before this step, {name_some(unset)} had become NaN or infinite.", []
+        elif unset:
             what = f"{name_some(unset)} held no values when training began, and the weights are not finite."
             remedy = "After `to_empty`, initialise or load every parameter and every buffer, also those "
             remedy += "that a checkpoint leaves out."

@@ -85,6 +85,8 @@ class Event(Enum):
 
     BACKWARD = auto()
     EVALUATION = auto()
+    #: Sent now and then, since an evaluation may issue no collective.
+    SIGN_OF_LIFE = auto()
     TRACED_DEVICE = auto()
     TIE = auto()
     SCALER = auto()

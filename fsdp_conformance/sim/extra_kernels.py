@@ -12,16 +12,15 @@ from torch import Tensor
 from fsdp_conformance.sim import batch_norm_kernels, recurrent_kernels
 
 _library = torch.library.Library("aten", "IMPL")
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 
 def register() -> None:
     kernels = {
         "native_dropout": native_dropout,
         "_efficientzerotensor": zeros,
-        "mm.dtype": _with_output_dtype(torch.mm),
-        "bmm.dtype": _with_output_dtype(torch.bmm),
-        "addmm.dtype": _with_output_dtype(torch.addmm),
-        "baddbmm.dtype": _with_output_dtype(torch.baddbmm),
+        **{f"{name}.dtype": _with_output_dtype(getattr(torch, name)) for name in _PRODUCTS},
+        **{f"{name}.dtype_out": _with_output_dtype(getattr(torch, name)) for name in _PRODUCTS},
         **batch_norm_kernels.KERNELS,
         **recurrent_kernels.KERNELS,
     }

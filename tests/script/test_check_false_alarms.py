@@ -79,6 +79,15 @@ def row(name, parts, options="", passes="", waits="", marks=()):
             passes="saves",
             marks=slow,
         ),
+        row(
+            "fsdp1_full_states",
+            [
+                FSDP1.replace("network()", "network(40)"),
+                "train(2); state = model.state_dict(), FSDP.optim_state_dict(model, optimizer)",
+                "if rank == 0: torch.save(state, 'm')",
+            ],
+            passes="saves",
+        ),
         row("unseeded_start", [FSDP2.partition("; ")[2], "train(2)"], passes="start"),
         row(
             "head_under_ddp",

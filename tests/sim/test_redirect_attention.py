@@ -155,8 +155,8 @@ def test_transformers_runs_with_flash_attention_and_liger_selected():
 @on_cuda
 def test_a_library_is_adjusted_even_if_it_was_half_imported_at_the_redirect():
     Path("library.py").write_text(
-        "from fsdp_conformance.sim.cuda_redirect.imports import after_import\n"
-        "after_import('library', lambda module: module.defined_later.append('adjusted'))\n"
+        "from fsdp_conformance.sandbox.patching import when_imported\n"
+        "when_imported('library', lambda module: module.defined_later.append('adjusted'))\n"
         "defined_later = []\n"
     )
     sys.path.insert(0, ".")

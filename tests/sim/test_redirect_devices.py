@@ -90,6 +90,7 @@ def test_products_of_halves_can_be_given_in_float32():
     x, one = torch.full((1, 1), 300.0, device="cuda").half(), torch.ones(1, 1, device="cuda")
     assert torch.mm(x, x, out_dtype=torch.float32).item() == 90000  # beyond float16
     assert torch.baddbmm(one[None], x[None], x[None], out_dtype=torch.float32, beta=2).item() == 90002
+    assert torch.addmm(one, x, x, out_dtype=torch.float32, out=one) is one and one.item() == 90001
 
 
 @on_cuda

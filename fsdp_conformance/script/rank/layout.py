@@ -60,7 +60,8 @@ class Layout:
 
     def is_sharded_now(self, parameter: Tensor) -> bool:
         """Inside `summon_full_params`, the same object holds the full values."""
-        is_part = any(piece.is_part for piece in self.pieces_of(parameter))
+        pieces = self.pieces_of(parameter)
+        is_part = any(piece.is_part and len(piece.whole) for piece in pieces)  # type: ignore[arg-type]
         return is_part and local_piece(parameter).numel() == self._local_sizes[id(parameter)]
 
     def pieces(self) -> dict[str, tuple[Tensor, Piece]]:

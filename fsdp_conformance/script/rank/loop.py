@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from fsdp_conformance.script.rank.layout import Layout
 from fsdp_conformance.script.rank.loose import name_loose
 from fsdp_conformance.script.rank.models import Call, Models, data_parallel_ranks
 from fsdp_conformance.script.records import Event, Job, Stepped
+
+_SECONDS_BETWEEN_SIGNS = 0.25
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Loop:
         #: The optimizers' parameters that belong to no sharded model, by name.
         self.loose: dict[str, Tensor] = {}
         self._has_new_optimizer = False
+        self._last_sign_of_life = 0.0
         #: While the check itself makes the engine communicate.
         self.is_probing = False
         self._backward_depth = self._step_depth = 0
@@ -174,6 +178,9 @@ class Loop:
 
     def _forward(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> None:
         if not self.in_backward:
+            if time.monotonic() - self._last_sign_of_life > _SECONDS_BETWEEN_SIGNS:
+                self._last_sign_of_life = time.monotonic()
+                self.send(Event.SIGN_OF_LIFE)
             self.discover()
             if self.models.is_outermost(module):
                 if torch.is_grad_enabled():

@@ -124,6 +124,8 @@ class Recorder(Loop):
 
     def before_forward(self, call: Call, arguments: Any) -> None:
         is_training = torch.is_grad_enabled()
+        if self.step > self.job.steps:  # An evaluation can be long, and its trace with it.
+            self.close()
         inputs = fingerprint(arguments) if self._is_close or is_training else ()
         if self._is_close:
             self._forwards.append(Forward(inputs, generator_states(self.job.device)))

@@ -93,25 +93,30 @@ class Saves:
     def _holds_shards(self, groups: list[list[Tensor]]) -> bool:
         if any(_is_part(each) for group in groups for each in group):
             return True
-        shards = list(self._shards()) if groups else []
-        addresses = {(each.data_ptr(), each.numel()) for each in shards}
+        if not groups:
+            return False
+        rows, flat = list(self._shards(are_dtensors=True)), list(self._shards(are_dtensors=False))
+        has_empty_shards = any(not each.numel() for each in self._loop.layout.parameters())
+        addresses = {(each.data_ptr(), each.numel()) for each in (*rows, *flat)}
         for group in groups:
-            plain = [
-                each for each in group if not _knows_its_place(each) and has_values(each) and each.numel()
-            ]
-            if any((each.data_ptr(), each.numel()) in addresses for each in plain):
+            plain = [t for t in group if not _knows_its_place(t) and has_values(t) and t.is_floating_point()]
+            if has_empty_shards and len(plain) > 1 and not all(each.numel() for each in plain):
                 return True
-            # Half of a fused weight, split for export, can equal a shard. The other half is there too.
-            copied = sum(each.numel() for each in plain if _is_copy_of_one(each, shards))
-            if 2 * copied > sum(each.numel() for each in plain if each.is_floating_point()):
+            if any(
+                (each.data_ptr(), each.numel()) in addresses or _is_copy_of_one(each, flat) for each in plain
+            ):
+                return True
+            # Half of a fused weight, split for export, can equal a rank's rows. The other half is there too.
+            copied = sum(each.numel() for each in plain if _is_copy_of_one(each, rows))
+            if 2 * copied > sum(each.numel() for each in plain):
                 return True
         return False
 
-    def _shards(self) -> Iterator[Tensor]:
+    def _shards(self, *, are_dtensors: bool) -> Iterator[Tensor]:
         """This rank's local tensors of what is sharded: weights, and the optimizers' state for them."""
         layout = self._loop.layout
         for parameter in layout.parameters():
-            if layout.is_sharded_now(parameter):
+            if isinstance(parameter, DTensor) == are_dtensors and layout.is_sharded_now(parameter):
                 states = (optimizer.state.get(parameter, {}) for optimizer in self._loop.optimizers())
                 values = (parameter, *(value for state in states for value in state.values()))
                 for local in (local_piece(each) for each in values if isinstance(each, Tensor)):
@@ -131,7 +136,7 @@ def _is_part(tensor: Tensor) -> bool:
 
 def _is_copy_of_one(tensor: Tensor, shards: list[Tensor]) -> bool:
     candidates = [shard for shard in shards if shard.numel() == tensor.numel()]
-    if not candidates or not tensor.is_floating_point():
+    if not candidates:
         return False
     values = read(tensor)
     is_telling = bool((values != values[0]).any())  # zeros and ones are everywhere

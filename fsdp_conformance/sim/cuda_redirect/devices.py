@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from fsdp_conformance.sandbox.patching import when_imported
 from fsdp_conformance.sim import device_module
-from fsdp_conformance.sim.cuda_redirect.imports import after_import
 from fsdp_conformance.sim.cuda_redirect.native_types import set_attributes, translate_constructor_of
 from fsdp_conformance.sim.cuda_redirect.translation import (
     answering,
@@ -70,8 +70,8 @@ def _allow_writing_the_type() -> None:
         module.BUILTIN_VALUE_TYPES = (*getattr(module, "BUILTIN_VALUE_TYPES", ()), _CudaType)
 
     torch.serialization.add_safe_globals([str])
-    after_import("yaml.representer", adjust_yaml)
-    after_import("omegaconf._utils", adjust_omegaconf)
+    when_imported("yaml.representer", adjust_yaml)
+    when_imported("omegaconf._utils", adjust_omegaconf)
 
 
 def _type_property(original: Any) -> property:

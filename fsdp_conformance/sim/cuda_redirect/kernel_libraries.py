@@ -15,8 +15,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from fsdp_conformance.sandbox.patching import when_imported
 from fsdp_conformance.sim.cuda_redirect import flash_attention
-from fsdp_conformance.sim.cuda_redirect.imports import after_import
 from fsdp_conformance.sim.cuda_redirect.refusals import refusing
 
 _USE_SDPA = 'Select PyTorch\'s attention, for example with attn_implementation="sdpa".'
@@ -33,8 +33,8 @@ def redirect() -> None:
     # transformers would ask the model hub for compiled kernels.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     sys.meta_path.insert(0, _StandIns())
-    after_import("transformers.modeling_utils", _use_own_attention)
-    after_import("transformers.training_args", _use_own_layers)
+    when_imported("transformers.modeling_utils", _use_own_attention)
+    when_imported("transformers.training_args", _use_own_layers)
 
 
 def _why_not(name: str) -> str:
