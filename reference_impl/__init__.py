@@ -1,66 +1,22 @@
-"""A small, complete FSDP, written to be read. docs/reference-engine.md gives a reading order."""
+"""A small, complete FSDP, written to be read. docs/reference-engine.md gives a reading order.
 
-from .checkpoint import load_checkpoint, save_checkpoint, start_checkpoint
-from .clipping import clip_grad_norm_
-from .composable import FSDPModule, fully_shard
-from .config import BackwardPrefetch, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-from .initialization import reset_parameters
-from .log import LOG_SWITCH
-from .module import register_fsdp_forward_method
-from .optimizer_state import full_optimizer_state_dict, load_full_optimizer_state_dict
-from .order import RankDivergenceError
-from .scaler import ShardedGradScaler
-from .state import (
-    full_gradients,
-    full_state_dict,
-    load_full_state_dict,
-    load_local_state_dict,
-    local_state_dict,
-)
-from .wrapper import FullyShardedDataParallel
-from .wrapper_options import CPUOffload, MixedPrecision, ShardingStrategy
-from .wrapping import (
-    ModuleWrapPolicy,
-    always_wrap_policy,
-    enable_wrap,
-    lambda_auto_wrap_policy,
-    size_based_auto_wrap_policy,
-    transformer_auto_wrap_policy,
-    wrap,
-)
+This module has all the names of `reference_impl.fsdp` and its submodules, and helpers that PyTorch lacks.
+"""
 
-__all__ = [
-    "LOG_SWITCH",
-    "BackwardPrefetch",
-    "CPUOffload",
-    "CPUOffloadPolicy",
-    "FSDPModule",
-    "FullyShardedDataParallel",
-    "MixedPrecision",
-    "MixedPrecisionPolicy",
-    "ModuleWrapPolicy",
-    "OffloadPolicy",
-    "RankDivergenceError",
-    "ShardedGradScaler",
-    "ShardingStrategy",
-    "always_wrap_policy",
-    "clip_grad_norm_",
-    "enable_wrap",
-    "full_gradients",
-    "full_optimizer_state_dict",
-    "full_state_dict",
-    "fully_shard",
-    "lambda_auto_wrap_policy",
-    "load_checkpoint",
-    "load_full_optimizer_state_dict",
-    "load_full_state_dict",
-    "load_local_state_dict",
-    "local_state_dict",
-    "register_fsdp_forward_method",
-    "reset_parameters",
-    "save_checkpoint",
-    "size_based_auto_wrap_policy",
-    "start_checkpoint",
-    "transformer_auto_wrap_policy",
-    "wrap",
-]
+from .core.clipping import clip_grad_norm_ as clip_grad_norm_
+from .core.initialization import reset_parameters as reset_parameters
+from .core.log import LOG_SWITCH as LOG_SWITCH
+from .core.order import RankDivergenceError as RankDivergenceError
+from .fsdp import *  # noqa: F403
+from .fsdp.sharded_grad_scaler import ShardedGradScaler as ShardedGradScaler
+from .fsdp.wrap import *  # noqa: F403
+from .state.checkpoint import load_checkpoint as load_checkpoint
+from .state.checkpoint import save_checkpoint as save_checkpoint
+from .state.checkpoint import start_checkpoint as start_checkpoint
+from .state.model import full_gradients as full_gradients
+from .state.model import full_state_dict as full_state_dict
+from .state.model import load_full_state_dict as load_full_state_dict
+from .state.model import load_local_state_dict as load_local_state_dict
+from .state.model import local_state_dict as local_state_dict
+from .state.optimizer import full_optimizer_state_dict as full_optimizer_state_dict
+from .state.optimizer import load_full_optimizer_state_dict as load_full_optimizer_state_dict

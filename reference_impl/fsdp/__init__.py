@@ -1,9 +1,8 @@
 """The engine under the names of `torch.distributed.fsdp`: change the import, and nothing else."""
 
-from ..config import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-from ..module import register_fsdp_forward_method
-from .api import (
-    BackwardPrefetch,
+from ..core.config import BackwardPrefetch, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from ..core.module import register_fsdp_forward_method
+from ..fsdp1.options import (
     CPUOffload,
     FullOptimStateDictConfig,
     FullStateDictConfig,
@@ -19,10 +18,10 @@ from .api import (
     StateDictSettings,
     StateDictType,
 )
-from .composable import fully_shard, share_comm_ctx
-from .fully_sharded_data_parallel import FullyShardedDataParallel
-from .meshes import DataParallelMeshDims, FSDPMeshInfo, HSDPMeshInfo, ShardPlacementResult
-from .module import FSDPModule, UnshardHandle
+from ..fsdp1.wrapper import FullyShardedDataParallel
+from ..fsdp2.composable import fully_shard, share_comm_ctx
+from ..fsdp2.meshes import DataParallelMeshDims, FSDPMeshInfo, HSDPMeshInfo, ShardPlacementResult
+from ..fsdp2.module import FSDPModule, UnshardHandle
 
 __all__ = [
     "BackwardPrefetch",

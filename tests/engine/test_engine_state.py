@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -50,7 +51,7 @@ class TestEngineState(FSDPTest):
         model = self.shard(blank_model())
         optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
         fsdp.load_checkpoint(FORMAT_1, model, optimizer)
-        assert_close(model.state_dict(), known_model().state_dict())
+        assert_close(fsdp.full_state_dict(model), known_model().state_dict())
         state = fsdp.full_optimizer_state_dict(model, optimizer)["state"]
         expected = {name: torch.full_like(param, 2) for name, param in known_model().named_parameters()}
         assert_close({name: entries["momentum_buffer"] for name, entries in state.items()}, expected)
@@ -64,7 +65,7 @@ class TestEngineState(FSDPTest):
         model = self.shard(blank_model())
         with pytest.raises(RuntimeError, match="not a readable checkpoint" if self.rank == 1 else "another"):
             fsdp.load_checkpoint(folder, model)
-        assert_close(model.state_dict(), blank_model().state_dict())
+        assert_close(fsdp.full_state_dict(model), blank_model().state_dict())
 
     def test_another_ranks_local_state_is_refused(self):
         model = self.shard(known_model())
@@ -75,7 +76,7 @@ class TestEngineState(FSDPTest):
         model = self.shard(known_model().to("meta"))
         with pytest.raises(RuntimeError, match="to_empty"):
             model(torch.ones(2, device=self.device))
-        model.to_empty(device=self.device).load_state_dict(known_model().state_dict())
+        fsdp.load_full_state_dict(model.to_empty(device=self.device), known_model().state_dict())
         assert_close(model(torch.ones(2, device=self.device)).cpu(), known_model()(torch.ones(2)))
 
     def test_tie_across_units_survives_an_initialiser_that_assigns(self):
@@ -95,7 +96,7 @@ class TestEngineState(FSDPTest):
 
         model = self.shard(Noted(3), mp_policy=fsdp.MixedPrecisionPolicy(buffer_dtype=torch.bfloat16))
         assert model.running_var.dtype == torch.bfloat16
-        assert_close(model.state_dict(), Noted(3).state_dict())
+        assert_close(fsdp.full_state_dict(model), Noted(3).state_dict())
 
     def test_optimizer_state_of_an_ignored_parameter(self):
         model = known_model().to(self.device)
@@ -108,13 +109,13 @@ class TestEngineState(FSDPTest):
         parent = nn.Sequential(fsdp.FullyShardedDataParallel(blank_model(), device_id=self.device))
         state = nn.Sequential(known_model()).state_dict()
         parent.load_state_dict(state)
-        assert_close(parent.state_dict(), state)
+        assert_close(parent.state_dict(), state, check_device=False)
 
     def test_apply_initialises_whole_parameters(self):
         policy = fsdp.always_wrap_policy
         model = fsdp.FullyShardedDataParallel(blank_model(), auto_wrap_policy=policy, device_id=self.device)
         model.apply(lambda module: type(module) is nn.Linear and nn.init.eye_(module.weight))
-        assert_close(model.state_dict()["0.weight"], torch.eye(3, 2))
+        assert_close(model.state_dict()["0.weight"].cpu(), torch.eye(3, 2))
 
     def test_bad_arguments_name_the_cause(self):
         wrapper, hybrid = fsdp.FullyShardedDataParallel, fsdp.ShardingStrategy.HYBRID_SHARD
@@ -122,12 +123,11 @@ class TestEngineState(FSDPTest):
             "or a list of them": lambda: self.shard((known_model(),)),
             "None or a factor of": lambda: self.shard(known_model(), reshard_after_forward=5),
             "must be positive": lambda: self.shard(known_model()).clip_grad_norm_(1.0, norm_type=0),
-            "assign=True": lambda: self.shard(known_model()).load_state_dict({}, assign=True),
+            "assign=True": lambda: wrapper(known_model()).load_state_dict({}, assign=True),
             "not have a method": lambda: fsdp.register_fsdp_forward_method(self.shard(known_model()), "run"),
-            "Hybrid sharding needs": lambda: wrapper(known_model(), sharding_strategy=hybrid),
+            "Hybrid sharding needs": lambda: wrapper(known_model(), dist.group.WORLD, hybrid),
             "must be callable": lambda: wrapper(known_model(), auto_wrap_policy={nn.Linear}),
             "ignored_modules expects": lambda: wrapper(known_model(), ignored_modules=["0"]),
-            "init_scale > 0": lambda: fsdp.ShardedGradScaler(init_scale=0),
         }
         for message, call in calls.items():
             with pytest.raises(ValueError, match=message):

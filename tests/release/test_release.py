@@ -138,9 +138,9 @@ class TestEngineFiles(FSDPTest):
         optimizer = engine_states.optimizer_for(model)
         fsdp.load_checkpoint(RELEASE / "checkpoint", model, optimizer)
         engine_states.train(model, optimizer)
-        assert_close(model.state_dict(), self.plain_after(2))
+        assert_close(fsdp.full_state_dict(model), self.plain_after(2))
 
     def test_the_local_state_loads(self):
         model = engine_states.sharded(engine_states.plain_model())
         fsdp.load_local_state_dict(model, torch.load(RELEASE / f"local-state-{self.rank}.pt"))
-        assert_close(model.state_dict(), self.plain_after(1))
+        assert_close(fsdp.full_state_dict(model), self.plain_after(1))

@@ -1,4 +1,4 @@
-"""The adapter for this project's own engine, through the `fully_shard` of `reference_impl.fsdp`."""
+"""The adapter for this project's own engine, through its `fully_shard`."""
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping
@@ -50,7 +50,7 @@ class ReferenceSharded(Sharded):
         return self.module.clip_grad_norm_(clip.max_norm, clip.norm_type, clip.error_if_nonfinite)
 
     def make_scaler(self, initial_scale: float) -> Any:
-        return self.engine.ShardedGradScaler(init_scale=initial_scale)
+        return self.engine.ShardedGradScaler(self.plan.device.type, init_scale=initial_scale)
 
     def full_state(self) -> Mapping[str, Tensor]:
         return self.engine.full_state_dict(self.module)
@@ -104,10 +104,10 @@ class ReferenceAdapter(Adapter):
         Namespace(self.api_modules)
 
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
-        engine, api = self.engine, Namespace(self.api_modules)
+        engine = self.engine
         for unit in (*plan.units, model):
             precision = plan.precision_of(unit)
-            api.fully_shard(
+            engine.fully_shard(
                 unit,
                 mesh=plan.expert_mesh if unit in plan.expert_units else plan.mesh,
                 reshard_after_forward=plan.reshard_after_forward and (None if unit is model else True),

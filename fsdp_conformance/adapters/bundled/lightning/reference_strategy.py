@@ -31,7 +31,7 @@ class ReferenceStrategy(FSDPStrategy):
         return self._root
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.model.state_dict()
+        return self.engine.full_state_dict(self.model)
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         return self.engine.full_optimizer_state_dict(self.model, optimizer)

@@ -1,4 +1,4 @@
-"""What happens to an optimizer of shards at its first step, which is when the engine learns of it."""
+"""Shows plain shards in an optimizer's state as DTensors, from its first step on."""
 
 from functools import cache
 from typing import Any
@@ -8,10 +8,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..optimizer_state import is_elementwise
-from ..shard import ShardedParameter, find_shard
-from ..state import shape_of
-from .views import as_dtensor, viewed
+from ..core.shard import ShardedParameter, find_shard
+from ..state.model import shape_of
+from ..state.optimizer import is_elementwise
+from .views import as_dtensor
 
 _seen: WeakSet[Optimizer] = WeakSet()
 
@@ -24,18 +24,6 @@ def watch_optimizers() -> None:
 def _watch(optimizer: Optimizer, *_: Any) -> None:
     if optimizer in _seen:
         return
-    for group in optimizer.param_groups:
-        for param in group["params"]:
-            if (
-                (shard := find_shard(param))
-                and shard.distribution
-                and param.grad is None
-                and shard.param.grad is not None
-            ):
-                raise RuntimeError(
-                    "This optimizer holds parameters from before fully_shard, which get no gradients. "
-                    "Build it afterwards."
-                )
     _seen.add(optimizer)
     # `torch.distributed.checkpoint` would take plain shards in the state for replicas. It always steps first.
     if any(shard for _, shard in _shards_of(optimizer)):
@@ -46,7 +34,8 @@ def _watch(optimizer: Optimizer, *_: Any) -> None:
 
 def _shards_of(optimizer: Optimizer) -> list[tuple[torch.Tensor, ShardedParameter | None]]:
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    return [(param, shard if (shard := find_shard(param)) in viewed else None) for param in params]
+    pairs = zip(params, map(find_shard, params), strict=True)
+    return [(param, shard if shard and shard.distribution is None else None) for param, shard in pairs]
 
 
 def _show_dtensors(optimizer: Optimizer, state: dict[str, Any]) -> None:

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ..optimizer_state import is_sharded, optimizer_pieces, own_optimizer_state, whole_optimizer_state
-from ..shard import find_shard
-from ..state import named_parameters
-from ..tree import units_in
-from . import api
+from ..core.shard import find_shard
+from ..core.tree import units_in
+from ..state.model import named_parameters
+from ..state.optimizer import is_sharded, optimizer_pieces, own_optimizer_state, whole_optimizer_state
+from . import options
 from .state_types import TypedState
 from .views import as_dtensor
 
@@ -31,7 +31,7 @@ class OptimizerStates:
         config: Any = settings.optim_state_dict_config
         own = own_optimizer_state(model, optim, optim_state_dict)
         device = torch.device("cpu") if config.offload_to_cpu else units_in(model)[0].config.device
-        if settings.state_dict_type is api.StateDictType.FULL_STATE_DICT:
+        if settings.state_dict_type is options.StateDictType.FULL_STATE_DICT:
             return _whole(model, own, device, config.rank0_only, group)
         return _sharded(model, own, device)
 
@@ -97,14 +97,14 @@ class OptimizerStates:
     @staticmethod
     def rekey_optim_state_dict(
         optim_state_dict: State,
-        optim_state_key_type: api.OptimStateKeyType,
+        optim_state_key_type: options.OptimStateKeyType,
         model: nn.Module,
         optim_input: Any = None,
         optim: Optimizer | None = None,
     ) -> State:
         """Between the names of a saved state and the positions that an unsharded model's optimizer uses."""
         names = [name for group in _names(model, _groups(model, optim_input, optim)) for name in group]
-        to_names = optim_state_key_type is api.OptimStateKeyType.PARAM_NAME
+        to_names = optim_state_key_type is options.OptimStateKeyType.PARAM_NAME
         keys: dict[Any, Any] = dict(enumerate(names)) if to_names else {n: i for i, n in enumerate(names)}
         groups = [
             {**copy.deepcopy(group), "params": sorted(keys.get(key, key) for key in group["params"])}

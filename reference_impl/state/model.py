@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .gather import gather_now
-from .shard import ShardedParameter, find_shard
-from .tree import original_name, settle, units_in
+from ..core.gather import gather_now
+from ..core.initialization import broadcast
+from ..core.shard import ShardedParameter, find_shard
+from ..core.topology import Topology
+from ..core.tree import original_name, settle, units_in
 
 LOCAL_STATE_FORMAT = 1
 
@@ -173,12 +175,31 @@ def local_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def load_local_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Load what `local_state_dict` returned on this rank."""
+    scalars = _scalars(model)
     if state.get("format") != LOCAL_STATE_FORMAT:
         problems = [f"it does not come from local_state_dict() in format {LOCAL_STATE_FORMAT}"]
     elif state["positions"] != _positions(model):
         problems = [f"it was saved at [rank, size] {state['positions']}, not {_positions(model)}"]
     else:
         expected = {name: shape_of(value) for name, value in local_state(model).items()}
-        problems = mismatches(expected, {name: shape_of(value) for name, value in state["model"].items()})
+        given = {name: shape_of(value) for name, value in state["model"].items()}
+        for name, topology in scalars.items():
+            if topology.shard_rank > 0 and given.get(name) == (0,):
+                given[name] = expected[name]
+        problems = mismatches(expected, given)
     refuse_together(model, problems)
-    load_pieces(model, dict(state["model"]))
+    pieces = dict(state["model"])
+    for name, topology in scalars.items():
+        pieces[name] = pieces[name].clone() if topology.shard_rank == 0 else pieces[name].new_empty(1)
+        broadcast([pieces[name]], [topology.shard_group] if topology.shard_group else [], topology.device)
+    load_pieces(model, pieces)
+
+
+def _scalars(model: nn.Module) -> dict[str, Topology]:
+    """In format 1, only the first rank of a shard group is sure to have a scalar parameter's value."""
+    return {
+        name: shard.layout.topology
+        for name, value in own_state(model).items()
+        if (shard := find_shard(value)) and shard.layout.is_replicated
+    }

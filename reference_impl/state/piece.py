@@ -6,7 +6,7 @@ import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from .layout import Layout
+from ..core.layout import Layout
 
 
 class Piece(torch.Tensor):

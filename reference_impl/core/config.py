@@ -1,4 +1,4 @@
-"""The settings of one unit. Both faces translate their arguments into a `UnitConfig`."""
+"""The settings of one unit. Both APIs translate their arguments into a `UnitConfig`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,6 @@
-"""What a sharded module does differently from any other `nn.Module`, whichever face made it."""
+"""What a sharded module does differently from any other `nn.Module`, whichever API made it."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -10,8 +9,6 @@ from torch import nn
 
 from .clipping import clip_grad_norm_
 from .forward import ForwardPass, run_forward
-from .shard import find_shard
-from .state import load_full_state_dict, make_whole
 from .tree import settle, unit_of, units_in
 from .unit import Unit
 
@@ -56,46 +53,6 @@ class ShardedModule(nn.Module):
                 shard.adopt(table[name])
             shard.may_leave = False
         return self
-
-
-class WholeStateModule(ShardedModule):
-    """Its state is that of the unsharded model, since plain shards would mean nothing to anyone else."""
-
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
-        """The unsharded model's state, on the CPU of every rank. Collective.
-
-        With `keep_vars=True` it holds the variables themselves, which are the shards.
-        """
-        state = OrderedDict() if destination is None else destination
-        if not keep_vars:
-            settle(self)
-        self._add_own_state(state, prefix)
-        if not keep_vars:
-            make_whole(self, state, prefix)
-        return state
-
-    def _add_own_state(self, state: dict[str, Any], prefix: str) -> None:
-        super().state_dict(destination=state, prefix=prefix, keep_vars=True)
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        """Load the unsharded model's state, which every rank holds. Collective."""
-        if assign:
-            raise ValueError("A sharded module cannot take over whole tensors: leave out assign=True.")
-        return load_full_state_dict(self, state_dict, strict=strict)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        self._cut_to_shards(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def _cut_to_shards(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """The tensors are still whole if the load started at an unsharded module around this one."""
-        self._fsdp_forward_pass.settle()
-        for name, param in self.state_dict(prefix=prefix, keep_vars=True).items():
-            shard = find_shard(param)
-            if shard and name in state_dict and state_dict[name].shape == shard.layout.whole_shape:
-                state_dict[name] = shard.layout.shard_of(state_dict[name])
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:

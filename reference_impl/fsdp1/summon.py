@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from .forward import ForwardPass
-from .gather import gather_now
-from .shard import ShardedParameter
-from .unit import Unit
+from ..core.forward import ForwardPass
+from ..core.gather import gather_now
+from ..core.shard import ShardedParameter
+from ..core.unit import Unit
 
 
 @contextmanager

@@ -4,7 +4,8 @@ Three sizes of one parameter appear throughout the engine:
 
 - *whole*: the parameter of the unsharded model;
 - *local*: what this rank computes with. That is the whole, unless tensor parallelism split it first;
-- *shard*: this rank's rows of the local tensor, or a slice of another dimension. A scalar is one row.
+- *shard*: this rank's rows of the local tensor, or a slice of another dimension. A scalar is one row,
+  which every rank keeps.
 """
 
 import math

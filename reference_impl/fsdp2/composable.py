@@ -1,19 +1,19 @@
-"""PyTorch's `fully_shard`: parameters become DTensors, and a list of modules becomes one unit."""
+"""`fully_shard`, which makes one unit of a module or of a list of modules."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..composable import check_module, reshards, sharded_class
-from ..config import MixedPrecisionPolicy, OffloadPolicy, UnitConfig
-from ..initialization import InitFn
-from ..topology import default_mesh
-from ..tree import make_unit, unit_of
+from ..core.config import MixedPrecisionPolicy, OffloadPolicy, UnitConfig
+from ..core.initialization import InitFn
+from ..core.topology import Topology, default_mesh
+from ..core.tree import make_unit, unit_of
 from .meshes import DataParallelMeshDims, Splitter
 from .module import FSDPModule, check_sharded
-from .optimizer_hooks import watch_optimizers
+from .stale_optimizers import refuse_stale_optimizers
 
 
 def fully_shard(
@@ -29,13 +29,20 @@ def fully_shard(
     param_init_fn: InitFn | None = None,
     sync_module_states: bool = False,
 ) -> Any:
-    """Make `module` a unit, and return it. Other arguments are those of `reference_impl.fully_shard`.
+    """Make `module` a unit, and return it. Call it on inner modules first and on the root last.
 
     Args:
         module: The modules of a list are gathered together, and their gradients reduced together.
-        reshard_after_forward: A number shards over that many neighbours between forward and backward.
+        mesh: 1-D to shard; 2-D for HSDP, which replicates along the first dimension. By default all ranks,
+            in a process group that is started from the environment if need be.
+        reshard_after_forward: See `UnitConfig`. A number shards over that many neighbours between forward
+            and backward.
         shard_placement_fn: Gives a parameter's `Shard`, a `ShardPlacementResult`, or `None` for rows.
+        ignored_params: Parameters to leave unsharded, where they are, with gradients that are not averaged.
         dp_mesh_dims: Says which dimensions of `mesh` are data-parallel, if it has others too.
+        param_init_fn: Fills each module that has tensors on the meta device, once they have been
+            allocated. Without it they stay there until `to_empty`.
+        sync_module_states: Take parameters and buffers from the first rank of the mesh.
     """
     members = _outermost(module) if isinstance(module, list) else [module]
     for member in members:
@@ -55,11 +62,39 @@ def fully_shard(
     make_unit(members, config, ignored=ignored, init=param_init_fn, sync=sync_module_states, split=split)
     for member in members:
         member.__class__ = sharded_class(FSDPModule, type(member))  # type: ignore[arg-type]
-    watch_optimizers()
+    refuse_stale_optimizers()
     return module
 
 
+# As in PyTorch: the state that `fully_shard` attached to a module, or `None`.
 fully_shard.state = unit_of  # type: ignore[attr-defined]
+
+
+@cache
+def sharded_class(mixin: type, cls: type) -> Any:
+    return type(f"FSDP{cls.__name__}", (mixin, cls), {"_unsharded_class": cls})
+
+
+def reshards(value: object, topology: Topology) -> bool | None:
+    """Whether to reshard at all. A number is the size of the group to reshard over."""
+    if value is None or isinstance(value, bool):
+        return value
+    if not isinstance(value, int) or value < 1 or topology.shard_size % value:
+        raise ValueError(
+            f"reshard_after_forward must be a bool, None or a factor of {topology.shard_size}, not {value!r}"
+        )
+    return value > 1
+
+
+def check_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise ValueError(
+            f"fully_shard expects an nn.Module or a list of them, but got {type(module).__name__}"
+        )
+    if unit_of(module) is not None:
+        raise AssertionError(f"fully_shard can only be applied to a module once, but got {module} again")
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict)) and type(module).forward is nn.Module.forward:
+        raise ValueError(f"fully_shard does not support containers that do not implement forward: {module}")
 
 
 def _outermost(modules: list[nn.Module]) -> list[nn.Module]:

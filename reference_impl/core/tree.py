@@ -12,7 +12,6 @@ from torch import nn
 from .config import UnitConfig
 from .forward import ForwardPass
 from .initialization import InitFn, broadcast, materialize
-from .layout import Layout
 from .schedule import Schedule
 from .shard import ShardedParameter, Slot, Split, find_shard
 from .unit import Unit
@@ -44,15 +43,15 @@ def make_unit(
     members: Sequence[nn.Module],
     config: UnitConfig,
     *,
+    split: Callable[[nn.Parameter], Split],
     ignored: Collection[torch.Tensor] = frozenset(),
     init: InitFn | None = None,
     sync: bool = False,
-    split: Callable[[nn.Parameter], Split] | None = None,
 ) -> Unit:
     """Shard `members` as one unit.
 
-    `init` materialises what is on the meta device, and `sync` takes rank 0's values. `split` says how to
-    shard a parameter; by default into plain rows.
+    `split` says how to shard a parameter, `init` materialises what is on the meta device, and `sync` takes
+    rank 0's values.
     """
     for member in members:
         settle(member)
@@ -121,10 +120,10 @@ def _initialize(
     return originals
 
 
-def _split_of(slot: Slot, config: UnitConfig, split: Callable[[nn.Parameter], Split] | None) -> Split:
+def _split_of(slot: Slot, config: UnitConfig, split: Callable[[nn.Parameter], Split]) -> Split:
     table, name = slot
     if (shard := find_shard(table[name])) is None:
-        return Split(Layout(table[name], config.topology)) if split is None else split(table[name])
+        return split(table[name])
     if shard.config.topology != config.topology:
         raise ValueError(f"The tied parameter {name!r} is in two units with different meshes. Give them one.")
     return Split(shard.layout)

@@ -1,4 +1,4 @@
-"""Choose the modules that the wrapper face makes units of: by policy, or by hand."""
+"""Choose the modules that FSDP1 makes units of: by policy, or by hand."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -53,6 +53,28 @@ class ModuleWrapPolicy:
 
     def __call__(self, module: nn.Module, recurse: bool, nonwrapped_numel: int = 0) -> bool:
         return transformer_auto_wrap_policy(module, recurse, nonwrapped_numel, self._classes)
+
+
+class CustomPolicy:
+    """`lambda_fn` returns whether to wrap a module, or the arguments in which its wrapper is to differ."""
+
+    def __init__(self, lambda_fn: Callable[[nn.Module], bool | dict[str, Any]]) -> None:
+        self._choose = lambda_fn
+
+    def __call__(self, module: nn.Module, recurse: bool, nonwrapped_numel: int = 0) -> bool:
+        return recurse or bool(self._choice(module))
+
+    def overrides(self, module: nn.Module) -> dict[str, Any]:
+        choice = self._choice(module)
+        return choice if isinstance(choice, dict) else {}
+
+    def _choice(self, module: nn.Module) -> bool | dict[str, Any]:
+        choice = self._choose(module)
+        if not isinstance(choice, (bool, dict)):
+            raise ValueError(
+                f"The lambda_fn passed to CustomPolicy should return a bool or a dict, not {choice}"
+            )
+        return choice
 
 
 def wrap_children(

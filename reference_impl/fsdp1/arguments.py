@@ -1,45 +1,24 @@
-"""The option types of the wrapper face, and what they mean to the core."""
+"""What the arguments of `FullyShardedDataParallel` mean to the core."""
 
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .config import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, UnitConfig
-from .topology import Topology, default_device_type, indexed
+from ..core.config import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, UnitConfig
+from ..core.topology import Topology, default_device_type, indexed
+from .options import CPUOffload, MixedPrecision, ShardingStrategy
 
 Groups = dist.ProcessGroup | tuple[dist.ProcessGroup, dist.ProcessGroup]
 
 
-class ShardingStrategy(Enum):
-    FULL_SHARD = auto()
-    SHARD_GRAD_OP = auto()  # Keeps the full parameters from forward to backward.
-    NO_SHARD = auto()
-    HYBRID_SHARD = auto()
-    _HYBRID_SHARD_ZERO2 = auto()
-
-
-HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
+_HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
 _RESHARDING = (ShardingStrategy.FULL_SHARD, ShardingStrategy.HYBRID_SHARD)
-
-
-@dataclass
-class CPUOffload:
-    offload_params: bool = False
-
-
-@dataclass
-class MixedPrecision:
-    """As `MixedPrecisionPolicy`, except that by default only the outermost unit casts its inputs."""
-
-    param_dtype: torch.dtype | None = None
-    reduce_dtype: torch.dtype | None = None
-    buffer_dtype: torch.dtype | None = None
-    cast_forward_inputs: bool = False
-    cast_root_forward_inputs: bool = True
+_node_groups: WeakKeyDictionary[dist.ProcessGroup, dict[int, Groups]] = WeakKeyDictionary()
 
 
 def choose_groups(groups: Groups | None, mesh: DeviceMesh | None, strategy: ShardingStrategy) -> Groups:
@@ -51,14 +30,25 @@ def choose_groups(groups: Groups | None, mesh: DeviceMesh | None, strategy: Shar
     if groups is None:
         if not dist.is_initialized():
             raise ValueError("Default process group has not been initialized. Call init_process_group first.")
-        groups = dist.group.WORLD
-    if isinstance(groups, tuple) != (strategy in HYBRID):
+        groups = _within_and_across_nodes() if strategy in _HYBRID else dist.group.WORLD
+    if isinstance(groups, tuple) != (strategy in _HYBRID):
         raise ValueError(
             "Hybrid sharding needs a 2-D device_mesh or a (shard, replicate) pair as process_group, "
             f"and the other strategies need one group; got {strategy} with {groups}."
         )
     assert groups is not None
     return groups
+
+
+def _within_and_across_nodes() -> Groups:
+    """Shard over the devices of one node, and replicate over the nodes."""
+    world: Any = dist.group.WORLD
+    devices = torch.get_device_module().device_count() if torch.accelerator.is_available() else world.size()
+    size, groups = min(devices, world.size()), _node_groups.setdefault(world, {})
+    if size not in groups:
+        across = [list(range(first, world.size(), size)) for first in range(size)]
+        groups[size] = dist.new_subgroups(size)[0], dist.new_subgroups_by_enumeration(across)[0]
+    return groups[size]
 
 
 def choose_device(module: nn.Module, device_id: int | str | torch.device | None) -> torch.device:
@@ -86,4 +76,22 @@ def unit_config(
         CPUOffloadPolicy() if offload.offload_params else OffloadPolicy(),
         reshard_after_forward=None if strategy in _RESHARDING else False,
         cast_root_inputs=mp.cast_root_forward_inputs,
+        keeps_low_precision_grads=mp.keep_low_precision_grads,
     )
+
+
+def choose_ignored(
+    modules: Iterable[nn.Module] | None, states: Iterable[Any] | None
+) -> tuple[list[nn.Module], frozenset[torch.Tensor]]:
+    """The ignored modules, and the parameters that are ignored one by one."""
+    if modules is not None and states is not None:
+        raise ValueError("Cannot pass both ignored_modules and ignored_states at the same time. Pass one.")
+    items = list(states or ())
+    if all(isinstance(item, nn.Module) for item in items):
+        return [*(modules or ()), *items], frozenset()
+    if not all(isinstance(item, nn.Parameter) for item in items):
+        kinds = sorted({type(item) for item in items}, key=repr)
+        raise ValueError(
+            f"ignored_states expects all nn.Parameter or all nn.Module list elements but got types {kinds}"
+        )
+    return [], frozenset(items)

@@ -5,7 +5,7 @@ import os
 
 LOG_SWITCH = "REFERENCE_FSDP_LOG"
 
-_logger = logging.getLogger(__package__)
+_logger = logging.getLogger(__name__.partition(".")[0])
 if os.environ.get(LOG_SWITCH, "").strip().lower() not in ("", "0", "false", "off", "no"):
     _logger.addHandler(logging.StreamHandler())
     _logger.setLevel(logging.DEBUG)

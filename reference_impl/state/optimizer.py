@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from .shard import ShardedParameter, find_shard
-from .state import gather_whole, named_parameters, refuse_together
+from ..core.shard import ShardedParameter, find_shard
+from .model import gather_whole, named_parameters, refuse_together
 
 # What torch.optim keeps once for each parameter. For a scalar parameter, shape alone cannot tell.
 _COUNTERS = frozenset({"step", "mu", "mu_product", "eta"})

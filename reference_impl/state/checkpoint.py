@@ -19,16 +19,9 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
-from .optimizer_state import (
-    is_elementwise,
-    is_sharded,
-    load_optimizer_pieces,
-    optimizer_mismatches,
-    own_optimizer_state,
-)
-from .piece import Piece
-from .shard import ShardedParameter, find_shard
-from .state import (
+from ..core.shard import ShardedParameter, find_shard
+from ..core.tree import units_in
+from .model import (
     load_pieces,
     mismatches,
     named_parameters,
@@ -36,7 +29,14 @@ from .state import (
     refuse_together,
     whole_shapes,
 )
-from .tree import units_in
+from .optimizer import (
+    is_elementwise,
+    is_sharded,
+    load_optimizer_pieces,
+    optimizer_mismatches,
+    own_optimizer_state,
+)
+from .piece import Piece
 
 FORMAT = 1
 

@@ -1,17 +1,15 @@
 """The wrapper's shards are plain tensors. In a state they appear as DTensors, which say where they belong."""
 
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..dtensors import distribution_over
-from ..shard import ShardedParameter
+from ..core.dtensors import distribution_over
+from ..core.shard import ShardedParameter
 
 _meshes: WeakKeyDictionary[dist.ProcessGroup, DeviceMesh] = WeakKeyDictionary()
-#: The shards of this package's wrappers. Those of the top-level one stay plain everywhere.
-viewed: WeakSet[ShardedParameter] = WeakSet()
 
 
 def as_dtensor(shard: ShardedParameter, data: torch.Tensor) -> torch.Tensor:

@@ -9,10 +9,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from ..dtensors import Distribution, distribution_over, shard_placement
-from ..layout import Layout
-from ..shard import Split
-from ..topology import Topology, indexed
+from ..core.dtensors import Distribution, distribution_over, shard_placement
+from ..core.layout import Layout
+from ..core.shard import Split
+from ..core.topology import Topology, indexed
 
 Names = str | tuple[str, ...] | None
 

@@ -1,14 +1,16 @@
-"""The methods that PyTorch's `fully_shard` gives a module. `UnitConfig` explains most of the settings."""
+"""The methods that `fully_shard` gives a module. `UnitConfig` explains most of the settings."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch import nn
 
-from ..composable import ComposableModule
-from ..schedule import Schedule
-from ..tree import settle
-from ..unit import CARRIED, Unit
+from ..core.forward import run_forward
+from ..core.module import ShardedModule
+from ..core.schedule import Schedule
+from ..core.tree import settle, units_in
+from ..core.unit import CARRIED, Unit
 
 
 class UnshardHandle:
@@ -24,8 +26,21 @@ class UnshardHandle:
             schedule.protect_host_shards()
 
 
-class FSDPModule(ComposableModule):
-    """Its parameters and its state are DTensors."""
+class FSDPModule(ShardedModule):
+    """The class that `fully_shard` mixes into a module's own. Its parameters and its state are DTensors."""
+
+    _unsharded_class: type[nn.Module]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # A container builds its slices by calling its own class, and a slice is not a unit.
+        return cls._unsharded_class(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise AssertionError("FSDP does not support deepcopy. Copy the state dict into a new module instead.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The user's forward hooks run inside, so they see the full parameters."""
+        return run_forward(self, super().__call__, args, kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         settle(self)
@@ -54,16 +69,27 @@ class FSDPModule(ComposableModule):
         handle.wait()
         return None
 
+    def reshard(self) -> None:
+        """Free this unit's full parameters, unless it is running."""
+        self._fsdp_unit.release(CARRIED)
+        self._fsdp_unit.release_keepers()
+
     def reset_iter_state(self) -> None:
         """Forget a forward or backward that was cut short. The next forward would do so too."""
         if self._fsdp_forward_pass.schedule.units[0] is not self._fsdp_unit:
             raise RuntimeError("reset_iter_state must be called on the root FSDP module")
         settle(self)
 
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        """With `False`, backward adds to each rank's own full gradients and sends none of them."""
+        for unit in self._units(recurse):
+            unit.syncs_gradients = unit.syncs_replicas = requires_gradient_sync
+
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(f"reshard_after_forward should be a bool, got {type(reshard_after_forward)}")
-        super().set_reshard_after_forward(reshard_after_forward, recurse)
+        for unit in self._units(recurse):
+            unit.config.reshard_after_forward, unit.config.reshard_to = reshard_after_forward, None
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
         for unit in self._units(recurse):
@@ -105,6 +131,10 @@ class FSDPModule(ComposableModule):
             raise ValueError("stream cannot be set when using native HSDP")
         config.after_reduce, config.after_reduce_stream = hook, stream
 
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divide this unit's summed gradients by `factor`, in place of the number of ranks."""
+        self._fsdp_unit.config.gradient_divisor = factor
+
     def set_reduce_scatter_divide_factor(self, factor: float) -> None:
         self.set_gradient_divide_factor(factor)
 
@@ -140,6 +170,9 @@ class FSDPModule(ComposableModule):
             "The reference engine has no symmetric memory, which needs NCCL on linked GPUs. Leave this call "
             "out, or pass collectives that use it to set_custom_all_gather and set_custom_reduce_scatter."
         )
+
+    def _units(self, recurse: bool) -> list[Unit]:
+        return units_in(self) if recurse else [self._fsdp_unit]
 
     def _unit_of_one_mesh(self, method: str) -> Unit:
         if len(self._fsdp_unit.routes) > 1:

@@ -1,0 +1,1 @@
+"""FSDP1: `FullyShardedDataParallel` wraps a module, whose parameters become plain shards."""

@@ -1,0 +1,1 @@
+"""Saving and loading a model and its optimizer, whichever API sharded it."""
