@@ -8,14 +8,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.checkpoint import checkpoint
 
 from fsdp_conformance.oracle.workload import Model, floats, tokens
 from fsdp_conformance.parallel_layers import GroupedExperts, gather_over
 
 __all__ = [
     "MLP",
-    "Assembled",
     "Block",
     "Buffered",
     "ConvNet",
@@ -243,60 +241,6 @@ class Summed(Model):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.last(self.layers[0](x))
-
-
-class Part(nn.Module):
-    def __init__(self, width: int, hidden: int, extra: str) -> None:
-        super().__init__()
-        self.mix = nn.Linear(width, width, bias=False)
-        self.inner = Block(width, hidden)
-        self.gate = Gate(width) if extra == "buffers" else nn.Identity()
-        self.gain = nn.Parameter(torch.ones(())) if extra == "scalar" else None
-
-    def reset_parameters(self) -> None:
-        if self.gain is not None:
-            nn.init.ones_(self.gain)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.inner(x + self.mix(x).tanh() / 2)
-        return self.gate(x if self.gain is None else x * self.gain)
-
-
-class Assembled(Model):
-    """A model put together from choices, for grids and the fuzzer.
-
-    `parts` has one entry for each size in `hidden`; each has a `mix` layer and an `inner` block.
-    `extra` gives the first part "buffers" or a "scalar". `ties` are pairs of parameter names, which may be
-    any of `stem.weight`, `head.weight` and `parts.N.mix.weight`. `recompute` is "reentrant" or "plain".
-    """
-
-    def __init__(
-        self,
-        width: int = 7,
-        hidden: Sequence[int] = (5, 11, 3),
-        *,
-        extra: str = "",
-        ties: Sequence[tuple[str, str]] = (),
-        recompute: str = "",
-    ) -> None:
-        super().__init__()
-        self.stem = nn.Linear(width, width)
-        self.parts = nn.ModuleList(Part(width, size, "" if i else extra) for i, size in enumerate(hidden))
-        self.head = nn.Linear(width, width)
-        for source, alias in ties:
-            owner, _, name = alias.rpartition(".")
-            setattr(self.get_submodule(owner), name, self.get_parameter(source))
-        self.recompute = recompute
-        self.inputs = floats(16, width)
-
-    def forward(self, x: Tensor, route: Sequence[int] | None = None) -> Tensor:
-        x = self.stem(x)
-        for index in range(len(self.parts)) if route is None else route:
-            if self.recompute and torch.is_grad_enabled():
-                x = checkpoint(self.parts[index], x, use_reentrant=self.recompute == "reentrant")
-            else:
-                x = self.parts[index](x)
-        return self.head(x.tanh())
 
 
 class TensorParallel(MLP):

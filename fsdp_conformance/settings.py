@@ -34,7 +34,7 @@ class Settings:
     scratch: str | None = None
     #: This run's part of the machine's devices, as (index, number of parts).
     device_share: tuple[int, int] = (0, 1)
-    #: The version of the spec whose cases and features count.
+    #: The version of the spec whose cases run.
     spec: int = NEWEST
     #: How many cases may run at once.
     jobs: int = 1

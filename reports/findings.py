@@ -127,7 +127,7 @@ def rows(section: Section, reports: dict[str, str]) -> Iterator[str]:
         causes = [entry.names[0] for entry in entries if entry.subject is Subject.CAUSE]
         if not (named or causes) or name not in defined:
             raise SystemExit(f"{section.adapter}: {name} names no case, or is not in {section.script}.py")
-        first = min(named, key=lambda case: case.clauses == ["parity.pairwise"], default=None)
+        first = named[0] if named else None
         clause = first.clauses[0] if first else "combinations.any"
         case = first.id.rpartition("::")[2] if first else causes[0]
         report = reports.get(name)

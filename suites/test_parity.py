@@ -1,26 +1,19 @@
 """Sharded training gives what one process gives."""
 
-from typing import Any
-
 import torch
 
 from fsdp_conformance import (
-    ADAMW,
     PLAIN_SGD,
-    Clip,
-    Feature,
     FSDPTest,
     ModelFactory,
     PerRank,
-    Placement,
-    Precision,
     Trial,
     Units,
     conforms,
     grid,
     needs_devices,
 )
-from fsdp_conformance.models import MLP, Assembled, Buffered, ConvNet, Stack, Transformer
+from fsdp_conformance.models import MLP, Buffered, ConvNet, Stack, Transformer
 
 MODELS = (MLP, ConvNet, Transformer)
 WORLD_SIZES = (1, 2, 3, 4)
@@ -128,73 +121,3 @@ class TestParity(FSDPTest):
     @conforms("parity.no-reshard")
     def test_no_reshard(self, model: ModelFactory, units: Units) -> None:
         self.start(model, units=units, reshard_after_forward=False).train(3)
-
-
-#: word -> (the features that it needs, its part of the setup)
-CHOICES: dict[str, tuple[tuple[Feature, ...], dict[str, Any]]] = {
-    "2x2": ((Feature.HYBRID,), {"replicas": 2}),
-    "deep": ((), {"units": [f"parts.{index}{inner}" for index in range(3) for inner in ("", ".inner")]}),
-    "keep": ((Feature.NO_RESHARD,), {"reshard_after_forward": False}),
-    "bf16": ((Feature.MIXED_PRECISION,), {"precision": Precision(torch.bfloat16)}),
-    "bf16sum32": (
-        (Feature.MIXED_PRECISION, Feature.REDUCE_DTYPE),
-        {"precision": Precision(torch.bfloat16, torch.float32)},
-    ),
-    "offload": ((Feature.CPU_OFFLOAD,), {"offload": True}),
-    "host": ((Feature.HOST_INIT,), {"placement": Placement.HOST}),
-    "meta": ((Feature.META_INIT,), {"placement": Placement.META}),
-    "synced": ((), {}),
-    "local": ((Feature.NO_SYNC,), {}),
-    "clip": ((Feature.CLIPPING,), {"clip": Clip(0.25)}),
-    "frozen": ((Feature.FROZEN,), {"frozen": ("parts.1",)}),
-    "tied": ((Feature.TIED,), {}),
-    "twice": ((Feature.TIED,), {}),
-    "recompute": ((Feature.RECOMPUTE,), {}),
-    "reentrant": ((Feature.RECOMPUTE,), {}),
-    "adamw": ((), {"optimizer": ADAMW}),
-    "evaluate": ((Feature.CONTROL_FLOW,), {}),
-    "reload": ((Feature.LOAD_STATE,), {}),
-}
-#: Any two words that can go together share a row, and so does any word with the absence of another.
-#: The rows are written out because they are part of the case ids.
-ROWS = (
-    "2x2 offload meta frozen twice recompute adamw evaluate",
-    "2x2 bf16 host synced clip tied reentrant evaluate",
-    "2x2 keep bf16sum32 offload local clip adamw reload",
-    "2x2 deep bf16sum32 local frozen tied recompute",
-    "w1 bf16 meta clip reentrant reload",
-    "w1 keep host local recompute adamw",
-    "w1 deep keep bf16sum32 offload synced clip twice adamw evaluate",
-    "w1 deep keep bf16sum32 offload host frozen tied twice reentrant adamw reload",
-    "w2 bf16 offload synced frozen adamw",
-    "w2 keep offload host synced clip twice adamw evaluate",
-    "w2 deep synced frozen tied recompute reload",
-    "w2 deep bf16sum32 tied reentrant adamw",
-    "w2 deep keep meta local clip reentrant evaluate",
-    "w3 bf16 meta synced twice adamw",
-    "w3 bf16sum32 meta synced clip frozen twice reentrant adamw reload",
-    "w3 deep keep offload host clip tied",
-    "w3 deep keep bf16 offload local clip frozen twice recompute evaluate",
-)
-SIZES = {"w1": 1, "w2": 2, "w3": 3, "2x2": 4}
-
-
-class TestPairs(FSDPTest):
-    @grid([{"row": row, "world_size": SIZES[row.split()[0]]} for row in ROWS])
-    @conforms("parity.pairwise")
-    def test_row(self, row: str) -> None:
-        """What the adapter or the device lacks is left out, so that the row's other pairs still count."""
-        offered = self.adapter.features - ({Feature.CPU_OFFLOAD} if self.device.type == "cpu" else set())
-        words = {word for word in row.split() if word in CHOICES and offered >= set(CHOICES[word][0])}
-        ties = [("stem.weight", "head.weight")] if "tied" in words else []
-        recompute = "reentrant" if "reentrant" in words else "plain" if "recompute" in words else ""
-        setup = {key: value for word in words for key, value in CHOICES[word][1].items()}
-        trial = self.start(lambda: Assembled(ties=ties, recompute=recompute), **setup)
-        syncs = ("synced" in words, True) if words & {"synced", "local"} else (True,)
-        route = (0, 1, 2, 0) if "twice" in words else None
-        trial.train(1, syncs=syncs, route=route)
-        if "evaluate" in words:
-            trial.evaluate()
-        if "reload" in words:
-            trial.load(Assembled(ties=ties).state_dict())
-        trial.train(2, syncs=syncs, route=route)

@@ -10,9 +10,8 @@ import torch
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.spec.features import ALL_FEATURES, Feature, features_in_spec
+from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.refusals import Refusal
-from fsdp_conformance.spec.versions import NEWEST
 
 #: What each feature needs overridden on `Sharded`: from every inner tuple, any one method.
 _NEEDED_METHODS: dict[Feature, tuple[tuple[str, ...], ...]] = {
@@ -29,14 +28,14 @@ _NEEDED_METHODS: dict[Feature, tuple[tuple[str, ...], ...]] = {
 }
 
 
-def check_adapter(adapter: Adapter, spec: int = NEWEST) -> None:
+def check_adapter(adapter: Adapter) -> None:
     """Check what can be known without running it, and turn feature names into `Feature`s."""
     who = type(adapter).__name__
     if not _overrides(adapter, Adapter, "shard"):
         raise SetupError(f"{who} has no `shard`. Define shard(self, model, plan, make_optimizer).")
     _check_signatures(adapter, Adapter)
     _check_spelling(adapter)
-    adapter.features = _parse_features(who, adapter.features) & features_in_spec(spec)
+    adapter.features = _parse_features(who, adapter.features)
     if adapter.reduction not in ("mean", "sum"):
         raise SetupError(f"{who}.reduction is {adapter.reduction!r}. Set it to 'mean' or 'sum'.")
     _check_collection(adapter, "dtypes", torch.dtype, "{torch.bfloat16}")
@@ -92,7 +91,7 @@ def _check_spelling(adapter: Adapter) -> None:
 def _parse_features(who: str, claimed: Any) -> frozenset[Feature]:
     if isinstance(claimed, str) or not isinstance(claimed, Collection):
         raise SetupError(f"{who}.features is {claimed!r}. Make it a set, like {{Feature.CLIPPING}}.")
-    known = {feature.value: feature for feature in ALL_FEATURES}
+    known = {feature.value: feature for feature in Feature}
     names = {str(name).strip().lower().replace("_", "-") for name in claimed}
     for unknown in sorted(names - known.keys()):
         raise SetupError(f"{who}.features has the unknown feature {unknown!r}. {nearest(unknown, known)}")

@@ -15,19 +15,18 @@ from fsdp_conformance.importing import (
     is_path,
     split_target,
 )
-from fsdp_conformance.spec.versions import NEWEST
 
 
 @cache
-def load_adapter(given: str, spec: int = NEWEST) -> Adapter:
-    """Load by bundled name, entry point, `module:attr` or file path. It claims nothing newer than `spec`."""
+def load_adapter(given: str, _spec: object = None) -> Adapter:
+    """Load by bundled name, entry point, `module:attr` or file path."""
     name, target = _resolve(given.strip())
     source, attribute = split_target(target)
     module = import_source(source)
     found = find_attribute(module, attribute) if attribute else _only_adapter(module, source)
     adapter = _instantiate(found, given)
     adapter.name = adapter.name or name
-    check_adapter(adapter, spec)
+    check_adapter(adapter)
     return adapter
 
 

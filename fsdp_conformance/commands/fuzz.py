@@ -39,8 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--program", metavar="CHOICES", help='run only this one, such as "clip=two mesh=three"'
     )
-    # Shrinking takes a few runs for each choice, and needs no limit. Scripts may still pass one.
-    parser.add_argument("--shrink-seconds", type=positive_number, help="has no effect")
     parser.add_argument(
         "--output", type=Path, default=Path("fuzz-findings"), metavar="DIR", help="where test files go"
     )

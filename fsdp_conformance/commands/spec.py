@@ -11,7 +11,7 @@ from fsdp_conformance.authoring.description import Case, written_name
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.spec.clause import Clause
 from fsdp_conformance.spec.clauses import CLAUSES, SPEC_VERSION
-from fsdp_conformance.spec.features import ALL_FEATURES, CORE, PROFILES
+from fsdp_conformance.spec.features import CORE, PROFILES, Feature
 
 _INTRODUCTION = f"""\
 # The spec
@@ -101,7 +101,7 @@ def _profile_table(cases: dict[str, list[Case]]) -> Iterator[str]:
     )
     yield from ("| profile | covers | clauses | cases |", "|---|---|---|---|")
     summaries = {CORE: "What any usable engine does. It cannot be declined."} | {
-        f.value: f.summary for f in ALL_FEATURES
+        f.value: f.summary for f in Feature
     }
     for profile, summary in summaries.items():
         clauses = [clause for clause in CLAUSES.values() if clause.profile == profile]

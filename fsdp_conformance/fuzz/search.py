@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from fsdp_conformance.authoring.bases import FSDPTest
 from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.authoring.marks import conforms
-from fsdp_conformance.fuzz.clauses import CORRECT
+from fsdp_conformance.fuzz.source import CORRECT
 from fsdp_conformance.programs.factors import CHOICES
 from fsdp_conformance.programs.program import Program, compatible
 from fsdp_conformance.ranks.runner import Runner

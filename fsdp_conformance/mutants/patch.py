@@ -3,7 +3,7 @@
 A patch is a few hunks. `@ file.py` chooses the file, `-` lines give the text to find, and `+` lines the
 text that takes its place::
 
-    @ reduce.py
+    @ core/reduce.py
     - flags.fill_(1)
     + flags.fill_(0)
 

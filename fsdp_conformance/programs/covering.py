@@ -1,7 +1,7 @@
 """Programs among which every two, or every three, choices that go together meet at least once.
 
 Libraries for covering arrays fill every factor in every row. These rows are sparse, so that a known fault
-spoils few of them, and stored rows are only ever added to. To print those that are missing:
+spoils few of them. To print those that are missing:
 
     python -m fsdp_conformance.programs.covering >> fsdp_conformance/programs/rows.txt
 """

@@ -1,23 +1,11 @@
 """The optional features that an adapter can claim. Each is also a profile."""
 
-from collections.abc import Iterator
-from enum import Enum, EnumMeta
-from typing import Any
+from enum import Enum
 
 from fsdp_conformance.spec.versions import in_version
 
 
-class _FirstFeatures(EnumMeta):
-    """Adapters claim `frozenset(Feature)`, which must not come to include what they were not written for."""
-
-    def __iter__(cls) -> Iterator[Any]:
-        return (member for member in super().__iter__() if in_version(1, member.value))  # type: ignore[var-annotated]
-
-    def __len__(cls) -> int:
-        return sum(1 for _ in cls.__iter__())
-
-
-class Feature(str, Enum, metaclass=_FirstFeatures):
+class Feature(str, Enum):
     """A feature's value is its name in reports and options; `summary` says what claiming it means."""
 
     summary: str
@@ -94,12 +82,9 @@ class Feature(str, Enum, metaclass=_FirstFeatures):
     LIGHTNING_OPTIONS = "lightning-options", "That strategy takes the keywords of Lightning's `FSDPStrategy`."
 
 
-ALL_FEATURES = tuple(Feature.__members__.values())
-
-
 def features_in_spec(version: int) -> frozenset[Feature]:
-    """Every feature of that version of the spec. Iterating over `Feature` gives those of version 1."""
-    return frozenset(feature for feature in ALL_FEATURES if in_version(version, feature.value))
+    """Every feature of that version of the spec."""
+    return frozenset(feature for feature in Feature if in_version(version, feature.value))
 
 
 #: What an adapter claims by default: features that need no code in it. It never grows.
@@ -127,4 +112,4 @@ CORE = "core"
 SCRIPT = "script"
 #: What `gate` calls the user's own cases, and those on the user's own model.
 OWN = "own"
-PROFILES = (CORE, *(feature.value for feature in ALL_FEATURES))
+PROFILES = (CORE, *(feature.value for feature in Feature))

@@ -245,9 +245,6 @@ class Drive:
         parameters = dict(workload.model.named_parameters())
         for name in names_under(self.setup.frozen, list(parameters)):
             parameters[name].requires_grad_(False)
-        if self.rank.config.settings.spec == 1:  # it let an engine round its master weights at the start
-            for parameter in parameters.values():
-                parameter.data = self._representable(parameter.data)
         return workload
 
     def _representable(self, value: Any) -> Any:

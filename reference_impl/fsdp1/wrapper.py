@@ -90,7 +90,7 @@ class FullyShardedDataParallel(TypedState, OptimizerStates):
         """Add what the wrappers inside `module` ignore, and return all the ignored tensors."""
         self._ignored_modules: set[nn.Module] = _ignored_within(module, modules)
         inner = (wrapper._ignored_singly for wrapper in self.fsdp_modules(module))
-        self._ignored_singly: frozenset[torch.Tensor] = params.union(*inner)
+        self._ignored_singly: frozenset[Any] = params.union(*inner)
         owned = {t for owner in self._ignored_modules for t in (*owner.parameters(), *owner.buffers())}
         self._ignored_params = self._ignored_singly | owned
         return self._ignored_params
@@ -99,7 +99,7 @@ class FullyShardedDataParallel(TypedState, OptimizerStates):
         self, root: nn.Module, policy: Policy, exempt: tuple[type, ...], inherited: dict[str, Any]
     ) -> None:
         """Modules of the `exempt` classes become units that compute in float32, whatever `policy` says."""
-        wrapper = partial(
+        wrapper: Callable[..., nn.Module] = partial(
             type(self),
             sharding_strategy=self.sharding_strategy,
             cpu_offload=self.cpu_offload,

@@ -73,7 +73,7 @@ def test_a_file_named_like_the_library_that_it_imports(write, tmp_path):
         ("torch-fsdp22", "Did you mean 'torch-fsdp2'"),
         ("absent.py", "There is no file"),
         ("absent_module:Mine", "put its folder on PYTHONPATH"),
-        ("fsdp_conformance.adapters.fsdp2:FSDP2Adaptor", "has no 'FSDP2Adaptor'.*FSDP2Adapter"),
+        ("fsdp_conformance.adapters.bundled.fsdp2:FSDP2Adaptor", "has no 'FSDP2Adaptor'.*FSDP2Adapter"),
         ("os:getcwd", "Name a subclass or an instance"),
     ],
 )

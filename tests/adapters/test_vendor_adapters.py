@@ -114,9 +114,7 @@ def test_a_slip_in_what_shard_returns_names_the_remedy(sharded, features, words)
 def test_the_page_lists_every_feature():
     rows = re.findall(r"^\| (`[^|]+)\|", PAGE.partition("### Features")[2], re.MULTILINE)
     names = [re.findall(r"`([\w-]+)`", row) for row in rows]
-    assert sorted(name for row in names for name in row) == sorted(
-        feature.value for feature in Feature.__members__.values()
-    )
+    assert sorted(name for row in names for name in row) == sorted(feature.value for feature in Feature)
     assert set(names[0]) == {feature.value for feature in BEHAVIOURS}
 
 

@@ -59,8 +59,8 @@ class TestOneAPI(FSDPTest):
             model.set_reshard_after_backward(reshard)
             self.loss(model).backward()
             with self.collectives() as seen:
-                self.loss(model)
-            gathers[reshard] = len(seen)
+                self.loss(model).backward()
+            gathers[reshard] = sum(collective.kind == "all_gather" for collective in seen)
         assert gathers == {True: 1, False: 0}
 
     def test_wrapper_takes_a_state_dict_type(self):

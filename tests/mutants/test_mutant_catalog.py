@@ -70,7 +70,7 @@ def test_every_patch_changes_the_engine_and_compiles():
 def test_every_wait_of_the_engine_is_removed_by_a_mutant():
     wait = re.compile(r"\.(wait_for_compute|block_compute|block_host|wait)\(\)")
     patched = [entry.patch.apply() for entry in entries().values() if entry.clause == "streams.ordered"]
-    for file in ("gather.py", "reduce.py", "schedule.py"):
+    for file in ("core/gather.py", "core/reduce.py", "core/schedule.py"):
         lines = engine_file(file).read_text().splitlines()
         removed = {
             next(
@@ -86,7 +86,7 @@ def test_every_wait_of_the_engine_is_removed_by_a_mutant():
 
 def test_a_patch_that_no_longer_fits_says_so():
     with pytest.raises(SetupError, match="occurs 0 times"):
-        Patch("@ reduce.py\n- no_such_text\n+ pass").apply()
+        Patch("@ core/reduce.py\n- no_such_text\n+ pass").apply()
 
 
 @pytest.mark.parametrize(

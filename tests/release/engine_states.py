@@ -6,9 +6,12 @@ from torch import nn
 import reference_impl as fsdp
 
 
-def plain_model():
+def plain_model(with_scalar=True):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(3, 5), nn.LayerNorm(5), nn.Linear(5, 1))
+    model = nn.Sequential(nn.Linear(3, 5), nn.LayerNorm(5), nn.Linear(5, 1))
+    if with_scalar:
+        model.gain = nn.Parameter(torch.tensor(0.5))
+    return model
 
 
 def sharded(model):
@@ -24,6 +27,7 @@ def optimizer_for(model):
 def train(model, optimizer):
     """Every rank has the same batch, so plain PyTorch gives the same result."""
     batch = torch.arange(6.0, device=next(model.parameters()).device).view(2, 3)
-    model(batch).square().sum().backward()
+    with model[2].register_forward_hook(lambda _, __, output: output * getattr(model, "gain", 1)):
+        model(batch).square().sum().backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -1,9 +1,8 @@
-"""Writes the test data that pins a release. Run it with that release first on PYTHONPATH.
+"""Writes the files that a release stores, for later ones to open. Run it with that release on PYTHONPATH.
 
-python tests/release/record.py tests/release/VERSION
+python tests/release/record.py tests/release/COMMIT
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -11,14 +10,13 @@ import tempfile
 from pathlib import Path
 
 import engine_states
-import interface
 import torch
 import torch.distributed as dist
 
 import reference_impl as fsdp
 
-#: Passes, failures, refusals, warnings and unclaimed features.
-SUITES = "uneven,tied,clipping,control_flow"
+#: Passes, failures, refusals, warnings, unclaimed features, and generated programs with their causes.
+CASES = ("--fsdp-suite=uneven,tied,clipping,control_flow,combinations", "-knot combinations or row_11")
 REASON = "--reason=recorded with the release"
 
 
@@ -34,24 +32,18 @@ def save_engine_state(rank, store):
     engine_states.train(model, optimizer)
     fsdp.save_checkpoint("checkpoint", model, optimizer)
     torch.save(fsdp.local_state_dict(model), f"local-state-{rank}.pt")
+    if rank == 0:
+        torch.save(fsdp.ShardedGradScaler(init_scale=8.0).state_dict(), "scaler.pt")
     dist.destroy_process_group()
 
 
 def main(folder):
     folder.mkdir(parents=True)
     os.chdir(folder)
-    for part in ("names", "options", "ids", "claims", "modules"):
-        data = getattr(interface, part)()
-        lines = [json.dumps(dict([item]))[1:-1] for item in data.items()] if part == "names" else None
-        text = "{\n" + ",\n".join(lines) + "\n}" if lines else json.dumps(data, indent=0)
-        Path(f"{part}.json").write_text(text + "\n")
     command(folder, "new-adapter", "vendor_adapter")
-    mutant = "fsdp_conformance.mutants:last_rank_weighs_less"
-    command(folder, "fuzz", "--fsdp-impl", mutant, "--findings=1", "--shrink-seconds=5", "--output=.")
-    Path("test_finding_1.py").rename("fuzz_finding.py")
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(save_engine_state, (f"{scratch}/store",), nprocs=2)
-        command(scratch, "run", "-q", "--tb=no", "--fsdp-impl=torch-fsdp2", f"--fsdp-suite={SUITES}")
+        command(scratch, "run", "-q", "--tb=no", "--fsdp-impl=torch-fsdp2", *CASES)
         # Tracebacks hold the folders of this machine.
         report = Path(scratch, "reports/latest/report.json").read_text()
         for prefix in (Path(fsdp.__file__).parents[1], Path(torch.__file__).parents[1], sys.base_prefix):

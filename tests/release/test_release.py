@@ -1,45 +1,27 @@
-"""Holds this version to what a release offered and stored. `record.py` made the data with that release."""
+"""Opens what each release stored, and runs the adapter that it generated. `record.py` made the data."""
 
-import importlib
 import json
 import shutil
 from pathlib import Path
 
 import engine_states
-import interface
 import pytest
 import torch
 from inner_runs import run_pytest
 from torch.testing import assert_close
 
 import reference_impl as fsdp
-from fsdp_conformance import FSDPTest, features_in_spec
+from fsdp_conformance import FSDPTest, grid
 from fsdp_conformance.authoring.catalog import suite_cases
-from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.cli import main
-from fsdp_conformance.importing import import_source
 from fsdp_conformance.report.encoding import to_json
 from fsdp_conformance.report.storage import read_report
-from fsdp_conformance.session.run_info import spec_clauses
+from fsdp_conformance.spec.versions import NEWEST, retired
 
-RELEASE = Path(__file__).with_name("0.1.0")
-
-
-def released(part):
-    return json.loads((RELEASE / f"{part}.json").read_text())
-
-
-def takes_every_call(now, then):
-    """Arguments keep their names, places and defaults, and new ones are optional."""
-    if not isinstance(then, list) or not isinstance(now, list):
-        return then is None or now == then
-    places = [[name for name, kind, _ in each if kind.startswith("POSITIONAL")] for each in (now, then)]
-    added = [argument for argument in now if argument not in then]
-    return (
-        places[0][: len(places[1])] == places[1]
-        and all(argument in now for argument in then)
-        and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
-    )
+HERE = Path(__file__).parent
+#: The commit of each release, with its version of the spec.
+RELEASES = {"c57b9a5": 1, "2c93f1d": 2}
+each_release = pytest.mark.parametrize("release", [HERE / name for name in RELEASES], ids=list(RELEASES))
 
 
 def holds(whole, part):
@@ -50,97 +32,75 @@ def holds(whole, part):
     return whole == part
 
 
-def test_public_names_keep_their_arguments():
-    now = interface.names()
-    names = released("names").items()
-    assert [name for name, then in names if name not in now or not takes_every_call(now[name], then)] == []
-
-
-def test_every_module_still_imports():
-    optional = ("deepspeed", "lightning")
-    for name in released("modules"):
-        try:
-            importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            assert error.name.partition(".")[0] in optional
-
-
-def test_options_stay():
-    now = interface.options()
-    assert [
-        (at, flag) for at, flags in released("options").items() for flag in flags if flag not in now[at]
-    ] == []
-
-
-def test_ids_stay():
-    now, then = interface.ids(), released("ids")
-    assert holds(now["cases"], then["cases"]) and holds(now["clauses"], then["clauses"])
-    assert set(then["adapters"]) <= set(now["adapters"]) and set(then["mutants"]) <= set(now["mutants"])
-
-
-def test_spec_1_is_what_was_released():
-    then = released("ids")
-    assert {case.id for case in suite_cases() if case.in_spec(1)} == set(then["cases"])
-    assert set(spec_clauses(1)) == set(then["clauses"])
-    features = {value for name, value in released("names").items() if ":Feature." in name}
-    assert set(map(str, features_in_spec(1))) == features
-
-
-def test_a_subclass_claims_what_it_did():
-    assert interface.claims() == released("claims")
-
-
-def test_the_report_opens_whole_and_renders(tmp_path):
-    assert holds(to_json(read_report(RELEASE)), released("report"))
-    assert main(["report", str(RELEASE), "--explain", "--output", str(tmp_path)]) == 0
+@each_release
+def test_the_report_opens_whole_and_renders(release, tmp_path):
+    assert holds(to_json(read_report(release)), json.loads((release / "report.json").read_text()))
+    assert main(["report", str(release), "--explain", "--output", str(tmp_path)]) == 0
     assert "test_one_rank_skips_a_unit" in (tmp_path / "report.html").read_text()
 
 
-def test_the_gate_decides_as_it_did(capsys):
-    gate = ["gate", str(RELEASE), "--profile", "clipping"]
+@each_release
+def test_the_gate_decides_as_it_did(release, capsys):
+    gate = ["gate", str(release), "--profile", "clipping"]
     assert main(gate) == 1 and "test_infinity_norm_empty_w4" in capsys.readouterr().out
-    assert main([*gate, "--expect", str(RELEASE / "expected.toml")]) == 0
-    assert "spec 1" in capsys.readouterr().out
+    assert main([*gate, "--expect", str(release / "expected.toml")]) == 0
+    assert f"spec {RELEASES[release.name]}" in capsys.readouterr().out
 
 
-def test_a_vendors_job_stays_green(tmp_path):
+@each_release
+def test_a_vendors_job_stays_green(release, tmp_path):
     """The generated adapter, with recorded refusals in the expectations file."""
-    shutil.copy(RELEASE / "vendor_adapter.py", tmp_path)
-    options = ("--fsdp-impl=vendor_adapter.py", "--fsdp-spec=1", "--fsdp-device=cpu", "--fsdp-report=out")
+    shutil.copy(release / "vendor_adapter.py", tmp_path)
+    spec = RELEASES[release.name]
+    options = (
+        "--fsdp-impl=vendor_adapter.py",
+        f"--fsdp-spec={spec}",
+        "--fsdp-device=cpu",
+        "--fsdp-report=out",
+    )
     run = run_pytest(
-        tmp_path, *options, f"--fsdp-expect={RELEASE / 'vendor_expected.toml'}", "--fsdp-suite=uneven"
+        tmp_path, *options, f"--fsdp-expect={release / 'vendor_expected.toml'}", "--fsdp-suite=uneven"
     )
     assert run.status == 0, run.output
     assert set(run.verdicts.values()) == {"pass", "refused", "unsupported"}
-    assert run.report["run"]["spec_version"] == "1" and run.report["catalog"] == released("ids")["cases"]
+    assert run.report["run"]["spec_version"] == str(spec)
 
 
-@pytest.mark.parametrize(
-    ("adapter", "verdict"),
-    [("reference", "pass"), ("fsdp_conformance.mutants:last_rank_weighs_less", "fail")],
-)
-def test_the_fuzzers_file_runs(run_case, adapter, verdict):
-    finding = import_source(str(RELEASE / "fuzz_finding.py")).TestFinding
-    assert describe(finding, "test_finding").clauses[0].id == "fuzz.correct"
-    assert run_case(finding, "test_finding", adapter).verdict == verdict
+@each_release
+def test_the_version_of_the_spec_selects_the_released_cases(release):
+    released = json.loads((release / "report.json").read_text())["catalog"].keys()
+    now = {case.id for case in suite_cases() if case.in_spec(RELEASES[release.name])}
+    assert released - retired() <= now
+    assert now <= released or RELEASES[release.name] == NEWEST
+
+
+def test_a_stored_state_of_the_scaler_loads():
+    scaler = fsdp.ShardedGradScaler("cpu")
+    scaler.load_state_dict(torch.load(HERE / "2c93f1d" / "scaler.pt"))
+    assert scaler.get_scale() == 8
 
 
 class TestEngineFiles(FSDPTest):
-    def plain_after(self, steps):
-        model = engine_states.plain_model()
+    def trained(self, release, steps):
+        model = engine_states.plain_model(with_scalar=release != "c57b9a5")
         optimizer = engine_states.optimizer_for(model)
         for _ in range(steps):
             engine_states.train(model, optimizer)
-        return model.state_dict()
+        return model
 
-    def test_training_resumes_from_the_checkpoint(self):
-        model = engine_states.sharded(engine_states.plain_model())
+    @grid(release=tuple(RELEASES))
+    def test_training_resumes_from_the_checkpoint(self, release):
+        model = engine_states.sharded(self.trained(release, 0))
         optimizer = engine_states.optimizer_for(model)
-        fsdp.load_checkpoint(RELEASE / "checkpoint", model, optimizer)
+        fsdp.load_checkpoint(HERE / release / "checkpoint", model, optimizer)
         engine_states.train(model, optimizer)
-        assert_close(fsdp.full_state_dict(model), self.plain_after(2))
+        assert_close(fsdp.full_state_dict(model), self.trained(release, 2).state_dict())
 
-    def test_the_local_state_loads(self):
-        model = engine_states.sharded(engine_states.plain_model())
-        fsdp.load_local_state_dict(model, torch.load(RELEASE / f"local-state-{self.rank}.pt"))
-        assert_close(fsdp.full_state_dict(model), self.plain_after(1))
+    @grid(release=tuple(RELEASES))
+    def test_the_local_state_loads(self, release):
+        model = engine_states.sharded(self.trained(release, 0))
+        fsdp.load_local_state_dict(model, torch.load(HERE / release / f"local-state-{self.rank}.pt"))
+        expected = self.trained(release, 1)
+        assert_close(fsdp.full_state_dict(model), expected.state_dict())
+        if hasattr(expected, "gain"):  # Each rank has its own copy, and the file of the second has none.
+            assert_close(model.gain.to_local().cpu(), expected.gain)

@@ -1,5 +1,4 @@
 import ast
-import itertools
 import re
 import runpy
 from pathlib import Path
@@ -51,16 +50,6 @@ def test_cases_are_device_neutral_and_never_return_early(file):
     assert [n.lineno for m in methods for n in ast.walk(m) if isinstance(n, ast.Return) and not n.value] == []
 
 
-def test_the_grid_covers_every_pair():
-    from fsdp_conformance.suites.test_parity import CHOICES, ROWS, SIZES
-
-    exclusive = [set(SIZES), {"bf16", "bf16sum32"}, {"host", "meta"}, {"synced", "local"}]
-    exclusive += [{"recompute", "reentrant"}, {"evaluate", "reload"}, {"meta", "tied"}]
-    wanted = [set(pair) for pair in itertools.combinations({*CHOICES, *SIZES}, 2)]
-    wanted = [pair for pair in wanted if not any(pair <= group for group in exclusive)]
-    assert [pair for pair in wanted if not any(pair <= set(row.split()) for row in ROWS)] == []
-
-
 def test_every_public_name_loads():
     assert all(getattr(fsdp_conformance, name) is not None for name in fsdp_conformance.__all__)
 
@@ -71,7 +60,9 @@ def test_bundled_expectations_name_only_what_exists(file):
 
     cases = [Runner.blank_result(case) for case in suite_cases()]
     # Which features a case needs is known only once it has run.
-    assert [entry for entry in load_expectations(file).unmatched(cases) if "feature" not in entry] == []
+    expectations = load_expectations(file)
+    assert [entry for entry in expectations.unmatched(cases) if "feature" not in entry] == []
+    assert [name for e in expectations.entries for name in e.names if "test_row" in name] == []
 
 
 def test_the_findings_page_is_current():

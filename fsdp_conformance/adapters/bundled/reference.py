@@ -19,9 +19,8 @@ from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan, Wr
 from fsdp_conformance.adapters.wrapping import wrap_by_hand
 from fsdp_conformance.oracle.policies import Clip
 from fsdp_conformance.own_packages import engine_module
-from fsdp_conformance.spec.features import Feature, features_in_spec
+from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.refusals import Refusal
-from fsdp_conformance.spec.versions import NEWEST
 
 #: Claimed only where it can be judged, so that `gate --profile all` passes without the extra.
 _LIGHTNING = {Feature.LIGHTNING, Feature.LIGHTNING_OPTIONS}
@@ -87,7 +86,7 @@ class ReferenceSharded(Sharded):
 class ReferenceAdapter(Adapter):
     name = "reference"
     libraries = ("fsdp-conformance",)
-    features = features_in_spec(NEWEST) - (set() if find_spec("lightning") else _LIGHTNING)
+    features = frozenset(Feature) - (set() if find_spec("lightning") else _LIGHTNING)
     refusals = (
         Refusal("RankDivergenceError", "The ranks have diverged"),
         Refusal(RuntimeError, "holds parameters from before fully_shard"),

@@ -65,7 +65,7 @@ class Worker:
         # Long, so that the runner's own deadline always comes first and can say more.
         self.timeout = timedelta(seconds=20 * config.settings.timeout + 600)
         spawned = "fsdp_conformance.ranks.forkserver" not in sys.modules
-        self.adapter = load_adapter(config.settings.adapter, config.settings.spec)
+        self.adapter = load_adapter(config.settings.adapter)
         self.hooks = hooks_for(config.device, self.adapter.device_hooks)
         if spawned:
             prepare_process(self.adapter, self.hooks)

@@ -45,7 +45,7 @@ class Preparation:
     def __init__(self, settings: Settings, say: Callable[[Progress | StepDone], None]) -> None:
         say(StepDone())
         _hide_unused_gpus(settings.device)
-        self._adapter = load_adapter(settings.adapter, settings.spec)
+        self._adapter = load_adapter(settings.adapter)
         choice = choose_device(settings.device, self._adapter.device_hooks, lambda line: say(Progress(line)))
         self._hooks = choice.hooks
         _hide_unused_gpus(choice.hooks.type)

@@ -18,7 +18,7 @@ from fsdp_conformance.report.expectations.entry import Conditions, Entry, Subjec
 from fsdp_conformance.report.files import MEBIBYTE, read_text
 from fsdp_conformance.report.symptoms import MEANINGS
 from fsdp_conformance.report.text import one_line
-from fsdp_conformance.spec.features import ALL_FEATURES, DTYPES
+from fsdp_conformance.spec.features import DTYPES, Feature
 from fsdp_conformance.spec.verdicts import Verdict
 
 FORMAT_VERSION = 1
@@ -162,7 +162,7 @@ def _entry(table: _Table) -> Entry:
         raise table.complaint("", "an entry needs exactly one of case, clause and feature, or a cause.")
     (subject,) = subjects
     if subject is Subject.FEATURE:
-        names = table.words("feature", [*map(str, ALL_FEATURES), *DTYPES])
+        names = table.words("feature", [*map(str, Feature), *DTYPES])
     else:
         names = table.strings(subject.value)
     verdicts = _verdicts(table)

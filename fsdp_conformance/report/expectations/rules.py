@@ -7,14 +7,14 @@ from pathlib import Path
 
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.expectations.entry import Conditions, Entry, Subject, names_in
+from fsdp_conformance.report.expectations.obsolete import is_obsolete
 from fsdp_conformance.report.expectations.parsing import parse_entries, read_source
 from fsdp_conformance.report.standing import has_excuse
 from fsdp_conformance.report.symptoms import by_cause, describe_cause
 from fsdp_conformance.report.text import one_line
 from fsdp_conformance.results import CaseResult, ClauseInfo, Report, RunInfo
-from fsdp_conformance.spec.features import CORE, PROFILES
+from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
-from fsdp_conformance.spec.versions import in_version
 
 # Finding the nearest id is slow, and a renamed file leaves hundreds of names unmatched.
 _MAX_SUGGESTIONS = 15
@@ -107,6 +107,8 @@ class Expectations:
         # Which of a fault's forms a program shrinks to depends on the order of the run.
         for entry in (entry for entry in self.entries if entry.subject is not Subject.CAUSE):
             for name in entry.names_missing_from(known[entry.subject]):
+                if is_obsolete(entry, name):
+                    continue
                 choices = known[entry.subject] if len(descriptions) < _MAX_SUGGESTIONS else set()
                 close = get_close_matches(name, choices, n=1, cutoff=0.8)
                 remedy = f"Did you mean {close[0]!r}?" if close else "Correct it or remove it."
@@ -146,7 +148,7 @@ def objection(
         return f"{expectations.path} has no entry that allows the cause {listed}" if unknown else None
     entry = expectations.lookup(case)
     if entry is None:
-        if case.verdict is Verdict.PASS or _lacks_newer_feature(case):
+        if case.verdict is Verdict.PASS:
             return None
         return f"the verdict is {case.verdict}, but {expectations.path} has no entry for it, which means pass"
     if entry.allows(case):
@@ -172,12 +174,6 @@ def _recorded(case: CaseResult, run: RunInfo) -> Expectations | None:
         return None
     entry = Entry(Subject.CASE, (case.id,), tuple(case.expected), case.expected_reason, Conditions(), line=0)
     return Expectations(Path(run.expectations), (entry,) if case.expected else ())
-
-
-def _lacks_newer_feature(case: CaseResult) -> bool:
-    """A file that was written for the first spec could not name it."""
-    newer = [name for name in case.features if name in PROFILES and not in_version(1, name) and name != CORE]
-    return case.verdict is Verdict.UNSUPPORTED and bool(newer)
 
 
 def _declines_core(case: CaseResult, clauses: Mapping[str, ClauseInfo]) -> bool:

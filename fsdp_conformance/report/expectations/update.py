@@ -9,7 +9,8 @@ from typing import Any
 
 import tomlkit
 
-from fsdp_conformance.report.expectations.entry import REASON_PLACEHOLDER, Entry, Subject
+from fsdp_conformance.report.expectations.entry import REASON_PLACEHOLDER, Conditions, Entry, Subject
+from fsdp_conformance.report.expectations.obsolete import is_obsolete, is_row
 from fsdp_conformance.report.expectations.parsing import FORMAT_VERSION, parse_entries, spelling, unix_lines
 from fsdp_conformance.report.expectations.rules import Expectations, objection
 from fsdp_conformance.report.standing import absent_cases, known_cases
@@ -35,6 +36,7 @@ class Update:
 def update_expectations(source: str, path: Path, report: Report, reason: str | None = None) -> Update:
     """The text of `path` with which `report` has no objection. New entries get `reason`, or a placeholder."""
     editor = _Editor(unix_lines(source), path, report, reason)
+    editor.replace_rows_by_causes()
     while editor.revise_entries():  # removing an entry can uncover another one for the same case
         pass
     editor.add_missing_features()
@@ -52,6 +54,34 @@ class _Editor:
     report: Report
     reason: str | None
     changes: list[str] = field(default_factory=list)
+    #: The rows whose causes have taken their place, by the names that entries give them.
+    replaced: set[str] = field(default_factory=set)
+
+    def replace_rows_by_causes(self) -> None:
+        """Each cause inherits the reason and the conditions of the entry that allowed its row."""
+        before = self._expectations()
+        entries = (replace(e, names=tuple(n for n in e.names if not is_row(e, n))) for e in before.entries)
+        without_rows = replace(before, entries=tuple(entries))
+        for case in filter(without_rows.goes_by_cause, self.report.cases):
+            entry = before.lookup(case)
+            if entry is None or case.verdict in _SAYS_NOTHING:
+                continue
+            self.replaced.update(
+                name
+                for each in before.entries
+                for name in each.names
+                if is_row(each, name) and replace(each, names=(name,)).distance(case) is not None
+            )
+            if entry.subject is Subject.CASE and entry.allows(case):
+                self._inherit_causes(entry, case)
+
+    def _inherit_causes(self, entry: Entry, case: CaseResult) -> None:
+        for part in by_cause(case):
+            if part.verdict not in _SAYS_NOTHING and self._expectations().entry_for_cause(part) is None:
+                is_declared = part.verdict is Verdict.REFUSED and entry.declares(part)
+                details = {"refusal": list(entry.refusals)} if is_declared else _details([part])
+                details |= _keys_of(entry.conditions) | {"reason": entry.reason}
+                self._append(Subject.CAUSE, [describe_cause(part.causes[0])], part.verdict, "", details)
 
     def revise_entries(self) -> bool:
         """Correct or drop what the report contradicts, and say whether there was any."""
@@ -137,6 +167,8 @@ class _Editor:
 
     def _verdicts_of(self, entry: Entry, name: str, cases: list[CaseResult]) -> set[Verdict] | None:
         """The verdicts of all the cases that `name` stands for; None if the run cannot tell."""
+        if self._is_gone(entry, name):
+            return set()
         single = replace(entry, names=(name,))
         verdicts = {case.verdict for case in cases if single.distance(case) is not None}
         is_exact = entry.subject is Subject.CASE and any(case.id == name for case in cases)
@@ -150,7 +182,16 @@ class _Editor:
         if verdicts:
             return verdicts.isdisjoint(entry.verdicts)
         single = replace(entry, names=(name,))
-        return all(single.distance(case) is None for case in known_cases(self.report))
+        is_unknown = all(single.distance(case) is None for case in known_cases(self.report))
+        return is_unknown or self._is_gone(entry, name)
+
+    def _is_gone(self, entry: Entry, name: str) -> bool:
+        """Even a narrowed run tells which cases are installed."""
+        if not is_obsolete(entry, name):
+            return False
+        cases = {case.id: case.clauses for case in known_cases(self.report)} | self.report.catalog
+        known = cases if entry.subject is Subject.CASE else {c for each in cases.values() for c in each}
+        return name in self.replaced or name in entry.names_missing_from(known)
 
     def _append(
         self, subject: Subject, names: list[str], verdict: Verdict, hint: str, details: Mapping[str, Any] = {}
@@ -161,8 +202,8 @@ class _Editor:
             subject.value: names[0] if len(names) == 1 else listed,
             "verdict": verdict.value,
             **details,
-            "reason": self.reason or f"{REASON_PLACEHOLDER} ({one_line(hint, 120)})",
         }
+        table.setdefault("reason", self.reason or f"{REASON_PLACEHOLDER} ({one_line(hint, 120)})")
         self.text = f"{self.text.rstrip()}\n\n[[expect]]\n{tomlkit.dumps(table)}"
         what = (
             f"{subject.value} {names[0]}"
@@ -178,6 +219,14 @@ def _details(cases: list[CaseResult]) -> dict[str, Any]:
         return {}
     found = {"symptom": sorted(set(map(symptom, cases))), "message": sorted(set(map(signature, cases)))}
     return {key: values[0] if len(values) == 1 else values for key, values in found.items() if all(values)}
+
+
+def _keys_of(conditions: Conditions) -> dict[str, Any]:
+    keys = {"device": list(conditions.devices), "backend": list(conditions.backends)}
+    for name, wanted in conditions.versions:
+        key, prefix = (name, "") if name in ("torch", "spec") else ("library", name)
+        keys.setdefault(key, []).append(f"{prefix}{wanted}")
+    return {key: values for key, values in keys.items() if values}
 
 
 def _brief(entry: Entry) -> str:

@@ -44,12 +44,6 @@ CLAUSES = (
         feature=Feature.FULL_GRADS,
     ),
     Clause(
-        "parity.pairwise",
-        "Any two of the implementation's features work together.",
-        "Most real faults need two features at once.",
-        feature=Feature.COMBINATIONS,
-    ),
-    Clause(
         "sharding.parameters",
         "Between steps a rank holds about 1/N of the parameters, also after the full state was read. "
         "An evaluation may leave two units whole besides.",

@@ -8,9 +8,14 @@ NEWEST = 2
 
 def in_version(version: int, name: str) -> bool:
     """Whether that version had the feature, clause or case with this name."""
-    return version >= NEWEST or name in _names(version)
+    return version >= NEWEST or name in _names(f"{version}.txt")
+
+
+def retired() -> frozenset[str]:
+    """The ids of the clauses and cases that a release had, and that are in no version any more."""
+    return _names("retired.txt")
 
 
 @cache
-def _names(version: int) -> frozenset[str]:
-    return frozenset(Path(__file__).with_name(f"{version}.txt").read_text(encoding="utf-8").split())
+def _names(file: str) -> frozenset[str]:
+    return frozenset(Path(__file__).with_name(file).read_text(encoding="utf-8").split())
