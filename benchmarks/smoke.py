@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import mean
 
 from fsdp_conformance.authoring.catalog import suite_cases
-from fsdp_conformance.mutants.mechanical import load_attempts
+from fsdp_conformance.mutants.attempts import load_attempts
 from fsdp_conformance.report.storage import read_report
 from fsdp_conformance.spec.verdicts import Verdict
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fsdp_conformance.commands.arguments import positive_number
+from fsdp_conformance.commands.arguments import positive_number, whole_number
 from fsdp_conformance.commands.progress import sigterm_interrupts
 from fsdp_conformance.errors import SetupError
 from fsdp_conformance.fuzz.search import Finding, Search, draw_programs
@@ -17,6 +17,8 @@ from fsdp_conformance.programs.program import Program
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.wording import gist
 from fsdp_conformance.settings import DEFAULT_ADAPTER, Settings
+
+_MINUTES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,12 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fsdp-timeout", type=positive_number, default=30, metavar="SECONDS", help="for one program"
     )
     parser.add_argument(
-        "--minutes", type=positive_number, default=10, metavar="N", help="how long to search (default: 10)"
+        "--minutes", type=positive_number, metavar="N", help=f"how long to search (default: {_MINUTES})"
     )
     parser.add_argument(
-        "--examples", type=int, metavar="N", help="stop after this many programs, if that is sooner"
+        "--examples", type=whole_number, metavar="N", help="stop after this many programs, if that is sooner"
     )
-    parser.add_argument("--findings", type=int, metavar="N", help="stop after this many findings")
+    parser.add_argument("--findings", type=whole_number, metavar="N", help="stop after this many findings")
     parser.add_argument(
         "--program", metavar="CHOICES", help='run only this one, such as "clip=two mesh=three"'
     )
@@ -46,6 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     given = None if arguments.program is None else Program.parse(arguments.program)
+    if given is not None and (arguments.minutes or arguments.examples):
+        raise SetupError(
+            "--program runs one program, so --minutes and --examples have no effect. Leave them out."
+        )
+    seconds = 60 * (arguments.minutes or _MINUTES)
     _check_folder(arguments.output)
     settings = Settings(
         arguments.fsdp_impl,
@@ -60,8 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
             flush=True,
         )
         drawn = itertools.islice(draw_programs(runner), arguments.examples)
-        programs = _with_time_left(drawn, arguments) if given is None else iter([given])
-        search = Search(runner, programs, seconds=60 * arguments.minutes)
+        programs = _with_time_left(drawn, arguments.examples, seconds) if given is None else iter([given])
+        search = Search(runner, programs, seconds=seconds)
         files = []
         try:
             for finding in itertools.islice(search.findings(), arguments.findings):
@@ -77,8 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if files else 0
 
 
-def _with_time_left(programs: Iterator[Program], arguments: argparse.Namespace) -> Iterator[Program]:
-    pace = Pace(arguments.examples, "programs", most_seconds=60 * arguments.minutes)
+def _with_time_left(programs: Iterator[Program], total: int | None, seconds: float) -> Iterator[Program]:
+    pace = Pace(total, "programs", most_seconds=seconds)
     for done, program in enumerate(programs):
         if line := pace.line_if_due(done):
             print(line, file=sys.stderr, flush=True)

@@ -1,20 +1,21 @@
 """`fsdp-conformance mutants`."""
 
 import argparse
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 from fsdp_conformance.authoring.catalog import suite_cases, suite_names
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.authoring.smoke import is_smoke
-from fsdp_conformance.commands.arguments import matching, positive_number
-from fsdp_conformance.commands.mutate_package import mutate_package
+from fsdp_conformance.commands.arguments import matching, positive_number, word
+from fsdp_conformance.commands.mutate_package import (
+    add_package_arguments,
+    given_package_options,
+    mutate_package,
+)
 from fsdp_conformance.commands.progress import Tally, tallying
 from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.mutants import mechanical
 from fsdp_conformance.mutants.assertions import assertions_of, provoke
 from fsdp_conformance.mutants.bench import Bench
 from fsdp_conformance.mutants.catalog import Entry, entries
@@ -31,11 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="describe the selection instead of running it")
     add("--quick", action="store_true", help="a few mutants, and a few variants on one suite each")
     add("--assertions", action="store_true", help="list the assertions that no mutant makes fail")
-    add("--fsdp-device", default="auto", metavar="DEVICE", help="as for `run`; device faults need sim")
+    add("--fsdp-device", type=word, metavar="DEVICE", help="as for `run`; device faults need sim")
     add("--fsdp-suite", default="", metavar="NAMES", help="use only these suites, separated by commas")
     add("--smoke", action="store_true", help="use only the cases of `-m smoke`")
     add("--fsdp-strength", type=int, choices=(1, 2), default=2, help="as for `run`")
-    add("--fsdp-seed", type=int, default=0, metavar="N", help="seeds the cases and the mechanical sample")
+    add("--fsdp-seed", type=int, default=0, metavar="N", help="seeds the cases, or with --package the sample")
     add(
         "--fsdp-timeout",
         type=positive_number,
@@ -43,33 +44,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="for one case",
     )
-    add = parser.add_argument_group("mechanical mutation").add_argument
-    add("--mechanical", action="store_true", help="change the engine mechanically instead")
-    add("--package", metavar="PACKAGE", help="change this installed package, after `reach PACKAGE`")
-    add("--fsdp-impl", metavar="NAME", help="with --package: the adapter that uses it")
-    add(
-        "--reach",
-        type=Path,
-        default=Path("reports/latest/reach.json"),
-        metavar="FILE",
-        help="with --package; report.json of the same run lies beside it",
-    )
-    add("--sample", type=positive_number, default=100, metavar="N", help="how many changes (default 100)")
-    add("--seconds-each", type=positive_number, default=math.inf, metavar="S", help="then leave it undecided")
-    add("--explained", type=Path, metavar="FILE", help="reasons for the changes that no case should catch")
-    add("--state", type=Path, default=Path("reports/latest/mechanical.json"), help="a later run resumes here")
+    add_package_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    if bool(args.package) != bool(args.fsdp_impl):
-        raise SetupError("--package and --fsdp-impl go together. Give both.")
-    mode = _run_mechanical if args.mechanical else _run_assertions if args.assertions else _run_chosen
+    _check_options(args)
     with tallying() as tally:
         if args.package:
             mutate_package(args, _runnable(_chosen_cases(args)), tally)
         else:
-            mode(args, tally)
+            (_run_assertions if args.assertions else _run_chosen)(args, tally)
     return tally.status
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    if bool(args.package) != bool(args.fsdp_impl):
+        raise SetupError("--package and --fsdp-impl go together. Give both.")
+    if args.package and (args.quick or args.assertions):
+        raise SetupError(
+            "--quick and --assertions are about the planted mutants. Leave them out, or --package."
+        )
+    if not args.package and (given := given_package_options(args)):
+        raise SetupError(f"{given[0]} has no effect without --package. Leave it out.")
 
 
 def select(names: Sequence[str], quick: bool) -> list[Entry]:
@@ -116,30 +112,6 @@ def _run_assertions(args: argparse.Namespace, tally: Tally) -> None:
             tally.add("unproven", str(assertion))
 
 
-def _run_mechanical(args: argparse.Namespace, tally: Tally) -> None:
-    changes = mechanical.all_changes()
-    names = args.names or mechanical.sample(math.ceil(min(args.sample, len(changes))), args.fsdp_seed)
-    for unknown in sorted(set(names) - set(changes)):
-        raise SetupError(f"There is no mechanical change {unknown!r}. `--mechanical --list` names them.")
-    if args.list:
-        print("\n".join(f"{name} {changes[name]}" for name in names))
-        return
-    attempts = mechanical.load_attempts(args.state)
-    reasons = mechanical.explanations(args.explained) if args.explained else mechanical.explanations()
-    with _bench(args) as (bench, cases):
-        every_id = [case.id for case in _runnable(suite_cases())]
-        for name in tally.track(names, "changes"):
-            attempt = attempts.setdefault(name, mechanical.Attempt())
-            if attempt.outcome(every_id) == "undecided":
-                try:
-                    mechanical.pursue(bench, name, attempt, _runnable(cases), args.seconds_each)
-                finally:
-                    mechanical.save_attempts(args.state, attempts)
-            explained, why = reasons.get(name, ("", ""))
-            detail = attempt.caught_by or f"passed {len(attempt.passed)} cases. {why}".strip()
-            tally.add(attempt.outcome(every_id, explained), f"{name} {changes[name]}: {detail}")
-
-
 def _runnable(cases: Sequence[Case]) -> list[Case]:
     return [case for case in cases if not case.lacks]
 
@@ -160,7 +132,7 @@ def _chosen_cases(args: argparse.Namespace) -> list[Case]:
 @contextmanager
 def _bench(args: argparse.Namespace) -> Iterator[tuple[Bench, Sequence[Case]]]:
     settings = Settings(
-        device=args.fsdp_device,
+        device=args.fsdp_device or "auto",
         seed=args.fsdp_seed,
         timeout=args.fsdp_timeout,
         jobs=default_jobs(),

@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.schema:
+        if args.reports or args.output or args.explain or args.expect:
+            raise SetupError("--schema prints the schema and reads no report. Give it alone.")
         print(schema_text(), end="")
         return 0
     if not args.reports:

@@ -40,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     cases = cases_by_clause()
     if arguments.markdown:
+        if arguments.names:
+            raise SetupError("--markdown prints the whole spec. Give it no names.")
         print(markdown(), end="")
         return 0
     for clause in _chosen([name.strip().lower() for name in arguments.names]):

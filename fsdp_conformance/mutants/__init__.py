@@ -7,12 +7,9 @@ from typing import Any
 
 from fsdp_conformance.mutants.adapter import patched_adapter
 from fsdp_conformance.mutants.catalog import entries
-from fsdp_conformance.mutants.mechanical import PREFIX, all_changes, mutated_sources
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith(PREFIX) and name in all_changes():
-        return patched_adapter(name, mutated_sources(name))
     if not name.startswith("_") and name in entries():
         return patched_adapter(name, entries()[name].patch.apply())
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

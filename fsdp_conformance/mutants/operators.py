@@ -60,12 +60,12 @@ def apply_all(changes: Iterable[Change], source: str) -> str:
     return source
 
 
-def named(changes: Iterable[Change], prefix: str = "") -> dict[str, Change]:
+def named(changes: Iterable[Change]) -> dict[str, Change]:
     """By a name that depends on the change and not on its line, and so outlasts other edits."""
     found, seen = {}, Counter[str]()
     for change in changes:
         seen[key := f"{change.file} {change.function} {change.old} {change.new}"] += 1
-        found[prefix + _digest(f"{key} {seen[key]}")[:8]] = change
+        found[_digest(f"{key} {seen[key]}")[:8]] = change
     return found
 
 

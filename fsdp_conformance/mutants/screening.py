@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fsdp_conformance.authoring.description import Case
+from fsdp_conformance.mutants.attempts import Attempt
 from fsdp_conformance.mutants.bench import CATCHES
-from fsdp_conformance.mutants.mechanical import Attempt
 from fsdp_conformance.mutants.operators import Change
 from fsdp_conformance.mutants.package import Package
 from fsdp_conformance.ranks.runner import Runner

@@ -9,9 +9,10 @@ from fsdp_conformance import Level, Verdict, cli
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.commands import mutants as command
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.mutants import chosen, mechanical
+from fsdp_conformance.mutants import chosen
+from fsdp_conformance.mutants.attempts import Attempt, explanations, load_attempts, save_attempts
 from fsdp_conformance.mutants.catalog import entries
-from fsdp_conformance.mutants.operators import changes_in
+from fsdp_conformance.mutants.operators import changes_in, named
 from fsdp_conformance.mutants.patch import Patch, engine_file
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.results import CaseResult
@@ -138,22 +139,26 @@ def test_operators_change_code_and_leave_the_rest():
     assert changes[-1].apply(source).endswith('g("é", (x))\n')
 
 
-def test_mechanical_sample_is_seeded_and_explanations_are_current():
-    assert mechanical.sample(100, 0)[:10] == mechanical.sample(10, 0) != mechanical.sample(10, 1)
-    assert set(mechanical.explanations()) <= set(mechanical.all_changes())
+def test_the_reasons_for_the_reference_engine_name_changes_that_exist():
+    root = engine_file("")
+    changes = named(
+        change
+        for path in root.rglob("*.py")
+        for change in changes_in(str(path.relative_to(root)), path.read_text())
+    )
+    assert set() < set(explanations(root.parent / "reports/mutants/reference.toml")) <= set(changes)
 
 
-def test_mechanical_run_resumes(tmp_path: Path):
-    name, cases, state = mechanical.sample(1, 0)[0], suite_cases()[:3], tmp_path / "new" / "state.json"
-    bench = ScriptedBench(Verdict.PASS)
-    for _ in cases:
-        attempts = mechanical.load_attempts(state)
-        mechanical.pursue(bench, name, attempts.setdefault(name, mechanical.Attempt()), cases, seconds=0)
-        mechanical.save_attempts(state, attempts)
-    assert sorted(case.id for case in bench.ran) == sorted(case.id for case in cases)
+def test_attempts_are_stored_for_a_later_run(tmp_path: Path):
+    attempts, state = (
+        {"a": Attempt("case (fail)"), "b": Attempt(passed=["case"])},
+        tmp_path / "new" / "s.json",
+    )
+    save_attempts(state, attempts)
+    assert load_attempts(state) == attempts
     state.write_text("[]")
     with pytest.raises(SetupError, match="Delete it"):
-        mechanical.load_attempts(state)
+        load_attempts(state)
 
 
 def test_a_refusal_in_a_program_that_is_not_shrunk_is_no_failure():

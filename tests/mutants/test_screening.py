@@ -9,7 +9,7 @@ import pytest
 from fsdp_conformance import Verdict
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.errors import SetupError
-from fsdp_conformance.mutants.mechanical import Attempt, explanations
+from fsdp_conformance.mutants.attempts import Attempt, explanations
 from fsdp_conformance.mutants.package import Package
 from fsdp_conformance.mutants.screening import Screening
 from fsdp_conformance.ranks.runner import Runner
