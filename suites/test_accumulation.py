@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fsdp_conformance import PLAIN_SGD, UNIT_SGD, FSDPTest, Precision, Units, conforms, grid
+from fsdp_conformance import PLAIN_SGD, UNIT_SGD, Feature, FSDPTest, Precision, Units, conforms, grid
 from fsdp_conformance.models import MLP, Experts, Summed
 
 BF16_SUMMED_IN_FP32 = Precision(param=torch.bfloat16, reduce=torch.float32)
@@ -31,7 +31,8 @@ class TestAccumulation(FSDPTest):
     def test_two_backwards_without_zeroing(self) -> None:
         trial = self.start(MLP)
         trial.accumulate(last=False)
-        trial.check_gradients()
+        if Feature.FULL_GRADS in trial.adapter.features:  # The update shows them to any adapter.
+            trial.check_gradients()
         trial.train(1)
 
     @grid(set_to_none=(True, False), world_size=(1, 3))

@@ -87,7 +87,7 @@ class TestDTensors(FSDPTest):
             self.check_distribution(parameter, trial.origin[name], ranks, dims)
             self.check_distribution(trial.model.state_dict()[name], trial.origin[name], ranks, dims)
             self.check_distribution(parameter.grad, trial.gradients()[name], ranks, dims)
-        trial.check_gradients(trial.gradients())
+        trial.check_gradients()
 
     @grid(placement=(Placement.DEVICE, Placement.META), offload=(False, True), world_size=(3,))
     @conforms("dtensors.live-state")
@@ -258,7 +258,7 @@ class TestDTensors(FSDPTest):
             found = {name: p.full_tensor() for name, p in trial.model.named_parameters()}
         self.compare.identical("whole", found, trial.origin)
         trial.backward(forward)
-        trial.check_gradients(trial.gradients())
+        trial.check_gradients()
 
     @grid(shape=((2, 2, 1), (2, 1, 2), (1, 2, 2)))
     @conforms("dtensors.placements")

@@ -99,7 +99,7 @@ class TestParity(FSDPTest):
 
     def check_reading(self, trial: Trial) -> None:
         trial.accumulate()
-        trial.check_gradients(trial.gradients())
+        trial.check_gradients()
         trial.step()
         trial.check_weights()
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_conformance import PLAIN_SGD, Drive, FSDPTest, FullyShard, conforms, grid, needs_devices
+from fsdp_conformance import PLAIN_SGD, Drive, Feature, FSDPTest, FullyShard, conforms, grid, needs_devices
 from fsdp_conformance.models import MLP, TiedLM
 
 FOUR_BLOCKS = partial(MLP, depth=4)
@@ -93,7 +93,8 @@ class TestUnitLists(FSDPTest):
         trial = self.start(partial(Headless, 2), **HEAD_IN_A_LIST)
         for _ in range(2):
             trial.accumulate_by(backward_in_chunks)
-            trial.check_gradients()
+            if Feature.FULL_GRADS in trial.adapter.features:  # The update shows them to any adapter.
+                trial.check_gradients()
             trial.step()
         trial.check_weights()
 

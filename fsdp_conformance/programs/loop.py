@@ -13,7 +13,6 @@ from fsdp_conformance.programs.model import ProgramModel
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.trial.drive import Drive
 from fsdp_conformance.trial.phases import Phase, during
-from fsdp_conformance.trial.trial import Trial
 
 _SYNCS = {"": (True,), "synced": (True, True), "local": (False, True), "mixed": (True, False, True)}
 #: value of `route` -> the route of each step in turn
@@ -77,9 +76,9 @@ class Loop:
         self._before_update()
         drive.step(zero=False)
         drive.zero_grad(set_to_none=program["zero"] != "in_place")
-        if program["read"] == "weights" and isinstance(drive, Trial):
+        if program["read"] == "weights":
             with during(Phase.READING):
-                drive.check_weights()
+                drive.observer.look_at_weights()
         if program["evaluate"] in ("after_step", "with_graph"):
             drive.evaluate(grad=program["evaluate"] == "with_graph")
 
@@ -104,8 +103,8 @@ class Loop:
                 with drive.microbatch(last=last, sync=sync):
                     forwards = [drive.forward(**arguments)]
                     drive.backward(*forwards)
-        if program["inputs"] == "gradient" and isinstance(drive, Trial):
-            drive.check_input_gradients(forwards[0])
+        if program["inputs"] == "gradient":
+            drive.observer.look_at_input_gradients(forwards[0])
         for tensor in (tensor for forward in forwards for tensor in forward.batch.tensors().values()):
             tensor.grad = None  # The monitors keep the batches.
 
@@ -131,13 +130,13 @@ class Loop:
 
     def _before_update(self) -> None:
         program, drive = self.program, self.drive
-        if program["read"] == "gradients" and isinstance(drive, Trial):
+        if program["read"] == "gradients":
             with during(Phase.READING):
-                drive.check_gradients(drive.gradients())
+                drive.observer.look_at_gradients()
         if program["evaluate"] == "before_step":
             drive.evaluate()
         if program["edit"] == "gradients":
-            for optimizer in drive.optimizers if isinstance(drive, Trial) else [drive.sharded.optimizer]:
+            for optimizer in drive.optimizers:
                 for gradient in [p.grad for p in _held(optimizer) if p.grad is not None]:
                     gradient.mul_(0.5)
 
@@ -146,14 +145,12 @@ class Loop:
         drive, way = self.drive, self.program["edit"]
         if way not in ("load", "in_place", "summon"):
             return
-        state = drive.state() if way == "load" or isinstance(drive, Trial) else {}
-        if isinstance(drive, Trial):
-            drive.check_weights(state)
+        state = drive.observer.look_at_weights() or (drive.state() if way == "load" else {})
         halved = {
             name: tensor / 2 if name in drive.parameter_names else tensor for name, tensor in state.items()
         }
         module: Any = drive.sharded.module
-        with drive.loading(halved) if isinstance(drive, Trial) else nullcontext(), torch.no_grad():
+        with drive.observer.loading(halved), torch.no_grad():
             if way == "load":
                 drive.sharded.load_full_state({name: tensor.clone() for name, tensor in halved.items()})
                 return

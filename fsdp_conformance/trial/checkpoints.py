@@ -147,4 +147,6 @@ def check_optimizer_state(trial: Trial) -> None:
             }
             for states in (found, plain, exact)
         ]
-        trial.compare.close(f"optimizer's {kind} for", sets[0], sets[1], sets[2], trial.coarsest_dtype)
+        trial.compare.close(
+            f"optimizer's {kind} for", sets[0], sets[1], sets[2], trial.observer.coarsest_dtype
+        )

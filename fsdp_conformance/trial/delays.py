@@ -16,7 +16,8 @@ from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.errors import Mismatch
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.workload import ModelFactory, Workload, named_tensors
-from fsdp_conformance.trial.drive import Drive, Forward
+from fsdp_conformance.trial.drive import Drive
+from fsdp_conformance.trial.observer import Forward, Observer
 from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.setup import Setup
 
@@ -43,11 +44,12 @@ def check_with_delays(
     adapter: Adapter | None,
 ) -> None:
     def play(slowed: Slowed) -> tuple[dict[str, Tensor], _Sent]:
-        with closing(_DelayedDrive(rank, model, setup, adapter, slowed)) as drive:
-            with drive.delaying_collectives():
+        delays = _Delays(rank, slowed)
+        with closing(Drive(rank, model, setup, adapter, delays)) as drive:
+            with delays.delaying_collectives():
                 scenario(drive)
-            results = drive.state() | {"sum of all outputs": drive.output_sum.cpu()}
-            return results, [(steps, data.cpu()) for steps, data in drive.sent]
+            results = drive.state() | {"sum of all outputs": delays.output_sum.cpu()}
+            return results, [(steps, data.cpu()) for steps, data in delays.sent]
 
     (undisturbed, usually_sent), compare = play(Slowed.NOTHING), Comparison(rank.index, rank.notes)
     for slowed in list(Slowed)[1:]:
@@ -69,15 +71,12 @@ def _overtaken_gather(sent: _Sent, usually_sent: _Sent) -> int | None:
     return None
 
 
-class _DelayedDrive(Drive):
-    def __init__(
-        self, rank: Rank, factory: ModelFactory, setup: Setup, adapter: Adapter | None, slowed: Slowed
-    ) -> None:
-        self._slowed, self._updates = slowed, 0
+class _Delays(Observer):
+    def __init__(self, rank: Rank, slowed: Slowed) -> None:
+        self.rank, self._slowed, self._updates = rank, slowed, 0
         self.sent: _Sent = []
         #: An evaluation leaves no trace in the weights.
         self.output_sum = torch.zeros((), dtype=torch.float32, device=rank.device)
-        super().__init__(rank, factory, setup, adapter)
 
     @contextmanager
     def delaying_collectives(self) -> Iterator[None]:
@@ -105,7 +104,7 @@ class _DelayedDrive(Drive):
         for _ in range(times):
             self.rank.hooks.delay()
 
-    def _before_sharding(self, workload: Workload) -> None:
+    def before_sharding(self, workload: Workload) -> None:
         delay = self.rank.hooks.delay  # The hooks must not keep this object alive.
 
         def delay_backward(module: nn.Module, args: object, output: object) -> None:
@@ -117,16 +116,16 @@ class _DelayedDrive(Drive):
                 leaf.register_forward_pre_hook(lambda *_: delay())
                 leaf.register_forward_hook(delay_backward)
 
-    def _after_forward(self, result: Forward, *_: Any) -> None:  # type: ignore[override]
+    def after_forward(self, result: Forward, *_: Any) -> None:  # type: ignore[override]
         for _path, tensor in named_tensors(result.output):
             if type(tensor) is Tensor and tensor.device == self.output_sum.device:
                 self.output_sum += tensor.detach().float().nan_to_num(1.0, 2.0, 3.0).sum()
 
-    def _update(self) -> Any:
+    def step(self, update: Callable[[], Any]) -> Any:
         if self._slowed is Slowed.COMPUTE:
             self._delay(_FOR_THE_OPTIMIZER)
         self._updates += 1
-        return super()._update()
+        return update()
 
 
 @contextmanager

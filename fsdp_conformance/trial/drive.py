@@ -1,10 +1,11 @@
-"""Trains a model under the implementation, with no oracle: for cases that measure rather than compare."""
+"""Trains a model under the implementation. With no observer, it is for cases that measure."""
 
 import hashlib
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,10 @@ from fsdp_conformance.errors import HarnessError, Mismatch, Unsupported
 from fsdp_conformance.observe.memory import local_piece
 from fsdp_conformance.oracle.batch import Batch, PerRank, cast_floats
 from fsdp_conformance.oracle.comparison import Comparison, raw_bytes
-from fsdp_conformance.oracle.plain import Passes
 from fsdp_conformance.oracle.workload import Loss, ModelFactory, Workload, build
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.layout import layout_for
+from fsdp_conformance.trial.observer import Forward, Observer, total
 from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.setup import Setup, names_under
 from fsdp_conformance.trial.sharding import shard
@@ -29,23 +30,17 @@ from fsdp_conformance.trial.sharding import shard
 _WRAPPER_PREFIX = "_checkpoint_wrapped_module."
 
 
-@dataclass
-class Forward:
-    """One forward that has run. Hand it to `backward`."""
-
-    output: Any
-    loss: Tensor | None
-    batch: Batch
-    #: The same forward in each oracle.
-    oracles: list[Passes] = field(default_factory=list)
-
-
 class Drive:
     def __init__(
-        self, rank: Rank, factory: ModelFactory, setup: Setup, adapter: Adapter | None = None
+        self,
+        rank: Rank,
+        factory: ModelFactory,
+        setup: Setup,
+        adapter: Adapter | None = None,
+        observer: Observer | None = None,
     ) -> None:
         rank.require(*setup.features())
-        self.rank, self.setup = rank, setup
+        self.rank, self.setup, self.observer = rank, setup, observer or Observer()
         self.adapter = adapter or rank.ready_adapter()
         if setup.through is not None:
             self.adapter = setup.through.adapter(self.adapter)
@@ -66,7 +61,7 @@ class Drive:
         self.parameter_names = {name for name, _ in workload.model.named_parameters(remove_duplicate=False)}
         self.parameter_shapes = [p.shape or (1,) for p in workload.model.parameters()]
         self.unit_names = setup.unit_names(workload)
-        self._before_sharding(workload)
+        self.observer.before_sharding(workload)
         if setup.placement is Placement.META and not (setup.broadcast and self.layout.place == 0):
             workload = self._build(factory, meta=True)
         #: The module that the adapter was given.
@@ -85,13 +80,14 @@ class Drive:
         """Run the next batch. Other keywords go to the model; any of them may be `PerRank`."""
         batch = _with_arguments(self._next_batch(), self.layout.place, weight, kwargs)
         batch = batch.requiring_grad() if input_grad else batch
-        with self._seeded_for(batch):
+        with self.observer.seeded_for(batch):
             if method is None:
                 output = self.sharded(*batch.args, **batch.kwargs)
             else:
                 output = self.sharded.call(method, *batch.args, **batch.kwargs)
         result = Forward(output, None, batch)
-        self._after_forward(result, loss or self._loss, method, weight, input_grad, kwargs)
+        batches = partial(self._batches, self.clock - 1, weight, kwargs)
+        self.observer.after_forward(result, batches, loss or self._loss, method, input_grad)
         if torch.is_grad_enabled():
             result.loss = (loss or self._loss)(output, batch.phase) * batch.weight
         return result
@@ -104,6 +100,7 @@ class Drive:
         options = {"retain_graph": True} if retain_graph else {}
         with nullcontext() if self._in_microbatch else self.microbatch(last=last):
             self.sharded.backward(loss / self.loss_divisor if self.loss_divisor > 1 else loss, **options)
+        self.observer.after_backward(forwards, retain_graph)
 
     @contextmanager
     def microbatch(self, *, last: bool = True, sync: bool = True) -> Iterator[None]:
@@ -126,10 +123,11 @@ class Drive:
         batch = self._next_batch()
         with self.microbatch(last=last, sync=sync):
             passes(self.sharded.module, *batch.args, **batch.kwargs)
+        self.observer.after_passes(passes, partial(self._batches, self.clock - 1, 1.0, {}))
 
     def step(self, *, zero: bool = True) -> Any:
         """Clip, update and clear the gradients. Returns the norm before clipping, if any."""
-        norm = self._update()
+        norm = self.observer.step(self.sharded.step)
         self.compare.step += 1
         if zero:
             self.zero_grad()
@@ -137,6 +135,7 @@ class Drive:
 
     def zero_grad(self, *, set_to_none: bool = True) -> None:
         self.sharded.zero_grad(set_to_none=set_to_none)
+        self.observer.after_zero_grad(set_to_none)
 
     def train(self, steps: int = 3, *, syncs: Sequence[bool] = (True,), **forward: Any) -> None:
         """`steps` times: a microbatch for each of `syncs`, then a step."""
@@ -158,12 +157,14 @@ class Drive:
 
     def set_training(self, mode: bool) -> None:
         self.sharded.train(mode)
+        self.observer.after_set_training(mode)
 
     def set_requires_grad(self, prefix: str, requires_grad: bool) -> None:
         """Freeze or unfreeze a parameter, or all those of a module."""
         self.rank.require(Feature.REFREEZE)
         for name in names_under([prefix], list(self.parameter_bytes)):
             self.sharded.set_requires_grad(name, requires_grad)
+            self.observer.after_set_requires_grad(name, requires_grad)
 
     def preload(self, batches: int) -> list[Batch]:
         """Put the next batches on the device now: a blocking copy between steps would hide races."""
@@ -212,33 +213,17 @@ class Drive:
             del self.sharded, self.model
 
     @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """The implementation's, and the observer's."""
+        return [self.sharded.optimizer, *self.observer.optimizers]
+
+    @property
     def model_bytes(self) -> int:
         return sum(self.parameter_bytes.values())
 
     @property
     def loss_divisor(self) -> int:
         return self.layout.mesh.size() if self.adapter.reduction == "sum" else 1
-
-    def _seeded_for(self, batch: Batch) -> AbstractContextManager[None]:
-        batch.seed_host_generator()
-        return nullcontext()
-
-    def _before_sharding(self, workload: Workload) -> None:
-        """For a subclass: the model as every rank built it."""
-
-    def _after_forward(
-        self,
-        result: Forward,
-        loss: Loss,
-        method: str | None,
-        weight: Any,
-        input_grad: bool,
-        kwargs: dict[str, Any],
-    ) -> None:
-        """For a subclass: the output, before a loss is computed from it."""
-
-    def _update(self) -> Any:
-        return self.sharded.step()
 
     def _build(self, factory: ModelFactory, *, meta: bool) -> Workload:
         workload = build(factory, self.rank.job.seed + self.setup.variant, meta=meta)
@@ -287,11 +272,6 @@ class Drive:
             from_first = self.rank.exchange(own if self.rank.index == members[0] else {})[members[0]]
             return own or from_first
         return own
-
-
-def total(losses: Sequence[Tensor | None]) -> Tensor:
-    present = [loss for loss in losses if loss is not None]
-    return sum(present[1:], present[0])
 
 
 def _with_arguments(batch: Batch, place: int, weight: float | PerRank, kwargs: dict[str, Any]) -> Batch:
