@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -35,6 +36,14 @@ _LISTS = {
     "profile": "run exactly this profile's cases; repeat it, or separate names with commas",
 }
 _MOST_JOBS = 64
+#: name -> (its type, whether a value is allowed, what to give instead)
+_NUMBERS: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+    "timeout": (float, lambda n: 0 < n < math.inf, "a positive number of seconds"),
+    "seed": (int, lambda n: True, "a whole number"),
+    "strength": (int, lambda n: 1 <= n <= 3, "1 for single choices, 2 for pairs, or 3 for triples"),
+    "spec": (int, lambda n: 1 <= n <= NEWEST, f"a version from 1 to {NEWEST}, or upgrade fsdp-conformance"),
+    "jobs": (int, lambda n: 1 <= n <= _MOST_JOBS, f"a whole number from 1 to {_MOST_JOBS}, or auto"),
+}
 _ISOLATE_HELP = "fork new ranks for every case"
 
 
@@ -102,8 +111,8 @@ class Options:
             adapter=_target(config, "impl") or DEFAULT_ADAPTER,
             device=(_value(config, "device") or "auto").lower(),
             backend=backend.lower() if backend else None,
-            timeout=_timeout(_value(config, "timeout")),
-            seed=_seed(_value(config, "seed")),
+            timeout=_number(config, "timeout", DEFAULT_TIMEOUT),
+            seed=_number(config, "seed", 0),
             # Accepting an expectation rewrites the test file, which warm workers have already read.
             isolate=any(
                 (
@@ -113,11 +122,11 @@ class Options:
                 )
             ),
             model=_target(config, "model"),
-            strength=_strength(_value(config, "strength")),
+            strength=_number(config, "strength", 2),
             given_choices=_value(config, "with") or "",
-            spec=_spec(_value(config, "spec")),
+            spec=_number(config, "spec", NEWEST),
             # pytest-xdist hands a worker one case at a time.
-            jobs=1 if worker or debugs else _jobs(_value(config, "jobs")),
+            jobs=1 if worker or debugs else _jobs(config),
             scratch=None if scratch is None else str(scratch),
             device_share=(int(worker["workerid"][2:]) % worker["workercount"], worker["workercount"])
             if worker
@@ -160,46 +169,19 @@ def _names(config: pytest.Config, name: str) -> tuple[str, ...]:
     return tuple(part.strip().lower() for value in given for part in value.split(",") if part.strip())
 
 
-def _timeout(text: str | None) -> float:
-    try:
-        seconds = DEFAULT_TIMEOUT if text is None else float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise SetupError(f"--fsdp-timeout is {text!r}. Give a positive number of seconds.")
-    return seconds
+def _number(config: pytest.Config, name: str, default: Any) -> Any:
+    text, (kind, allows, wanted) = _value(config, name), _NUMBERS[name]
+    if text is None:
+        return default
+    with suppress(ValueError):
+        if allows(number := kind(text)):
+            return number
+    raise SetupError(f"--fsdp-{name} is {text!r}. Give {wanted}.")
 
 
-def _seed(text: str | None) -> int:
-    try:
-        return int(text or 0)
-    except ValueError:
-        raise SetupError(f"--fsdp-seed is {text!r}. Give a whole number.") from None
+def _jobs(config: pytest.Config) -> int:
+    if (_value(config, "jobs") or "auto").lower() != "auto":
+        return _number(config, "jobs", None)
+    from fsdp_conformance.ranks.capacity import default_jobs
 
-
-def _strength(text: str | None) -> int:
-    if text not in (None, "1", "2", "3"):
-        raise SetupError(
-            f"--fsdp-strength is {text!r}. Give 1 for single choices, 2 for pairs, or 3 for triples."
-        )
-    return int(text or 2)
-
-
-def _spec(text: str | None) -> int:
-    known = [str(version) for version in range(1, NEWEST + 1)]
-    if text is not None and text not in known:
-        raise SetupError(
-            f"--fsdp-spec is {text!r}. This release has the versions {', '.join(known)}; "
-            "for a later one, upgrade fsdp-conformance."
-        )
-    return int(text or NEWEST)
-
-
-def _jobs(text: str | None) -> int:
-    if text is None or text.lower() == "auto":
-        from fsdp_conformance.ranks.capacity import default_jobs
-
-        return default_jobs()
-    if not text.isdecimal() or not 1 <= int(text) <= _MOST_JOBS:
-        raise SetupError(f"--fsdp-jobs is {text!r}. Give a whole number from 1 to {_MOST_JOBS}, or auto.")
-    return int(text)
+    return default_jobs()

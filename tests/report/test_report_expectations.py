@@ -103,10 +103,10 @@ def test_each_name_that_matches_nothing_is_reported_with_the_nearest(expectation
         ('case = "a"\nverdict = "fail"\ntorch = "2.13"', ":6: .*not a version specifier"),
         ('case = "a"\nverdict = "fail"\ntorch = 2.13', ":6: .*quoted string"),
         ('case = "a"\nverdict = "fail"\nlibrary = "acme 1"', ":6: .*not a library"),
-        ('case = "a"\nverdict = fail', ":5: not valid TOML"),
-        ('case = "a"\nverdict = "fail"\nverdict = "crash"', ":6: not valid TOML"),
-        ('case = \u201ca\u201d\nverdict = "fail"', ":4: .*straight quotes"),
-        ('case\xa0= "a"\nverdict = "fail"', ":4: .*no-break spaces"),
+        ('case = "a"\nverdict = fail', ": not valid TOML.* line 5"),
+        ('case = "a"\nverdict = "fail"\nverdict = "crash"', ': not valid TOML.*"verdict" already exists'),
+        ('case = \u201ca\u201d\nverdict = "fail"', ": not valid TOML.* line 4"),
+        ('case = "a"\nverdict.x = "fail"', r":\d: verdict must be a quoted string"),
     ],
 )
 def test_a_mistake_is_reported_with_its_line(expectations_file, entry, complaint):

@@ -1,9 +1,9 @@
 """Parsing an expectations file. Every complaint names its line and, for a typo, the nearest valid word."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import AoT, Item
 
 from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.report.expectations.entry import Conditions, Entry, Subject
@@ -32,13 +33,8 @@ _NEVER_EXPECTED = {
     Verdict.ERROR: "it means that the harness or the adapter is at fault. Repair that instead.",
     Verdict.NOT_RUN: "it never fails a run, and the gate always refuses it. Remove it.",
 }
-_PASTING_HINTS = {
-    r"=\s*[\u2018\u201c]": "Use straight quotes.",
-    r"(?m)^```": "Remove the Markdown fence.",
-    r'(?m)^[^"#\n]*\xa0': "Replace the no-break spaces with plain ones.",
-}
-_ENTRY_HEADER = re.compile(r"""\s*\[\[\s*["']?expect["']?\s*\]\]""", re.IGNORECASE)
-_MULTILINE_STRING = re.compile(r"=\s*(\"\"\"|''').*?\1", re.DOTALL)
+#: No TOML document holds it.
+_MARK = "\0"
 
 
 def read_source(path: Path) -> str:
@@ -49,40 +45,32 @@ def _parse_document(source: str, path: Path) -> tomlkit.TOMLDocument:
     try:
         return tomlkit.parse(unix_lines(source))
     except (TOMLKitError, RecursionError, ValueError) as error:
-        cause = re.sub(r"\.? at line \d+ col \d+$|\.$", "", one_line(str(error)))
-        line = _line_of_repeated_key(source) if "already exists" in cause else getattr(error, "line", None)
-        place = f"{path}:{line}" if line else str(path)
-        hint = next((f" {hint}" for sign, hint in _PASTING_HINTS.items() if re.search(sign, source)), "")
-        raise SetupError(f"{place}: not valid TOML: {cause}.{hint}") from None
-
-
-def _line_of_repeated_key(source: str) -> int | None:
-    """tomlkit notices this mistake only at the end of the table."""
-    seen: set[str] = set()
-    for number, line in enumerate(unix_lines(source).split("\n"), start=1):
-        if _ENTRY_HEADER.match(line):
-            seen.clear()
-        elif key := re.match(r"\s*(\w+)\s*=", line):
-            if key[1] in seen:
-                return number
-            seen.add(key[1])
-    return None
+        raise SetupError(f"{path}: not valid TOML: {one_line(str(error))}") from None
 
 
 def parse_entries(source: str, path: Path) -> tuple[Entry, ...]:
-    data = _parse_document(source, path).unwrap()
-    # tomlkit keeps no positions, so places come from the text, with its long strings blanked out.
-    lines = _MULTILINE_STRING.sub(lambda match: "=" + "\n" * match[0].count("\n"), unix_lines(source))
-    numbered = list(enumerate(lines.split("\n"), start=1))
-    top = _Table(data, path, numbered)
+    document = _parse_document(source, path)
+    top = _Table(document.unwrap(), path, document, document, 1)
     _check_format(top)
     top.check_keys(("format", "expect"))
-    tables = top.get("expect", [])
-    starts = [number - 1 for number, line in numbered if _ENTRY_HEADER.match(line)]
-    if not isinstance(tables, list) or len(tables) != len(starts):
+    tables = document.get(spelling(document, "expect"), [])
+    if tables != [] and not isinstance(tables, AoT):
         raise top.complaint("expect", "each entry must start with the line [[expect]], in double brackets.")
-    spans = [numbered[start:end] for start, end in pairwise([*starts, len(numbered)])]
-    return tuple(_entry(_Table(table, path, span)) for table, span in zip(tables, spans, strict=True))
+    lines = _lines_of(document, tables)
+    return tuple(
+        _entry(_Table(table.unwrap(), path, document, table, line))
+        for table, line in zip(tables, lines, strict=True)
+    )
+
+
+def _lines_of(document: tomlkit.TOMLDocument, items: Sequence[Item]) -> list[int]:
+    """tomlkit keeps no positions, but it writes back exactly what it read, so marks can be counted to."""
+    for item in items:
+        item.trivia.indent += _MARK
+    *before_each, _ = document.as_string().split(_MARK)
+    for item in items:
+        item.trivia.indent = item.trivia.indent.removesuffix(_MARK)
+    return list(accumulate((text.count("\n") for text in before_each), initial=1))[1:]
 
 
 def spelling(table: Mapping[str, Any], key: str) -> str:
@@ -96,18 +84,21 @@ def unix_lines(source: str) -> str:
 
 @dataclass
 class _Table:
-    """A TOML table together with the numbered lines that it came from."""
+    """A TOML table as plain `data`, with its place in the document."""
 
     data: dict[str, Any]
     path: Path
-    lines: list[tuple[int, str]]
+    document: tomlkit.TOMLDocument
+    parsed: Any
+    line: int
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.data.get(spelling(self.data, key), default)
 
     def line_of(self, key: str) -> int:
-        start = re.compile(rf"""[\s\["']*{re.escape(key)}["'\s]*[=\].]""", re.IGNORECASE)
-        return next((number for number, line in self.lines if key and start.match(line)), self.lines[0][0])
+        item = self.parsed.item(name) if (name := spelling(self.data, key)) in self.data else None
+        item = item[0] if isinstance(item, AoT) else item
+        return next(iter(_lines_of(self.document, [item] if isinstance(item, Item) else [])), self.line)
 
     def complaint(self, key: str, message: str) -> SetupError:
         return SetupError(f"{self.path}:{self.line_of(key)}: {message}")
@@ -170,7 +161,7 @@ def _entry(table: _Table) -> Entry:
     if not isinstance(reason, str) or not reason.strip():
         raise table.complaint("reason", 'an entry needs a reason, as in: reason = "why this is expected"')
     details = table.strings("message"), _refusals(table, verdicts), table.words("symptom", MEANINGS)
-    return Entry(subject, names, verdicts, reason.strip(), _conditions(table), table.lines[0][0], *details)
+    return Entry(subject, names, verdicts, reason.strip(), _conditions(table), table.line, *details)
 
 
 def _refusals(table: _Table, verdicts: tuple[Verdict, ...]) -> tuple[str, ...]:
