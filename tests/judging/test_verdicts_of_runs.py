@@ -10,7 +10,7 @@ from fsdp_conformance.cli import main
 from fsdp_conformance.locations import SUITES
 
 #: It passes `gate --profile tied`.
-EARLIER = Path(__file__).parents[1] / "release" / "0.1.0" / "report.json"
+EARLIER = Path(__file__).parents[1] / "release" / "c57b9a5" / "report.json"
 RUN = ("-m", "fsdp_conformance", "run")
 ONE_CASE = "suites/test_uneven.py::TestUneven::test_primes_w3"
 KILLER = "import os\n\ndef pytest_collection():\n    os.kill(os.getpid(), 9)\n"
