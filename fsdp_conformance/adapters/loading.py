@@ -18,7 +18,7 @@ from fsdp_conformance.importing import (
 
 
 @cache
-def load_adapter(given: str, _spec: object = None) -> Adapter:
+def load_adapter(given: str) -> Adapter:
     """Load by bundled name, entry point, `module:attr` or file path."""
     name, target = _resolve(given.strip())
     source, attribute = split_target(target)

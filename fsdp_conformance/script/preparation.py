@@ -32,7 +32,7 @@ def prepare(
 
     `auto` prefers `sim` to fewer real devices than `wanted_ranks`.
     """
-    adapter = load_adapter(engine or "torch-fsdp2", NEWEST)
+    adapter = load_adapter(engine or "torch-fsdp2")
     if not adapter.api_modules:
         raise SetupError(
             f"--fsdp-impl {engine}: a script can run only on an engine with PyTorch's API. "
