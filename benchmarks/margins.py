@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.settings import Settings
 from fsdp_conformance.spec.verdicts import Verdict
+from fsdp_conformance.trial.settings import Settings
 
 #: One case for each kind of comparison, in the setting where it comes closest to its tolerance.
 CASES = {

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from fsdp_conformance.report.gate import Demands, decide
 from fsdp_conformance.report.render.terminal import table
+from fsdp_conformance.report.results import CaseResult, ClauseInfo, MemoryChart, RankReport, Report, RunInfo
 from fsdp_conformance.report.storage import read_report, write_reports
-from fsdp_conformance.results import CaseResult, ClauseInfo, MemoryChart, RankReport, Report, RunInfo
 from fsdp_conformance.spec.clause import Level
 from fsdp_conformance.spec.verdicts import Verdict
 

@@ -7,7 +7,7 @@ PYTEST_DONT_REWRITE: `fsdp-conformance run` imports this file before pytest star
 
 import lazy_loader
 
-from fsdp_conformance import own_packages
+from fsdp_conformance.imports import own_packages
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 own_packages.install()

@@ -21,9 +21,6 @@ from .authoring.marks import needs_devices as needs_devices
 from .authoring.marks import needs_extra as needs_extra
 from .authoring.marks import needs_features as needs_features
 from .devices.hooks import DeviceHooks as DeviceHooks
-from .errors import Mismatch as Mismatch
-from .errors import NotRun as NotRun
-from .errors import Unsupported as Unsupported
 from .observe.operators import record_operators as record_operators
 from .observe.records import Collective as Collective
 from .oracle.batch import PerRank as PerRank
@@ -45,6 +42,9 @@ from .programs.covering import stored_programs as stored_programs
 from .programs.program import Program as Program
 from .spec.clause import Clause as Clause
 from .spec.clause import Level as Level
+from .spec.errors import Mismatch as Mismatch
+from .spec.errors import NotRun as NotRun
+from .spec.errors import Unsupported as Unsupported
 from .spec.features import BEHAVIOURS as BEHAVIOURS
 from .spec.features import Feature as Feature
 from .spec.features import features_in_spec as features_in_spec

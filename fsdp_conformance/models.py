@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fsdp_conformance.oracle.parallel_layers import GroupedExperts, gather_over
 from fsdp_conformance.oracle.workload import Model, floats, tokens
-from fsdp_conformance.parallel_layers import GroupedExperts, gather_over
 
 __all__ = [
     "MLP",

@@ -2,7 +2,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from fsdp_conformance.session.options import promises_cases
+from fsdp_conformance.plugin.options import promises_cases
 
 MISSING = " and ".join(name for name in ("hypothesis", "jsonschema") if find_spec(name) is None)
 REMEDY = f"the project's own tests need {MISSING}: pip install -e '.[test,models]'"
@@ -28,7 +28,7 @@ def pytest_report_collectionfinish(config):
 @pytest.fixture(scope="session")
 def cpu_runner():
     from fsdp_conformance.ranks.runner import Runner
-    from fsdp_conformance.settings import Settings
+    from fsdp_conformance.trial.settings import Settings
 
     with Runner(Settings(device="cpu")) as runner:
         yield runner

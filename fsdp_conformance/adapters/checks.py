@@ -9,7 +9,7 @@ import torch
 
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.devices.hooks import DeviceHooks
-from fsdp_conformance.errors import SetupError, nearest
+from fsdp_conformance.spec.errors import SetupError, nearest
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.refusals import Refusal
 

@@ -7,14 +7,14 @@ from types import ModuleType
 from fsdp_conformance.adapters.checks import check_adapter
 from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.registry import BUNDLED, known_adapters
-from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.importing import (
+from fsdp_conformance.imports.user_code import (
     as_setup_error,
     find_attribute,
     import_source,
     is_path,
     split_target,
 )
+from fsdp_conformance.spec.errors import SetupError, nearest
 
 
 @cache

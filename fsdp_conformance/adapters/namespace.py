@@ -6,7 +6,7 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from fsdp_conformance.errors import LoudMismatch
+from fsdp_conformance.spec.errors import LoudMismatch
 
 #: PyTorch documents these for `shard_placement_fn`, and does not export them.
 _UNEXPORTED = ("ShardPlacementResult", "FSDPMeshInfo", "HSDPMeshInfo")

@@ -10,7 +10,6 @@ from torch import nn
 from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.authoring.testcase import RankTestCase
-from fsdp_conformance.errors import HarnessError, Mismatch, NotRun
 from fsdp_conformance.judging.blame import blame
 from fsdp_conformance.judging.diagnosis import name_ranks
 from fsdp_conformance.models import Stack
@@ -21,6 +20,7 @@ from fsdp_conformance.oracle.randomness import without_randomness
 from fsdp_conformance.oracle.workload import ModelFactory, load_model_factory
 from fsdp_conformance.programs.monitors import run_program
 from fsdp_conformance.programs.program import Program
+from fsdp_conformance.spec.errors import HarnessError, Mismatch, NotRun
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.drive import Drive
 from fsdp_conformance.trial.job import Mode

@@ -6,7 +6,7 @@ from functools import cache
 
 from fsdp_conformance.authoring.description import Case, describe
 from fsdp_conformance.authoring.testcase import RankTestCase
-from fsdp_conformance.locations import SUITES
+from fsdp_conformance.imports.locations import SUITES
 
 
 def suite_names() -> list[str]:

@@ -10,10 +10,10 @@ from typing import Any
 
 from fsdp_conformance.adapters.namespace import torch_has
 from fsdp_conformance.authoring.marks import marks_of
-from fsdp_conformance.errors import SetupError
-from fsdp_conformance.locations import SUITES
+from fsdp_conformance.imports.locations import SUITES
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.spec.clause import Clause, Level
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.versions import in_version
 from fsdp_conformance.trial.job import CaseAddress, Mode

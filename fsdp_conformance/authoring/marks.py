@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from parameterized import param, parameterized
 
-from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.spec.clause import Clause, Level
 from fsdp_conformance.spec.clauses import CLAUSES
+from fsdp_conformance.spec.errors import SetupError, nearest
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.job import Mode
 

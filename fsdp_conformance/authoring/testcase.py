@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import expecttest
 
-from fsdp_conformance.errors import HarnessError
+from fsdp_conformance.spec.errors import HarnessError
 from fsdp_conformance.trial.job import Mode
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ import torch
 from fsdp_conformance import sim
 from fsdp_conformance.devices.cuda_history import recorded_history
 from fsdp_conformance.devices.hooks import Allocations, DeviceHooks, RaceLog
-from fsdp_conformance.errors import NotRun
 from fsdp_conformance.sim.deferral import is_deferred
 from fsdp_conformance.sim.origins import track_origins
+from fsdp_conformance.spec.errors import NotRun
 
 #: About 10 ms.
 _DELAY_CYCLES = 20_000_000

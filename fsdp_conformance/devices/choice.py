@@ -13,8 +13,8 @@ import torch
 from fsdp_conformance import sim
 from fsdp_conformance.devices.builtin import hooks_for
 from fsdp_conformance.devices.hooks import DeviceHooks
-from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.importing import as_setup_error
+from fsdp_conformance.imports.user_code import as_setup_error
+from fsdp_conformance.spec.errors import SetupError, nearest
 
 T = TypeVar("T")
 _REMEDY = "Check the driver and the torch build, or use --fsdp-device sim."
@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenDevice:
     hooks: DeviceHooks
     reason: str
     count: int
@@ -31,20 +31,20 @@ class Choice:
     is_exclusive: bool = False
 
 
-class _Unusable(SetupError):
+class _UnusableDevice(SetupError):
     """A device is there, and does not work."""
 
 
-def choose_device(requested: str, own: DeviceHooks | None, progress: Callable[[str], None]) -> Choice:
+def choose_device(requested: str, own: DeviceHooks | None, progress: Callable[[str], None]) -> ChosenDevice:
     """`auto` takes a real accelerator, else `sim`, else `cpu`. Any other request is met or is an error."""
     if requested == "cpu":
-        return Choice(hooks_for("cpu", own), "as requested", 0, "cpu")
+        return ChosenDevice(hooks_for("cpu", own), "as requested", 0, "cpu")
     if requested == "sim":
         return _choose_sim(own, "as requested", progress)
     if requested != "auto":
         try:
             choice = _choose_accelerator(hooks_for(requested, own), "as requested")
-        except _Unusable as error:
+        except _UnusableDevice as error:
             raise SetupError(f"--fsdp-device {requested}: {error}. {_REMEDY}") from None
         if choice is None:
             raise SetupError(
@@ -56,12 +56,12 @@ def choose_device(requested: str, own: DeviceHooks | None, progress: Callable[[s
     try:
         if candidate and (choice := _choose_accelerator(candidate, "a real accelerator was found")):
             return choice
-    except _Unusable as error:
+    except _UnusableDevice as error:
         reason = str(error)
     try:
         return _choose_sim(own, reason, progress)
     except SetupError as error:
-        return Choice(hooks_for("cpu", own), f"{reason}, and {error}", 0, "cpu")
+        return ChosenDevice(hooks_for("cpu", own), f"{reason}, and {error}", 0, "cpu")
 
 
 def share_of(count: int, share: tuple[int, int]) -> tuple[int, ...]:
@@ -97,7 +97,7 @@ def _install(hooks: DeviceHooks) -> None:
         hooks.install()
 
 
-def _choose_sim(own: DeviceHooks | None, reason: str, progress: Callable[[str], None]) -> Choice:
+def _choose_sim(own: DeviceHooks | None, reason: str, progress: Callable[[str], None]) -> ChosenDevice:
     if (obstacle := sim.unavailable_reason()) is not None:
         raise SetupError(f"sim is not available: {obstacle}")
     try:
@@ -106,10 +106,10 @@ def _choose_sim(own: DeviceHooks | None, reason: str, progress: Callable[[str], 
         raise SetupError(f"sim did not build: {error}") from error
     hooks = hooks_for("sim", own)
     _install(hooks)
-    return Choice(hooks, reason, hooks.count(), hooks.name())
+    return ChosenDevice(hooks, reason, hooks.count(), hooks.name())
 
 
-def _choose_accelerator(hooks: DeviceHooks, reason: str) -> Choice | None:
+def _choose_accelerator(hooks: DeviceHooks, reason: str) -> ChosenDevice | None:
     _install(hooks)
     try:
         torch.get_device_module(hooks.type)
@@ -139,8 +139,8 @@ def _choose_accelerator(hooks: DeviceHooks, reason: str) -> Choice | None:
         is_exclusive = bool(count) and failure == "" and not _takes_two_processes(hooks)
     if failure is None or (failure and "fork" not in failure):
         why = failure or "the process that opened it died or hung"
-        raise _Unusable(f"{hooks.type} is present but unusable ({why})")
-    return Choice(hooks, reason, count, name, is_exclusive) if count else None
+        raise _UnusableDevice(f"{hooks.type} is present but unusable ({why})")
+    return ChosenDevice(hooks, reason, count, name, is_exclusive) if count else None
 
 
 def _first_line(error: Exception) -> str:

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
-from fsdp_conformance.errors import NotRun
+from fsdp_conformance.spec.errors import NotRun
 
 #: Lists the bytes of each live allocation, and the line that made it; given `True`, those of the last peak.
 Allocations = Callable[[bool], list[tuple[int, str]]]

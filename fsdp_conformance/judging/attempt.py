@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from fsdp_conformance.observe.records import Collective, Notes
-from fsdp_conformance.results import Difference
+from fsdp_conformance.spec.difference import Difference
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.phases import Phase
 
@@ -37,7 +37,7 @@ class Raised:
 
 
 @dataclass(frozen=True)
-class Status:
+class RankStatus:
     """Where a rank is: sent while a case takes long, and when the rank has finished it."""
 
     rank: int
@@ -67,7 +67,7 @@ class Attempt:
     ranks: list[int]
     #: In order of arrival.
     events: list[Raised | Death] = field(default_factory=list)
-    statuses: dict[int, Status] = field(default_factory=dict)
+    statuses: dict[int, RankStatus] = field(default_factory=dict)
     outputs: dict[int, str] = field(default_factory=lambda: defaultdict(str))
     #: Why the runner stopped waiting for ranks that were still running.
     hang: str = ""

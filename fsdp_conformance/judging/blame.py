@@ -12,7 +12,10 @@ import _pytest
 import expecttest
 import torch
 
-from fsdp_conformance.errors import (
+from fsdp_conformance.imports.locations import PACKAGE
+from fsdp_conformance.judging.attempt import COULD_NOT_START, Raised
+from fsdp_conformance.judging.origin import Origin, is_harness, is_slip, origin_of
+from fsdp_conformance.spec.errors import (
     HarnessError,
     LoudMismatch,
     Mismatch,
@@ -21,9 +24,6 @@ from fsdp_conformance.errors import (
     Unsupported,
     type_name,
 )
-from fsdp_conformance.judging.attempt import COULD_NOT_START, Raised
-from fsdp_conformance.judging.origin import Origin, is_harness, is_slip, origin_of
-from fsdp_conformance.locations import PACKAGE
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.phases import Phase, phase_of

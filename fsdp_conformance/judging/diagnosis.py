@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from fsdp_conformance.judging.attempt import Status
+from fsdp_conformance.judging.attempt import RankStatus
 from fsdp_conformance.observe.records import Collective
 
 
-def unanswered(rank: int, statuses: Mapping[int, Status]) -> Collective | None:
+def unanswered(rank: int, statuses: Mapping[int, RankStatus]) -> Collective | None:
     """The oldest of this rank's recent collectives that some member has not issued alike."""
     return next(_all_unanswered(rank, statuses), None)
 
 
-def _all_unanswered(rank: int, statuses: Mapping[int, Status]) -> Iterator[Collective]:
+def _all_unanswered(rank: int, statuses: Mapping[int, RankStatus]) -> Iterator[Collective]:
     for own in statuses[rank].recent:
         if own.kind in ("send", "recv"):
             continue
@@ -23,12 +23,12 @@ def _all_unanswered(rank: int, statuses: Mapping[int, Status]) -> Iterator[Colle
                 yield own
 
 
-def is_stuck(status: Status, statuses: Mapping[int, Status]) -> bool:
+def is_stuck(status: RankStatus, statuses: Mapping[int, RankStatus]) -> bool:
     pending = _all_unanswered(status.rank, statuses)
     return bool(status.blocked_in) or any(status.is_waiting or not each.is_async for each in pending)
 
 
-def is_deadlocked(statuses: Mapping[int, Status]) -> bool:
+def is_deadlocked(statuses: Mapping[int, RankStatus]) -> bool:
     """Whether every unfinished rank waits for something that another has not issued."""
     waiting = [status for status in statuses.values() if not status.finished]
     may_be_transfer = {"send", "recv"} <= {status.blocked_in for status in waiting}
@@ -36,12 +36,12 @@ def is_deadlocked(statuses: Mapping[int, Status]) -> bool:
     return bool(waiting) and all_wait and not may_be_transfer
 
 
-def are_in_step(statuses: Mapping[int, Status]) -> bool:
+def are_in_step(statuses: Mapping[int, RankStatus]) -> bool:
     """Whether finished ranks left no collective for the next case to trip over."""
     return not any(unanswered(rank, statuses) for rank in statuses)
 
 
-def describe_divergence(statuses: Mapping[int, Status]) -> str:
+def describe_divergence(statuses: Mapping[int, RankStatus]) -> str:
     """Who did what at the first collective on which the ranks disagree; empty if there is none."""
     found = [c for rank in sorted(statuses) if (c := unanswered(rank, statuses))]
     if not found:
@@ -65,7 +65,7 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
 
 
-def _at_same_place(collective: Collective, status: Status) -> Collective | None:
+def _at_same_place(collective: Collective, status: RankStatus) -> Collective | None:
     place = (collective.group, collective.index)
     return next(
         (c for c in status.recent if (c.group, c.index) == place and c.kind not in ("send", "recv")), None

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any, cast
 
 from fsdp_conformance.adapters.interface import Adapter, Sharded
-from fsdp_conformance.locations import PACKAGE, SUITES
+from fsdp_conformance.imports.locations import PACKAGE, SUITES
 
 _ADAPTERS = str(PACKAGE / "adapters")
 _SLIPS = (NameError, AttributeError, TypeError, ImportError)

@@ -2,9 +2,9 @@
 
 import signal
 
-from fsdp_conformance.judging.attempt import COULD_NOT_START, Attempt, Death, Raised, Status
+from fsdp_conformance.judging.attempt import COULD_NOT_START, Attempt, Death, Raised, RankStatus
 from fsdp_conformance.judging.diagnosis import describe_divergence, is_stuck, name_ranks
-from fsdp_conformance.results import CaseResult, RankReport
+from fsdp_conformance.report.results import CaseResult, RankReport
 from fsdp_conformance.spec.verdicts import Verdict
 
 #: How faulthandler's dumps begin.
@@ -64,7 +64,7 @@ def _only_waited(attempt: Attempt, rank: int) -> bool:
     return status is not None and not status.finished and is_stuck(status, attempt.statuses)
 
 
-def _describe_wait(culprit: int, status: Status | None) -> str:
+def _describe_wait(culprit: int, status: RankStatus | None) -> str:
     last = f", after issuing {status.recent[-1]}" if status and status.recent else ""
     return f"It waited for rank {culprit}{last}."
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from fsdp_conformance.authoring.description import Case, written_name
 from fsdp_conformance.mutants.bench import Bench, breadth_first
-from fsdp_conformance.mutants.catalog import Entry
-from fsdp_conformance.results import CaseResult
+from fsdp_conformance.mutants.catalog import Mutant
+from fsdp_conformance.report.results import CaseResult
 
 #: `check_is_root` is a question to PyTorch's wrapper.
 _ASSERTING_CALL = re.compile(r"assert\w+|fail|must_raise|identical|same_shapes|check|check_(?!is_root)\w+")
@@ -56,7 +56,7 @@ def assertions_of(case: Case) -> frozenset[Assertion]:
 
 
 def provoke(
-    bench: Bench, mutant: Entry, cases: Sequence[Case], open_ones: set[Assertion]
+    bench: Bench, mutant: Mutant, cases: Sequence[Case], open_ones: set[Assertion]
 ) -> Iterator[tuple[Assertion, Case]]:
     """Runs the mutant's cases that reach one of `open_ones`, and takes out each that it makes fail."""
     names = {mutant.clause, *mutant.also}

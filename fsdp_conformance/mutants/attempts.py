@@ -8,8 +8,8 @@ from pathlib import Path
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.files import read_text, write_text
+from fsdp_conformance.spec.errors import SetupError
 
 _STATE_FORMAT = 1
 _EXPLAINED = ("equivalent", "unspecified")
@@ -31,7 +31,7 @@ def explanations(file: Path) -> dict[str, tuple[str, str]]:
 
 
 @dataclass
-class Attempt:
+class Pursuit:
     """How far the suites have got with one change."""
 
     caught_by: str = ""
@@ -44,20 +44,20 @@ class Attempt:
         return (explained or "survived") if set(case_ids) <= set(self.passed) else "undecided"
 
 
-def load_attempts(path: Path) -> dict[str, Attempt]:
+def load_attempts(path: Path) -> dict[str, Pursuit]:
     if not path.exists():
         return {}
     try:
         state = json.loads(read_text(path, "state file", 1 << 28))
         if state["format"] != _STATE_FORMAT:
             raise ValueError(f"its format is {state['format']}, not {_STATE_FORMAT}")
-        return {name: Attempt(**fields) for name, fields in state["attempts"].items()}
+        return {name: Pursuit(**fields) for name, fields in state["attempts"].items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(
             f"{path} is not the state of a mutation run ({error}). Delete it to start anew."
         ) from None
 
 
-def save_attempts(path: Path, attempts: dict[str, Attempt]) -> None:
+def save_attempts(path: Path, attempts: dict[str, Pursuit]) -> None:
     state = {"format": _STATE_FORMAT, "attempts": {name: asdict(a) for name, a in attempts.items()}}
     write_text(path, json.dumps(state))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.results import CaseResult
+from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
 #: `error` is no catch: it blames the harness or the adapter. `warn` is how a case of a SHOULD fails.

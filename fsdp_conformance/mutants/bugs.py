@@ -9,14 +9,14 @@ from pathlib import Path
 import tomlkit
 
 from fsdp_conformance.authoring.description import Case
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.mutants.bench import CATCHES, breadth_first
-from fsdp_conformance.mutants.chosen import Finding, gist
+from fsdp_conformance.mutants.chosen import MutantResult, gist
 from fsdp_conformance.mutants.patch import Patch
 from fsdp_conformance.mutants.reach import source_files
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.settings import DEFAULT_ADAPTER
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
+from fsdp_conformance.trial.settings import DEFAULT_ADAPTER
 
 
 @dataclass(frozen=True)
@@ -56,17 +56,19 @@ def bugs() -> dict[str, Bug]:
     return {name: Bug(name, **fields) for name, fields in tables.items()}
 
 
-def hunt_bug(runner: Runner, control: Runner, bug: Bug, cases: Sequence[Case], seconds: float) -> Finding:
+def hunt_bug(
+    runner: Runner, control: Runner, bug: Bug, cases: Sequence[Case], seconds: float
+) -> MutantResult:
     """A case catches it if it fails, and passes without the patch, or else on the reference engine."""
     if bug.left_out:
-        return Finding("left-out", bug.left_out)
+        return MutantResult("left-out", bug.left_out)
     own = _cases_for(bug, cases)
     if not own:
-        return Finding("missed", "no case is known to fail for it")
+        return MutantResult("missed", "no case is known to fail for it")
     try:
         _switch(runner, bug.adapter, bug)
     except SetupError as error:
-        return Finding(
+        return MutantResult(
             "not-run" if bug.patch and bug.adapter.startswith("torch-") else "left-out", str(error)
         )
     deadline = time.monotonic() + seconds
@@ -76,11 +78,11 @@ def hunt_bug(runner: Runner, control: Runner, bug: Bug, cases: Sequence[Case], s
         if result.verdict in CATCHES:
             _switch(control, bug.adapter if bug.patch else DEFAULT_ADAPTER, replace(bug, patch=""))
             if control.run(case).verdict in (Verdict.PASS, Verdict.REFUSED):
-                return Finding("caught", f"{case.id} ({gist(result)})")
+                return MutantResult("caught", f"{case.id} ({gist(result)})")
         if time.monotonic() > deadline and count < len(own):
-            return Finding("undecided", f"{count} of {len(own)} cases miss it")
+            return MutantResult("undecided", f"{count} of {len(own)} cases miss it")
     doubt = "" if bug.patch else f", or only {bug.release} has it"
-    return Finding("missed", f"{len(own)} case(s) miss it{doubt}")
+    return MutantResult("missed", f"{len(own)} case(s) miss it{doubt}")
 
 
 def _cases_for(bug: Bug, cases: Sequence[Case]) -> list[Case]:

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import tomlkit
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.mutants.patch import Patch
+from fsdp_conformance.spec.errors import SetupError
 
 _FOLDER = Path(__file__).parent
 
 
 @dataclass(frozen=True)
-class Entry:
+class Mutant:
     """A mutant, or, without a `clause`, a correct variant."""
 
     name: str
@@ -36,12 +36,12 @@ class Entry:
 
 
 @cache
-def entries() -> dict[str, Entry]:
-    found: dict[str, Entry] = {}
+def entries() -> dict[str, Mutant]:
+    found: dict[str, Mutant] = {}
     for file in [*sorted(_FOLDER.glob("faults/*.toml")), _FOLDER / "variants.toml"]:
         for name, fields in tomlkit.parse(file.read_text(encoding="utf-8")).unwrap().items():
             if name in found:
                 raise SetupError(f"{file} defines {name!r}, which exists already. Rename one of the two.")
             parts = [found[other].patch.text for other in fields.pop("combines", ())] or [fields["patch"]]
-            found[name] = Entry(name, **fields | {"patch": Patch("".join(parts))})
+            found[name] = Mutant(name, **fields | {"patch": Patch("".join(parts))})
     return found

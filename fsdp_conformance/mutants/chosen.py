@@ -5,23 +5,23 @@ from dataclasses import dataclass
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.mutants.bench import CATCHES, Bench, breadth_first
-from fsdp_conformance.mutants.catalog import Entry
-from fsdp_conformance.results import CaseResult
+from fsdp_conformance.mutants.catalog import Mutant
+from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
 
 @dataclass(frozen=True)
-class Finding:
+class MutantResult:
     #: caught, survived, not-run or left-out for a mutant; accepted or flagged for a variant.
     outcome: str
     detail: str
 
 
-def hunt(bench: Bench, mutant: Entry, cases: Sequence[Case]) -> Finding:
+def hunt(bench: Bench, mutant: Mutant, cases: Sequence[Case]) -> MutantResult:
     """Run the cases of the mutant's clause until one catches it."""
     own = breadth_first(case for case in cases if mutant.clause in (clause.id for clause in case.clauses))
     if own and all(case.lacks for case in own):
-        return Finding("left-out", f"its cases need {own[0].lacks}")
+        return MutantResult("left-out", f"its cases need {own[0].lacks}")
     own = [case for case in own if not case.lacks]
     missed: list[CaseResult] = []
     for case in sorted(own, key=lambda case: mutant.hint not in case.id):
@@ -29,28 +29,28 @@ def hunt(bench: Bench, mutant: Entry, cases: Sequence[Case]) -> Finding:
         if result.verdict not in CATCHES:
             missed.append(result)
         elif bench.unmutated_passes(case):
-            return Finding("caught", f"{case.id} ({gist(result)})")
+            return MutantResult("caught", f"{case.id} ({gist(result)})")
     if missed and not any(result.verdict.is_judged for result in missed):
-        return Finding("not-run", gist(missed[0]))
+        return MutantResult("not-run", gist(missed[0]))
     detail = f"{len(missed)} case(s) of {mutant.clause} miss it"
     if blind := len(own) - len(missed):
         detail += f", and {blind} fail without it too"
-    return Finding("survived", detail)
+    return MutantResult("survived", detail)
 
 
-def vet(bench: Bench, variant: Entry, cases: Sequence[Case], advance: Callable[[], None]) -> Finding:
+def vet(bench: Bench, variant: Mutant, cases: Sequence[Case], advance: Callable[[], None]) -> MutantResult:
     """Run every case. A variant may miss a SHOULD, and nothing else."""
     results = list(_run_all(bench, variant, cases, advance))
     if flags := [result for result in results if result.verdict.is_failure]:
-        return Finding("flagged", "\n".join(f"{result.id} ({gist(result)})" for result in flags))
+        return MutantResult("flagged", "\n".join(f"{result.id} ({gist(result)})" for result in flags))
     judged = sum(result.verdict.is_judged for result in results)
     warned = sum(result.verdict is Verdict.WARN for result in results)
     outcome = "accepted" if judged else "not-run"
-    return Finding(outcome, f"{judged} of {len(results)} cases judged it, {warned} with a warning")
+    return MutantResult(outcome, f"{judged} of {len(results)} cases judged it, {warned} with a warning")
 
 
 def _run_all(
-    bench: Bench, variant: Entry, cases: Sequence[Case], advance: Callable[[], None]
+    bench: Bench, variant: Mutant, cases: Sequence[Case], advance: Callable[[], None]
 ) -> Iterator[CaseResult]:
     for done, case in enumerate(cases, start=1):
         yield bench.run(variant.adapter, case, cases[done:])

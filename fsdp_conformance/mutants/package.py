@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fsdp_conformance.authoring.description import Case
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.mutants.operators import Change, apply_all, changes_in, named, shuffled
 from fsdp_conformance.mutants.reach import source_files
 from fsdp_conformance.report.files import read_text
-from fsdp_conformance.results import Report
+from fsdp_conformance.report.results import Report
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
 
 

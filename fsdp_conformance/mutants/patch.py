@@ -16,8 +16,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fsdp_conformance.errors import SetupError
-from fsdp_conformance.locations import ENGINE
+from fsdp_conformance.imports.locations import ENGINE
+from fsdp_conformance.spec.errors import SetupError
 
 
 def engine_file(name: str) -> Path:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import coverage
 
-from fsdp_conformance.errors import SetupError
-from fsdp_conformance.importing import as_setup_error
+from fsdp_conformance.imports.user_code import as_setup_error
+from fsdp_conformance.spec.errors import SetupError
 
 _RUNS_NOTHING = (ast.Global, ast.Nonlocal, ast.Try)
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fsdp_conformance.authoring.description import Case
-from fsdp_conformance.mutants.attempts import Attempt
+from fsdp_conformance.mutants.attempts import Pursuit
 from fsdp_conformance.mutants.bench import CATCHES
 from fsdp_conformance.mutants.operators import Change
 from fsdp_conformance.mutants.package import Package
@@ -29,7 +29,7 @@ class Screening:
         package: Package,
         runner: Runner,
         changes: dict[str, Change],
-        attempts: dict[str, Attempt],
+        attempts: dict[str, Pursuit],
         cases: Sequence[Case],
     ) -> None:
         self._package, self._runner, self._changes, self._attempts = package, runner, changes, attempts

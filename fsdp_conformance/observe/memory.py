@@ -13,9 +13,9 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from fsdp_conformance.devices.hooks import Allocations, DeviceHooks
-from fsdp_conformance.errors import Mismatch, NotRun
 from fsdp_conformance.observe.records import Notes
-from fsdp_conformance.results import MemoryChart
+from fsdp_conformance.report.results import MemoryChart
+from fsdp_conformance.spec.errors import Mismatch, NotRun
 
 _LARGEST_SHOWN = 5
 
@@ -54,7 +54,7 @@ def _settle() -> None:
 
 
 @dataclass
-class Phase:
+class MemoryPhase:
     """Device bytes above the meter's baseline."""
 
     name: str
@@ -106,8 +106,8 @@ class MemoryMeter:
         return numpy.concatenate([tensor.cpu().numpy() for tensor in whole] or [numpy.empty(0)])
 
     @contextmanager
-    def phase(self, name: str) -> Iterator[Phase]:
-        phase = Phase(name, self.on_device(collect=False))
+    def phase(self, name: str) -> Iterator[MemoryPhase]:
+        phase = MemoryPhase(name, self.on_device(collect=False))
         self._hooks.reset_peak_memory()
         yield phase
         phase.after = self.on_device(collect=False)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 
 @dataclass(frozen=True)
-class Operation:
+class DispatchedOperator:
     name: str  # as in "aten::convolution"
     #: (device type, shape) of each tensor.
     inputs: tuple[tuple[str, tuple[int, ...]], ...]
@@ -21,12 +21,12 @@ class Operation:
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.operations: list[Operation] = []
+        self.operations: list[DispatchedOperator] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = _described((args, kwargs))
         result = func(*args, **(kwargs or {}))
-        self.operations.append(Operation(func._schema.name, inputs, _described(result)))
+        self.operations.append(DispatchedOperator(func._schema.name, inputs, _described(result)))
         return result
 
 
@@ -35,7 +35,7 @@ def _described(value: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
 
 
 @contextmanager
-def record_operators() -> Iterator[list[Operation]]:
+def record_operators() -> Iterator[list[DispatchedOperator]]:
     recorder = _Recorder()
     with recorder:
         yield recorder.operations

@@ -1,8 +1,9 @@
 """What is observed on a rank and sent to the runner. No torch: all is plain data."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from fsdp_conformance.results import MemoryChart
+from fsdp_conformance.report.results import MemoryChart
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,13 @@ class Notes:
     warnings: list[RankWarning] = field(default_factory=list)
     margin: float | None = None
     chart: MemoryChart | None = None
+
+
+@dataclass(frozen=True)
+class CoverageRequest:
+    """For coverage.py on the ranks. Each adds a suffix of its own to `data_file`."""
+
+    data_file: str
+    #: Keywords of `Coverage`.
+    options: dict[str, Any] = field(hash=False)
+    config_file: str | None = None

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fsdp_conformance.settings import CoverageRequest
+from fsdp_conformance.observe.records import CoverageRequest
 
 #: Set by `reach`. It holds the folder for the data, and the pattern of the files, as JSON.
 VARIABLE = "FSDP_CONFORMANCE_REACH"

@@ -8,10 +8,10 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from fsdp_conformance.errors import HarnessError, Mismatch
 from fsdp_conformance.observe.records import Notes
 from fsdp_conformance.oracle.tolerance import blindness, deviations
-from fsdp_conformance.results import Difference
+from fsdp_conformance.spec.difference import Difference
+from fsdp_conformance.spec.errors import HarnessError, Mismatch
 
 Tensors = Mapping[str, Tensor]
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsdp_conformance.errors import HarnessError
 from fsdp_conformance.oracle.batch import Batch
+from fsdp_conformance.spec.errors import HarnessError
 
 _aten = torch.ops.aten
 #: Their result is the random numbers alone, so that it can stand in for another call's.
@@ -66,7 +66,7 @@ def seeded(batch: Batch, device: torch.device) -> Iterator[Usage]:
             module.set_rng_state(outer, device)
 
 
-class Recorder(TorchDispatchMode):
+class DrawRecorder(TorchDispatchMode):
     def __init__(self, device: torch.device, draws: deque[Tensor]) -> None:
         super().__init__()
         self._device, self._draws = device, draws

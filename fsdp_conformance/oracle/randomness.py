@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.oracle.batch import Batch
 from fsdp_conformance.oracle.workload import ModelFactory, Workload, as_workload
+from fsdp_conformance.spec.errors import SetupError
 
 
 def without_randomness(factory: ModelFactory) -> Callable[[], Workload]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance.errors import SetupError
-from fsdp_conformance.importing import find_attribute, import_source, split_target
+from fsdp_conformance.imports.user_code import find_attribute, import_source, split_target
+from fsdp_conformance.spec.errors import SetupError
 
 #: Draws one batch on the CPU: a tensor, a tuple of arguments or a dict of keyword arguments.
 Inputs = Callable[[torch.Generator], Any]

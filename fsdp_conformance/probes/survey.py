@@ -7,11 +7,11 @@ from functools import partial
 
 from fsdp_conformance.authoring.bases import FSDPTest
 from fsdp_conformance.authoring.description import describe
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.probes.order import LINKS, Link, between_streams
 from fsdp_conformance.probes.values import VALUES
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.render.terminal import explain
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.timing import may_overtake
 

@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Generic, TypeVar
 
 from fsdp_conformance.programs.program import Program
-from fsdp_conformance.results import CaseResult
+from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
 Y = TypeVar("Y")

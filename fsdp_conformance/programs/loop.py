@@ -42,7 +42,7 @@ def is_generated(drive: Drive) -> bool:
     return any(isinstance(module, ProgramModel) for module in drive.model.modules())
 
 
-class Loop:
+class ProgramLoop:
     """`watch` makes a context around each microbatch, given whether it syncs."""
 
     def __init__(

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_modul
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fsdp_conformance.models import Block
+from fsdp_conformance.oracle.parallel_layers import GroupedExperts, gather_over
 from fsdp_conformance.oracle.workload import Model, floats, tokens
-from fsdp_conformance.parallel_layers import GroupedExperts, gather_over
 from fsdp_conformance.programs.program import Program
 
 PARTS = 3

@@ -11,14 +11,14 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from fsdp_conformance.errors import Mismatch
 from fsdp_conformance.oracle.optimizers import PLAIN_SGD
 from fsdp_conformance.oracle.workload import ModelFactory
 from fsdp_conformance.programs.drop_in import save_by_state_dict
-from fsdp_conformance.programs.loop import PASSES, Loop, batches_per_step, is_generated, on_its_stream
+from fsdp_conformance.programs.loop import PASSES, ProgramLoop, batches_per_step, is_generated, on_its_stream
 from fsdp_conformance.programs.model import ProgramModel
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.programs.setup import setup_for
+from fsdp_conformance.spec.errors import Mismatch
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.checkpoints import Checkpoint, Format
 from fsdp_conformance.trial.drive import Drive
@@ -67,14 +67,14 @@ def _check_results(
         return trial
 
     trial = start(0)
-    Loop(program, trial).begin()
+    ProgramLoop(program, trial).begin()
     restore = _save(program, trial)
     if program["resume"]:
         restore(trial := start(1))
     elif program["checkpoint"]:
-        Loop(program, trial).step(2)  # which the checkpoint then takes back
+        ProgramLoop(program, trial).step(2)  # which the checkpoint then takes back
         restore(trial)
-    Loop(program, trial).step(1)
+    ProgramLoop(program, trial).step(1)
     with during(Phase.READING):
         trial.check_weights()
 
@@ -99,7 +99,7 @@ def _save(program: Program, trial: Trial) -> Callable[[Trial], None]:
 
 def _monitored(program: Program, groups_before: int, drive: Drive) -> None:
     _kept = drive.preload(batches_per_step(program) * 5 + 8)  # or memory would fall as they are used
-    loop = Loop(program, drive, partial(_bounded_traffic, program, drive))
+    loop = ProgramLoop(program, drive, partial(_bounded_traffic, program, drive))
     loop.begin()
     groups = _groups_made()
     # Making one mesh counts as a group for each of its rows and columns.

@@ -1,7 +1,7 @@
 """Programs for a user's own model, and programs with choices that the user has fixed."""
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.programs.program import Program, compatible
+from fsdp_conformance.spec.errors import SetupError
 
 #: Factors and choices that any model can take, whatever its layers, buffers and unused parameters.
 _ALWAYS = {

@@ -6,8 +6,8 @@ from functools import cache, cached_property
 from itertools import combinations
 
 from fsdp_conformance.adapters.namespace import torch_has
-from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.programs.factors import CHOICES, EITHER, FULLY_SHARD, LACKING, WRAPPER, Choice
+from fsdp_conformance.spec.errors import SetupError, nearest
 from fsdp_conformance.spec.features import Feature
 
 API_FEATURES = {FULLY_SHARD: Feature.FSDP2_API, WRAPPER: Feature.FSDP1_API}

@@ -16,13 +16,13 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
-from fsdp_conformance.errors import SetupError
-from fsdp_conformance.judging.attempt import Status
+from fsdp_conformance.judging.attempt import RankStatus
+from fsdp_conformance.observe.records import CoverageRequest
 from fsdp_conformance.observe.statements import recording_imports
 from fsdp_conformance.ranks import messages
 from fsdp_conformance.ranks.processes import WorkerProcess, imports_frozen
 from fsdp_conformance.sandbox.kernel import die_with_parent
-from fsdp_conformance.settings import CoverageRequest
+from fsdp_conformance.spec.errors import SetupError
 
 _WORKER_MODULE = "fsdp_conformance.ranks.worker.main"
 
@@ -86,7 +86,7 @@ class ForkServer:
                 self.prepared.preload(order)
         elif isinstance(order, messages.Start):
             self._start(order)
-        elif isinstance(order, messages.Forward) and order.worker in self.workers:
+        elif isinstance(order, messages.ToWorker) and order.worker in self.workers:
             with suppress(ConnectionError):  # its death is reported in due course
                 self.workers[order.worker].connection.send(order.message)
         elif isinstance(order, messages.Kill) and order.worker in self.workers:
@@ -146,7 +146,7 @@ class ForkServer:
             except (EOFError, OSError):
                 worker.hung_up = True
             else:
-                finished = isinstance(message, Status) and message.finished
+                finished = isinstance(message, RankStatus) and message.finished
                 self.runner.send(
                     messages.FromWorker(number, message, worker.output.take() if finished else "")
                 )

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from fsdp_conformance.judging.attempt import Raised, Status
-from fsdp_conformance.settings import Settings
-from fsdp_conformance.trial.job import CaseAddress, Job, WorkerConfig
+from fsdp_conformance.judging.attempt import Raised, RankStatus
+from fsdp_conformance.trial.job import CaseAddress, CaseJob, WorkerConfig
+from fsdp_conformance.trial.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Forward:
+class ToWorker:
     worker: int
-    message: "Job | Rendezvous | Command"
+    message: "CaseJob | StorePort | DebuggerCommand"
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class SetupFailed:
 @dataclass(frozen=True)
 class FromWorker:
     worker: int
-    message: "Rendezvous | Joined | Prompt | Raised | Status | Exited"
+    message: "StorePort | Joined | Prompt | Raised | RankStatus | Exited"
     #: What the worker has printed since its last message that carried output.
     output: str = ""
 
@@ -126,7 +126,7 @@ class Farewell:
 
 
 @dataclass(frozen=True)
-class Rendezvous:
+class StorePort:
     port: int
 
 
@@ -137,7 +137,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A rank's debugger waits for a `Command`, or with `resumes`, lets the rank go on."""
+    """A rank's debugger waits for a `DebuggerCommand`, or with `resumes`, lets the rank go on."""
 
     rank: int
     #: What it has printed since its last one.
@@ -146,5 +146,5 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Command:
+class DebuggerCommand:
     line: str

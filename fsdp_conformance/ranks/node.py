@@ -11,11 +11,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks import messages
 from fsdp_conformance.ranks.cluster.link import interface_of, is_loopback
 from fsdp_conformance.ranks.processes import spawn_module
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.spec.errors import SetupError
+from fsdp_conformance.trial.settings import Settings
 
 LOOPBACK = "127.0.0.1"
 #: Seconds for importing torch on a cold disk, beyond a case's timeout.

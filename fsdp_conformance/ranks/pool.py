@@ -9,8 +9,8 @@ from fsdp_conformance.ranks.inbox import Inbox
 from fsdp_conformance.ranks.messages import Machine
 from fsdp_conformance.ranks.node import Node, NodeLost
 from fsdp_conformance.ranks.team import Team
-from fsdp_conformance.settings import Settings
 from fsdp_conformance.trial.job import Mode, WorkerConfig
+from fsdp_conformance.trial.settings import Settings
 
 #: Idle workers hold memory, and on a GPU a context each.
 _WARM_WORKERS, _MORE_PER_JOB = 12, 6

@@ -69,7 +69,7 @@ def spawn_module(
     return process, ours
 
 
-class Output:
+class OutputPipe:
     """The read end of a process's stdout and stderr. Keeps only the two ends of a flood."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ class Output:
 class WorkerProcess:
     """Leads a process group of its own, so that whatever it starts ends with it."""
 
-    def __init__(self, pid: int, connection: Connection, output: Output, handle: object = None) -> None:
+    def __init__(self, pid: int, connection: Connection, output: OutputPipe, handle: object = None) -> None:
         os.close(output.writer)
         self.pid = pid
         self.connection = connection
@@ -117,7 +117,7 @@ class WorkerProcess:
 
     @classmethod
     def fork(cls, serve: Callable[[Connection], None], close_in_child: Iterable[int]) -> "WorkerProcess":
-        output = Output()
+        output = OutputPipe()
         ours, theirs = Pipe()
         sys.stdout.flush()
         pid = os.fork()
@@ -140,7 +140,7 @@ class WorkerProcess:
 
     @classmethod
     def spawn(cls, module: str, environment: dict[str, str]) -> "WorkerProcess":
-        output = Output()
+        output = OutputPipe()
         process, connection = spawn_module(module, environment, output.writer)
         return cls(process.pid, connection, output, process)
 

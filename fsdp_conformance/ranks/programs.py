@@ -13,9 +13,9 @@ from fsdp_conformance.programs.exploration import Exploration, Explorer, as_refu
 from fsdp_conformance.programs.own_model import adapted, given_program
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.ranks.messages import Machine
-from fsdp_conformance.results import CaseResult, Cause, Pairs
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.report.results import CaseResult, Cause, Pairs
 from fsdp_conformance.spec.verdicts import Verdict
+from fsdp_conformance.trial.settings import Settings
 
 Play = Callable[..., Generator[bool | None, None, Attempt]]
 

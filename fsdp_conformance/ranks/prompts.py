@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from fsdp_conformance.ranks.messages import Command, Prompt
+from fsdp_conformance.ranks.messages import DebuggerCommand, Prompt
 
 #: How long the others wait for a rank that is stepping. After that, it may be waiting for them.
 _FOCUS_SECONDS = 2.0
@@ -31,14 +31,14 @@ class Prompts:
         elif prompt.rank == self._focus:
             self._focus = None
 
-    def answer(self, now: float) -> Iterator[tuple[int, Command]]:
+    def answer(self, now: float) -> Iterator[tuple[int, DebuggerCommand]]:
         is_free = self._focus is None or now > self._focus_ends or self._has_quit
         due = [each for each in self._waiting if each[1].rank == self._focus or is_free]
         if due:
             worker, prompt = entry = min(due, key=lambda each: (each[1].rank != self._focus, each[1].rank))
             self._waiting.remove(entry)
             self._focus, self._focus_ends = prompt.rank, now + _FOCUS_SECONDS
-            yield worker, Command("quit" if self._has_quit else self._ask(prompt))
+            yield worker, DebuggerCommand("quit" if self._has_quit else self._ask(prompt))
 
     def _ask(self, prompt: Prompt) -> str:
         printed, newline, question = prompt.text.rpartition("\n")

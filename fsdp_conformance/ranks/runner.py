@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 
 from fsdp_conformance.authoring.description import Case
-from fsdp_conformance.errors import NotRun, Unsupported
 from fsdp_conformance.judging.attempt import Attempt
 from fsdp_conformance.judging.refusals import judge_refusable
 from fsdp_conformance.judging.verdict import judge, root_cause
@@ -24,11 +23,12 @@ from fsdp_conformance.ranks.pool import Pool, must_share
 from fsdp_conformance.ranks.programs import ProgramJudge
 from fsdp_conformance.ranks.prompts import Prompts, Terminal
 from fsdp_conformance.ranks.schedule import Schedule
-from fsdp_conformance.results import CaseResult
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.clause import Level
+from fsdp_conformance.spec.errors import NotRun, Unsupported
 from fsdp_conformance.spec.verdicts import Verdict
-from fsdp_conformance.trial.job import Job, Mode
+from fsdp_conformance.trial.job import CaseJob, Mode
+from fsdp_conformance.trial.settings import Settings
 
 #: A case's result, and the attempt that decided it.
 _Outcome = tuple[CaseResult, Attempt]
@@ -201,7 +201,7 @@ class Runner:
         # From the id, so that a case draws the same numbers alone and in any company. Generated cases
         # share what they find out about a program, so all of them draw alike.
         seed = zlib.crc32(f"{self.settings.seed} {case.id if program is None else ''}".encode())
-        job = Job(case.id, case.address, seed, folder, tuple(sys.path), trigger, reads_last, program)
+        job = CaseJob(case.id, case.address, seed, folder, tuple(sys.path), trigger, reads_last, program)
         while (team := self._pool.lend(case, self.machines, self.settings)) is None:
             yield True
         try:

@@ -11,8 +11,8 @@ from functools import cache
 from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.render.terminal import explain
-from fsdp_conformance.results import CaseResult
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.report.results import CaseResult
+from fsdp_conformance.trial.settings import Settings
 
 
 def run_on_ranks(test: unittest.TestCase) -> None:

@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Generator
 
 from fsdp_conformance.judging import diagnosis
-from fsdp_conformance.judging.attempt import Attempt, Death, Raised, Status
+from fsdp_conformance.judging.attempt import Attempt, Death, Raised, RankStatus
 from fsdp_conformance.ranks import messages
 from fsdp_conformance.ranks.cluster.link import SILENCE_SECONDS
 from fsdp_conformance.ranks.inbox import Inbox
 from fsdp_conformance.ranks.node import Node
 from fsdp_conformance.ranks.prompts import Prompts
 from fsdp_conformance.ranks.watch import Watch
-from fsdp_conformance.trial.job import Job, Mode, WorkerConfig
+from fsdp_conformance.trial.job import CaseJob, Mode, WorkerConfig
 
 #: For killed workers to end. Longer than a node may be silent, so that its loss is not taken for a hang.
 _END_SECONDS = SILENCE_SECONDS + 5.0
@@ -36,7 +36,7 @@ class Team:
             inbox.recipients[number] = self._receive
             node.send(messages.Start(number, config))
 
-    def run(self, job: Job, timeout: float, prompts: Prompts) -> Generator[None, None, Attempt]:
+    def run(self, job: CaseJob, timeout: float, prompts: Prompts) -> Generator[None, None, Attempt]:
         """Yields whenever it needs the inbox to deliver more."""
         self.usable, self._mail = False, []
         attempt = Attempt(self.ranks)
@@ -54,7 +54,7 @@ class Team:
             if prompts.are_open:
                 watch.start_again()
             for worker, command in prompts.answer(self._inbox.clock):
-                self.members[worker][0].send(messages.Forward(worker, command))
+                self.members[worker][0].send(messages.ToWorker(worker, command))
         self._new, attempt.never_started = False, watch.starting > 0
         if attempt.unfinished:
             yield from self._stop_and_collect(attempt, watch)
@@ -80,18 +80,18 @@ class Team:
         mail, self._mail = self._mail, []
         return mail or []
 
-    def _broadcast(self, message: Job | messages.Rendezvous) -> None:
+    def _broadcast(self, message: CaseJob | messages.StorePort) -> None:
         for number, (node, _) in self.members.items():
-            node.send(messages.Forward(number, message))
+            node.send(messages.ToWorker(number, message))
 
-    def _take(self, received: messages.FromWorker, attempt: Attempt, job: Job) -> None:
+    def _take(self, received: messages.FromWorker, attempt: Attempt, job: CaseJob) -> None:
         message, config = received.message, self.members[received.worker][1]
         attempt.outputs[config.rank] += received.output
-        if isinstance(message, messages.Rendezvous):
+        if isinstance(message, messages.StorePort):
             self._needs_rendezvous = False
             self._broadcast(message)
             self._broadcast(job)
-        elif isinstance(message, Status):
+        elif isinstance(message, RankStatus):
             attempt.statuses[message.rank] = message
         elif isinstance(message, Raised):
             attempt.events.append(message)

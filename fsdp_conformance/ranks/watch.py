@@ -1,7 +1,7 @@
 """Tells a case that is slow from one that will not finish."""
 
 from fsdp_conformance.judging import diagnosis
-from fsdp_conformance.judging.attempt import Attempt, Death, Raised, Status
+from fsdp_conformance.judging.attempt import Attempt, Death, Raised, RankStatus
 from fsdp_conformance.ranks import messages
 from fsdp_conformance.ranks.inbox import Inbox
 
@@ -38,7 +38,7 @@ class Watch:
             self.starting -= 1
             if not self.starting:
                 self.deadline = now + self.timeout
-        elif isinstance(message, Status):
+        elif isinstance(message, RankStatus):
             self.last_heard[message.rank] = now
             position = (message.counts, message.stack, message.blocked_in, message.finished)
             if self.positions.get(message.rank) != position:

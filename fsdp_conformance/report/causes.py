@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
 
+from fsdp_conformance.report.results import CaseResult, Report
 from fsdp_conformance.report.standing import BROKEN, is_known
 from fsdp_conformance.report.symptoms import LOUD, SILENT, by_cause, describe_cause, signature, symptom
 from fsdp_conformance.report.text import count
-from fsdp_conformance.results import CaseResult, Report
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -22,7 +22,7 @@ _LEAST_OF_EVERY_KIND = 20
 
 
 @dataclass(frozen=True)
-class Finding:
+class CauseGroup:
     cause: str
     #: Silent ones first.
     cases: list[CaseResult]
@@ -38,7 +38,7 @@ class Finding:
         return list(dict.fromkeys(name for case in self.cases for name in case.clauses))
 
 
-def findings(report: Report) -> list[Finding]:
+def findings(report: Report) -> list[CauseGroup]:
     """Silent ones first, and among equals those that fail the most cases."""
     parts = [part for case in report.cases for part in by_cause(case) if part.verdict in BROKEN]
     broken = sorted(parts, key=lambda case: symptom(case) != SILENT)
@@ -53,14 +53,14 @@ def findings(report: Report) -> list[Finding]:
         else:
             rest.append(case)
     passing = [case for case in report.cases if case.verdict is Verdict.PASS]
-    found = [Finding(reason, cases, known=True) for reason, cases in by_reason.items()]
-    found += [Finding(f"raises {error}", cases) for error, cases in by_error.items()]
-    found += [Finding(f"programs with {choices}", cases) for choices, cases in by_choices.items()]
+    found = [CauseGroup(reason, cases, known=True) for reason, cases in by_reason.items()]
+    found += [CauseGroup(f"raises {error}", cases) for error, cases in by_error.items()]
+    found += [CauseGroup(f"programs with {choices}", cases) for choices, cases in by_choices.items()]
     found += _by_trait(rest, passing)
     return sorted(found, key=lambda finding: (finding.symptom != SILENT, -len(finding.cases)))
 
 
-def _by_trait(failing: list[CaseResult], passing: list[CaseResult]) -> Iterator[Finding]:
+def _by_trait(failing: list[CaseResult], passing: list[CaseResult]) -> Iterator[CauseGroup]:
     """Takes the trait that best tells the failing cases from the passing ones, and goes on with the rest."""
     passes = Counter(trait for case in passing for trait in _traits(case))
     members: dict[_Trait, dict[str, CaseResult]] = defaultdict(dict)
@@ -79,7 +79,7 @@ def _by_trait(failing: list[CaseResult], passing: list[CaseResult]) -> Iterator[
     ]:
         best = max(candidates, key=lambda t: (len(members[t]) * share(t) ** 0.5, len(t) == 1, -len(t)))
         cases = list(members[best].values())
-        yield Finding(f"{_describe(best)}: {len(cases)} of {len(cases) + passes[best]} fail", cases)
+        yield CauseGroup(f"{_describe(best)}: {len(cases)} of {len(cases) + passes[best]} fail", cases)
         for case in cases:
             del left[case.id]
             for trait in _traits(case):
@@ -87,7 +87,9 @@ def _by_trait(failing: list[CaseResult], passing: list[CaseResult]) -> Iterator[
     by_clause = defaultdict(list)
     for case in left.values():
         by_clause[", ".join(case.clauses) or case.id].append(case)
-    yield from (Finding(f"{count(len(cases), 'case')} of {name}", cases) for name, cases in by_clause.items())
+    yield from (
+        CauseGroup(f"{count(len(cases), 'case')} of {name}", cases) for name, cases in by_clause.items()
+    )
 
 
 def _traits(case: CaseResult) -> list[_Trait]:

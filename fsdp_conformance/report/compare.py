@@ -7,6 +7,7 @@ from enum import Enum
 
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.render.terminal import table
+from fsdp_conformance.report.results import ClauseInfo, Report, RunInfo
 from fsdp_conformance.report.standing import (
     BROKEN,
     ClauseStanding,
@@ -18,7 +19,6 @@ from fsdp_conformance.report.standing import (
 from fsdp_conformance.report.symptoms import LOUD, SILENT, is_undeclared, symptom
 from fsdp_conformance.report.text import abridge, one_line
 from fsdp_conformance.report.wording import caveats
-from fsdp_conformance.results import ClauseInfo, Report, RunInfo
 from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -41,7 +41,7 @@ _MAX_CHANGES = 50
 _SEVERITY = {Verdict.PASS: 0, Verdict.REFUSED: 1, Verdict.WARN: 2} | dict.fromkeys(BROKEN, 3)
 
 
-class Change(Enum):
+class Movement(Enum):
     REGRESSED = "regressed"
     FIXED = "fixed"
     UNJUDGED = "no longer judged"
@@ -104,11 +104,11 @@ class History:
     """What changed from one run of an implementation to the next, as a line for each case."""
 
     title: str
-    changes: dict[Change, list[str]]
+    changes: dict[Movement, list[str]]
 
 
 @dataclass
-class Comparison:
+class ReportComparison:
     columns: list[Column]
     #: The clauses that some report has a result for, by profile.
     clauses: dict[str, list[ClauseInfo]]
@@ -122,7 +122,7 @@ class Comparison:
         return notes
 
 
-def compare(reports: Sequence[Report]) -> Comparison:
+def compare(reports: Sequence[Report]) -> ReportComparison:
     """`reports` side by side. Runs of one implementation count as older to newer in the order given."""
     labels = _labels([report.run for report in reports])
     columns = [_column(label, report) for label, report in zip(labels, reports, strict=True)]
@@ -136,10 +136,10 @@ def compare(reports: Sequence[Report]) -> Comparison:
         if earlier := latest.get(column.report.run.implementation):
             histories.append(_history(earlier, column))
         latest[column.report.run.implementation] = column
-    return Comparison(columns, dict(grouped), histories)
+    return ReportComparison(columns, dict(grouped), histories)
 
 
-def comparison_lines(comparison: Comparison) -> list[str]:
+def comparison_lines(comparison: ReportComparison) -> list[str]:
     columns = comparison.columns
     rows = [["clause", *(column.label for column in columns)]]
     for profile, clauses in comparison.clauses.items():
@@ -189,21 +189,21 @@ def _history(earlier: Column, later: Column) -> History:
         if change := _classify(old, new):
             verdicts = f"{old or 'absent'} -> {new or 'absent'}"
             found[change].append(f"{case.id} [{', '.join(case.clauses)}] {verdicts}")
-    changes = {change: found[change] for change in Change if change in found}
+    changes = {change: found[change] for change in Movement if change in found}
     return History(f"From {earlier.label} to {later.label}", changes)
 
 
-def _classify(old: Verdict | None, new: Verdict | None) -> Change | None:
+def _classify(old: Verdict | None, new: Verdict | None) -> Movement | None:
     if old is new:
         return None
     if old is None or not old.is_judged:
         if new in BROKEN:
-            return Change.NEW_FAILURE
-        return Change.OTHER if old and new else None
+            return Movement.NEW_FAILURE
+        return Movement.OTHER if old and new else None
     if new is Verdict.UNSUPPORTED and old not in BROKEN:
-        return Change.REGRESSED
+        return Movement.REGRESSED
     if new is None or not new.is_judged:  # a failure that stopped running is not fixed
-        return Change.UNJUDGED
+        return Movement.UNJUDGED
     if _SEVERITY[old] == _SEVERITY[new]:
-        return Change.OTHER
-    return Change.REGRESSED if _SEVERITY[new] > _SEVERITY[old] else Change.FIXED
+        return Movement.OTHER
+    return Movement.REGRESSED if _SEVERITY[new] > _SEVERITY[old] else Movement.FIXED

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from fsdp_conformance.report.results import SCHEMA_VERSION, Report
 from fsdp_conformance.report.text import abridge, clip
-from fsdp_conformance.results import SCHEMA_VERSION, Measure, Report
+from fsdp_conformance.spec.difference import Measure
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.spec.errors import SetupError
 
 MEBIBYTE = 2**20
 

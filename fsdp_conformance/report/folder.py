@@ -5,7 +5,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.spec.errors import SetupError
 
 DEFAULT_FOLDER = Path("reports", "latest")
 PREVIOUS = "previous"

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
-from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.report.expectations import Expectations, objection
+from fsdp_conformance.report.results import CaseResult, Report
 from fsdp_conformance.report.standing import (
     ClauseStanding,
     absent_cases,
@@ -19,7 +19,7 @@ from fsdp_conformance.report.standing import (
 from fsdp_conformance.report.symptoms import is_undeclared
 from fsdp_conformance.report.text import abridge, count, one_line
 from fsdp_conformance.report.wording import COLLECTIVES, backend_faults, caveats, gist, implementation_name
-from fsdp_conformance.results import CaseResult, Report
+from fsdp_conformance.spec.errors import SetupError, nearest
 from fsdp_conformance.spec.features import CORE, OWN, PROFILES, Feature
 from fsdp_conformance.spec.verdicts import Verdict
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.report.results import CaseResult, Report, RunInfo
 from fsdp_conformance.report.standing import BROKEN, absent_cases
 from fsdp_conformance.report.storage import read_report
 from fsdp_conformance.report.text import one_line
-from fsdp_conformance.results import CaseResult, Report, RunInfo
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
 
 # Of two results for one case the earlier here stays: a retry must not hide a failure.

@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from fsdp_conformance.results import Report
+from fsdp_conformance.report.results import Report
 
 
 def describe_pairs(report: Report) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum
 
+from fsdp_conformance.report.results import CaseResult, ClauseInfo, Report
 from fsdp_conformance.report.symptoms import is_undeclared
 from fsdp_conformance.report.text import count
-from fsdp_conformance.results import CaseResult, ClauseInfo, Report
 from fsdp_conformance.spec.features import CORE, DTYPES, PROFILES
 from fsdp_conformance.spec.verdicts import Verdict
 

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.encoding import from_json, to_json
 from fsdp_conformance.report.files import MEBIBYTE, read_text, write_text
 from fsdp_conformance.report.folder import PREVIOUS
 from fsdp_conformance.report.render.html import render_html
 from fsdp_conformance.report.render.junit import render_junit
 from fsdp_conformance.report.render.markdown import render_summary
+from fsdp_conformance.report.results import Report
 from fsdp_conformance.report.validation import BadReport, checked_report
-from fsdp_conformance.results import Report
+from fsdp_conformance.spec.errors import SetupError
 
 REPORT_NAME = "report.json"
 MAX_REPORT_BYTES = 256 * MEBIBYTE

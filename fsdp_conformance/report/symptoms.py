@@ -4,7 +4,7 @@ import re
 import textwrap
 from dataclasses import replace
 
-from fsdp_conformance.results import CaseResult, Cause
+from fsdp_conformance.report.results import CaseResult, Cause
 from fsdp_conformance.spec.verdicts import Verdict
 
 SILENT, LOUD = "silent", "loud"

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import ValidationError
 
 from fsdp_conformance.report.encoding import from_json
+from fsdp_conformance.report.results import SCHEMA_VERSION, Report
 from fsdp_conformance.report.text import one_line
-from fsdp_conformance.results import SCHEMA_VERSION, Report
 
 
 class BadReport(Exception):

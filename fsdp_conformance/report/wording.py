@@ -3,9 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from fsdp_conformance.report.results import CaseResult, MemoryChart, RankReport, Report, RunInfo
 from fsdp_conformance.report.standing import BROKEN, is_known
 from fsdp_conformance.report.text import count, one_line
-from fsdp_conformance.results import CaseResult, Difference, MemoryChart, RankReport, Report, RunInfo
+from fsdp_conformance.spec.difference import Difference
 from fsdp_conformance.spec.verdicts import Verdict
 
 COLLECTIVES = "collectives"

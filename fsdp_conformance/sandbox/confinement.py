@@ -19,11 +19,11 @@ from typing import NoReturn, TypeVar
 
 import psutil
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.sandbox import kernel, seccomp
 from fsdp_conformance.sandbox.guard import Guard
 from fsdp_conformance.sandbox.network import Network, cut_off
 from fsdp_conformance.sandbox.view import View
+from fsdp_conformance.spec.errors import SetupError
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from fsdp_conformance.sandbox.view import Change, is_within
+from fsdp_conformance.sandbox.view import FileChange, is_within
 
 _UNFINISHED = (".incomplete", ".partial", ".lock", ".tmp")
 
@@ -32,7 +32,7 @@ def cache_folders(variables: Mapping[str, str], start: Path) -> list[Path]:
     return [folder.resolve() for folder in folders if not is_within(start, folder.resolve())]
 
 
-def keep_downloads(changes: Iterable[Change], caches: list[Path]) -> None:
+def keep_downloads(changes: Iterable[FileChange], caches: list[Path]) -> None:
     new = {
         change.path: change.content
         for change in changes

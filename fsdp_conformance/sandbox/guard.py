@@ -11,7 +11,7 @@ import psutil
 
 from fsdp_conformance.sandbox import seccomp
 from fsdp_conformance.sandbox.network import Network, internet_address
-from fsdp_conformance.sandbox.seccomp import Call
+from fsdp_conformance.sandbox.seccomp import SystemCall
 from fsdp_conformance.sandbox.view import View
 
 _CURRENT_FOLDER, _NO_FOLLOW = -100, 0x100
@@ -68,7 +68,7 @@ class Guard:
         held |= dict.fromkeys(("kill", *_CHANGED))
         return seccomp.hold(held | {name: (at, _WRITES) for name, at in _OPEN_FLAGS.items()}, _UNSEEN)
 
-    def rule(self, call: Call) -> int:
+    def rule(self, call: SystemCall) -> int:
         if call.name in _ADDRESSES:
             return self._rule_on_address(call)
         return self._rule_on_signal(call) if call.name == "kill" else self._rule_on_change(call)
@@ -78,7 +78,7 @@ class Guard:
             self.refusals.append(deed)
         return error
 
-    def _rule_on_address(self, call: Call) -> int:
+    def _rule_on_address(self, call: SystemCall) -> int:
         position, length = _ADDRESSES[call.name]
         raw = call.memory(position, min(max(call.integer(length), 0), 256))
         if address := internet_address(raw):
@@ -93,7 +93,7 @@ class Guard:
             return 0 if self._view.admits(path, follows_link=True, keeps_content=True) else errno.ECONNREFUSED
         return 0
 
-    def _rule_on_signal(self, call: Call) -> int:
+    def _rule_on_signal(self, call: SystemCall) -> int:
         target, number = call.integer(0), call.integer(1)
         if target == 0 or number == 0:
             return 0
@@ -103,7 +103,7 @@ class Guard:
                 own |= {process.pid, -os.getpgid(process.pid)}
         return 0 if target in own - {-os.getpgid(0)} else errno.ESRCH
 
-    def _rule_on_change(self, call: Call) -> int:
+    def _rule_on_change(self, call: SystemCall) -> int:
         flags = call.arguments[_OPEN_FLAGS[call.name]] if call.name in _OPEN_FLAGS else 0
         for where in _CHANGED[call.name]:
             path = _path_of(call, where)
@@ -116,7 +116,7 @@ class Guard:
         return 0
 
 
-def _path_of(call: Call, where: _Path) -> str:
+def _path_of(call: SystemCall, where: _Path) -> str:
     """Not absolute for a pipe or a socket."""
     has_name = where.name is not None and call.arguments[where.name]
     name = os.fsdecode(call.memory(where.name or 0).partition(b"\0")[0]) if has_name else ""

@@ -12,8 +12,8 @@ import weakref
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from fsdp_conformance.imports.patching import intercept, when_imported
 from fsdp_conformance.sandbox import uploads
-from fsdp_conformance.sandbox.patching import intercept, when_imported
 
 #: The installed .pth file looks for this variable when an interpreter starts.
 VARIABLE = "FSDP_CONFORMANCE_SANDBOX"

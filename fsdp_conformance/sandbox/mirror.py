@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fsdp_conformance.sandbox import kernel, landlock
-from fsdp_conformance.sandbox.view import Change, View, entries_of, is_untouched_copy, is_within
+from fsdp_conformance.sandbox.view import FileChange, View, entries_of, is_untouched_copy, is_within
 
 _SHARED_MEMORY = "/dev/shm"
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
@@ -88,15 +88,15 @@ class MirrorView(View):
             return top == _SHARED_MEMORY or top in self._own_in_memory
         return is_within(path, "/dev")
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self) -> Iterator[FileChange]:
         for parent, folders, files in os.walk(self._root):
             for own in (Path(parent, name) for name in (*files, *folders)):
                 path = Path(self.untranslate(str(own)))
                 if (own.is_symlink() and not os.path.lexists(path)) or self._differs(own, path):
-                    yield Change(path, own)
+                    yield FileChange(path, own)
         copied = json.loads((self.folder / "copied.json").read_text())
         gone = {path for path in copied if not os.path.lexists(self._root + path)}
-        yield from (Change(Path(path), None) for path in gone if os.path.dirname(path) not in gone)
+        yield from (FileChange(Path(path), None) for path in gone if os.path.dirname(path) not in gone)
 
     def clean_up(self) -> None:
         for path in self._own_in_memory:

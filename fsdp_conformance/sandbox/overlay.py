@@ -12,7 +12,7 @@ from itertools import count
 from pathlib import Path
 
 from fsdp_conformance.sandbox import kernel
-from fsdp_conformance.sandbox.view import Change, View, entries_of, is_untouched_copy, is_within
+from fsdp_conformance.sandbox.view import FileChange, View, entries_of, is_untouched_copy, is_within
 
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 0x1, 0x20, 0x1000, 0x4000, 0x40000
 #: A user namespace may not clear these, and `statvfs` numbers them as `mount` does.
@@ -61,19 +61,19 @@ class OverlayView(View):
         except OSError as error:
             raise kernel.Unavailable(f"overlays cannot be mounted ({error.strerror or error})") from None
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self) -> Iterator[FileChange]:
         for note in self.folder.glob("*/shows"):
             upper, shown = note.with_name("upper"), note.readlink()
             for parent, folders, files in os.walk(upper):
                 for own in (Path(parent, name) for name in (*files, *folders)):
                     path, mode = shown / own.relative_to(upper), own.lstat().st_mode
                     if stat.S_ISCHR(mode):  # how an overlay notes a removal
-                        yield Change(path, None)
+                        yield FileChange(path, None)
                     elif (stat.S_ISREG(mode) or stat.S_ISLNK(mode)) and not is_untouched_copy(own, path):
-                        yield Change(path, own)
+                        yield FileChange(path, own)
                     elif stat.S_ISDIR(mode) and _was_made_anew(own):
                         gone = (entry for entry in entries_of(path) if not os.path.lexists(own / entry.name))
-                        yield from (Change(Path(entry.path), None) for entry in gone)
+                        yield from (FileChange(Path(entry.path), None) for entry in gone)
 
     def _show(self, path: str) -> None:
         target = self._root + path

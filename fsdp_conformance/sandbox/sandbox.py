@@ -8,7 +8,6 @@ from itertools import count
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.sandbox import scratch
 from fsdp_conformance.sandbox.confinement import call_confined
 from fsdp_conformance.sandbox.downloads import cache_folders
@@ -18,6 +17,7 @@ from fsdp_conformance.sandbox.mirror import MirrorView
 from fsdp_conformance.sandbox.network import Network
 from fsdp_conformance.sandbox.overlay import OverlayView
 from fsdp_conformance.sandbox.view import View
+from fsdp_conformance.spec.errors import SetupError
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.spec.errors import SetupError
 
 _PREFIX = "fsdp-check-"
 #: An overlay leaves folders that their owner may not enter. Neither command follows links.

@@ -39,7 +39,7 @@ _LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
-class Call:
+class SystemCall:
     name: str
     pid: int
     arguments: tuple[int, ...]
@@ -80,14 +80,14 @@ def hold(held: Mapping[str, tuple[int, int] | None], refused: Mapping[str, int])
         return None
 
 
-def answer(listener: int, rule: Callable[[Call], int]) -> None:
+def answer(listener: int, rule: Callable[[SystemCall], int]) -> None:
     """`rule` returns the error number with which the next call fails, or 0 to let it go on."""
     notification = bytearray(_NOTIFICATION.size)
     with suppress(FileNotFoundError):  # the caller has gone
         fcntl.ioctl(listener, _RECEIVE, notification)
         key, pid, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
         try:
-            error = rule(Call(_NAMES[number], pid, tuple(arguments)))
+            error = rule(SystemCall(_NAMES[number], pid, tuple(arguments)))
         except OSError as obstacle:
             error = obstacle.errno or errno.EACCES
         fcntl.ioctl(listener, _ANSWER, struct.pack("QqiI", key, 0, -error, 0 if error else _CONTINUE))

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from typing import Any
 from urllib.parse import urlsplit
 
+from fsdp_conformance.imports.patching import intercept, when_imported
 from fsdp_conformance.sandbox.network import is_loopback
-from fsdp_conformance.sandbox.patching import intercept, when_imported
 
 _VARIABLES = {
     "WANDB_MODE": "disabled",

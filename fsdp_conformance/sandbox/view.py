@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Change:
+class FileChange:
     #: Where it would have happened.
     path: Path
     #: What the run left there, in the scratch folder; `None` if it removed the path.
@@ -47,7 +47,7 @@ class View:
         """Whether the run may change `path`."""
         return True
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self) -> Iterator[FileChange]:
         """After the run."""
         return iter(())
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import accelerator
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.sim.names import DEVICE_COUNT, DEVICE_COUNT_VARIABLE, DEVICE_TYPE
+from fsdp_conformance.spec.errors import SetupError
 
 DeviceLike = torch.device | str | int | None
 

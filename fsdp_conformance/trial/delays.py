@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_conformance.adapters.interface import Adapter
-from fsdp_conformance.errors import Mismatch
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.workload import ModelFactory, Workload, named_tensors
+from fsdp_conformance.spec.errors import Mismatch
 from fsdp_conformance.trial.drive import Drive
 from fsdp_conformance.trial.observer import Forward, Observer
 from fsdp_conformance.trial.rank import Rank

@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.plan import Placement
-from fsdp_conformance.errors import HarnessError, Mismatch, Unsupported
 from fsdp_conformance.observe.memory import local_piece
 from fsdp_conformance.oracle.batch import Batch, PerRank, cast_floats
 from fsdp_conformance.oracle.comparison import Comparison, raw_bytes
 from fsdp_conformance.oracle.workload import Loss, ModelFactory, Workload, build
+from fsdp_conformance.spec.errors import HarnessError, Mismatch, Unsupported
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.layout import layout_for
 from fsdp_conformance.trial.observer import Forward, Observer, total

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.trial.settings import Settings
 
 
 class Mode(Enum):
@@ -56,7 +56,7 @@ class CaseAddress:
 
 
 @dataclass(frozen=True)
-class Job:
+class CaseJob:
     case_id: str
     address: CaseAddress
     seed: int

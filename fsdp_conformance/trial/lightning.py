@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
-from fsdp_conformance.errors import Mismatch
 from fsdp_conformance.oracle.batch import map_tensors
 from fsdp_conformance.oracle.policies import Precision
 from fsdp_conformance.oracle.workload import ModelFactory
+from fsdp_conformance.spec.errors import Mismatch
 from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.setup import Setup
 from fsdp_conformance.trial.trial import Trial

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from fsdp_conformance.adapters.plan import Placement
-from fsdp_conformance.errors import HarnessError, Mismatch
 from fsdp_conformance.oracle.batch import Batch
 from fsdp_conformance.oracle.comparison import widen
 from fsdp_conformance.oracle.plain import Arithmetic, Oracle
 from fsdp_conformance.oracle.tolerance import rms
 from fsdp_conformance.oracle.workload import Loss, Workload, named_tensors
+from fsdp_conformance.spec.errors import HarnessError, Mismatch
 from fsdp_conformance.trial.drive import Drive
 from fsdp_conformance.trial.job import Mode
 from fsdp_conformance.trial.observer import Batches, Forward, Observer, total

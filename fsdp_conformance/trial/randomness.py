@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from fsdp_conformance.errors import Mismatch
 from fsdp_conformance.oracle.batch import Batch
-from fsdp_conformance.oracle.random_draws import Recorder, Replayer, Usage, seeded, unshared_randomness
+from fsdp_conformance.oracle.random_draws import DrawRecorder, Replayer, Usage, seeded, unshared_randomness
+from fsdp_conformance.spec.errors import Mismatch
 
 
 class SharedRandomness:
@@ -30,7 +30,9 @@ class SharedRandomness:
 
     @contextmanager
     def for_plain(self, batch: Batch) -> Iterator[None]:
-        recorder = nullcontext() if self._replayer is None else Recorder(self._device, self._replayer.draws)
+        recorder = (
+            nullcontext() if self._replayer is None else DrawRecorder(self._device, self._replayer.draws)
+        )
         with seeded(batch, self._device) as usage, recorder:
             yield
         self._plain[batch.seed] = usage

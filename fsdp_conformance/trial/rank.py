@@ -11,12 +11,12 @@ import torch.distributed as dist
 
 from fsdp_conformance.adapters.interface import Adapter, RankContext
 from fsdp_conformance.devices.hooks import DeviceHooks
-from fsdp_conformance.errors import NotRun, Unsupported
 from fsdp_conformance.observe.collectives import Trace
 from fsdp_conformance.observe.records import Notes
+from fsdp_conformance.spec.errors import NotRun, Unsupported
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.global_state import GlobalState
-from fsdp_conformance.trial.job import Job, WorkerConfig
+from fsdp_conformance.trial.job import CaseJob, WorkerConfig
 
 T = TypeVar("T")
 #: The store drops a connection that sends more than 8 MiB at once.
@@ -35,7 +35,7 @@ class Rank:
     #: `None` for a rank that has no real peers.
     store: dist.Store | None
     trace: Trace
-    job: Job = field(init=False)
+    job: CaseJob = field(init=False)
     global_state: GlobalState = field(init=False)
     notes: Notes = field(default_factory=Notes)
     #: Device meshes by layout: each new one costs process groups that are never freed.
@@ -51,7 +51,7 @@ class Rank:
     def world_size(self) -> int:
         return self.config.world_size
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: CaseJob) -> None:
         self.job, self.notes, self._exchanges = job, Notes(), 0
         self.trace.clear()
         self.refusal_checks.clear()

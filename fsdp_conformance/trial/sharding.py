@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 from fsdp_conformance.adapters.checks import check_sharded
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan
-from fsdp_conformance.errors import HarnessError
 from fsdp_conformance.oracle.policies import Clip
 from fsdp_conformance.oracle.workload import Workload
+from fsdp_conformance.spec.errors import HarnessError
 from fsdp_conformance.trial.layout import Layout
 from fsdp_conformance.trial.setup import Setup
 

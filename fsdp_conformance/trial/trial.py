@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fsdp_conformance.adapters.interface import Adapter
-from fsdp_conformance.errors import NotRun
 from fsdp_conformance.oracle.batch import Batch
 from fsdp_conformance.oracle.plain import Oracle
 from fsdp_conformance.oracle.workload import ModelFactory
+from fsdp_conformance.spec.errors import NotRun
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.drive import Drive
 from fsdp_conformance.trial.lockstep import Lockstep

@@ -7,7 +7,7 @@ import pytest
 
 from fsdp_conformance import Feature
 from fsdp_conformance.adapters.loading import load_adapter
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.spec.errors import SetupError
 
 GOOD = """
 from fsdp_conformance import *

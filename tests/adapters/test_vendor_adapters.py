@@ -11,8 +11,8 @@ from fsdp_conformance import BEHAVIOURS, Adapter, Feature, RankContext, Sharded
 from fsdp_conformance.adapters.checks import check_adapter, check_sharded
 from fsdp_conformance.adapters.loading import load_adapter
 from fsdp_conformance.adapters.registry import BUNDLED
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.expectations import load_expectations
+from fsdp_conformance.spec.errors import SetupError
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "adapters.md").read_text()

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fsdp_conformance import Workload, floats, without_randomness
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.spec.errors import SetupError
 
 
 class Functional(nn.Module):

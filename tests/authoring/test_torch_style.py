@@ -6,7 +6,7 @@ from inner_runs import run_pytest
 
 from fsdp_conformance import FSDPTest
 from fsdp_conformance.authoring.description import describe
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.spec.errors import SetupError
 
 ADAPTER = """
 import torch.testing._internal.common_utils

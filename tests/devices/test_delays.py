@@ -11,8 +11,8 @@ from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.mutants.catalog import entries
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.settings import Settings
 from fsdp_conformance.sim.names import DEFERRED_VARIABLE
+from fsdp_conformance.trial.settings import Settings
 
 
 @pytest.fixture(scope="module")

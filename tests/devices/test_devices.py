@@ -15,10 +15,10 @@ from fsdp_conformance import DeviceHooks, sim
 from fsdp_conformance.authoring.description import describe
 from fsdp_conformance.devices.choice import choose_device, share_of, works_after_fork
 from fsdp_conformance.devices.cuda_history import replay
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.plugin.preflight import preflight
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.session.preflight import preflight
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.spec.errors import SetupError
+from fsdp_conformance.trial.settings import Settings
 
 ADAPTERS = Path(__file__).with_name("device_adapters.py")
 

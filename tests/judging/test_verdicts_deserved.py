@@ -7,11 +7,11 @@ import pytest
 
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.authoring.description import describe
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.plugin.run_info import spec_clauses
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.expectations import objection
-from fsdp_conformance.session.run_info import spec_clauses
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.spec.errors import SetupError
+from fsdp_conformance.trial.settings import Settings
 
 ENGINES = Path(__file__).with_name("engines.py")
 INFINITY_NORM, LOAD = "test_infinity_norm_filled_w3", "test_load_between_backward_and_step"

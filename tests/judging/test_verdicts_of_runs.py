@@ -7,7 +7,7 @@ import pytest
 from inner_runs import PYTEST, InnerRun, run_pytest
 
 from fsdp_conformance.cli import main
-from fsdp_conformance.locations import SUITES
+from fsdp_conformance.imports.locations import SUITES
 
 #: It passes `gate --profile tied`.
 EARLIER = Path(__file__).parents[1] / "release" / "c57b9a5" / "report.json"

@@ -9,10 +9,10 @@ import pytest
 
 from fsdp_conformance import Verdict, cli
 from fsdp_conformance.authoring.catalog import suite_cases, suite_names
-from fsdp_conformance.commands import mutants as command
+from fsdp_conformance.cli import mutants as command
 from fsdp_conformance.mutants import assertions
 from fsdp_conformance.mutants.catalog import entries
-from fsdp_conformance.results import CaseResult, RankReport
+from fsdp_conformance.report.results import CaseResult, RankReport
 from fsdp_conformance.spec.clauses import CLAUSES
 
 ENGINE = """

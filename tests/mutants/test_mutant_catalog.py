@@ -7,17 +7,17 @@ import pytest
 
 from fsdp_conformance import Level, Verdict, cli
 from fsdp_conformance.authoring.catalog import suite_cases
-from fsdp_conformance.commands import mutants as command
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.cli import mutants as command
 from fsdp_conformance.mutants import chosen
-from fsdp_conformance.mutants.attempts import Attempt, explanations, load_attempts, save_attempts
+from fsdp_conformance.mutants.attempts import Pursuit, explanations, load_attempts, save_attempts
 from fsdp_conformance.mutants.catalog import entries
 from fsdp_conformance.mutants.operators import changes_in, named
 from fsdp_conformance.mutants.patch import Patch, engine_file
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.results import CaseResult
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.clauses import CLAUSES
+from fsdp_conformance.spec.errors import SetupError
+from fsdp_conformance.trial.settings import Settings
 
 REPORTED_KINDS = {
     "activation checkpointing",
@@ -151,7 +151,7 @@ def test_the_reasons_for_the_reference_engine_name_changes_that_exist():
 
 def test_attempts_are_stored_for_a_later_run(tmp_path: Path):
     attempts, state = (
-        {"a": Attempt("case (fail)"), "b": Attempt(passed=["case"])},
+        {"a": Pursuit("case (fail)"), "b": Pursuit(passed=["case"])},
         tmp_path / "new" / "s.json",
     )
     save_attempts(state, attempts)

@@ -8,11 +8,11 @@ import pytest
 
 from fsdp_conformance import Verdict
 from fsdp_conformance.authoring.catalog import suite_cases
-from fsdp_conformance.errors import SetupError
-from fsdp_conformance.mutants.attempts import Attempt, explanations
+from fsdp_conformance.mutants.attempts import Pursuit, explanations
 from fsdp_conformance.mutants.package import Package
 from fsdp_conformance.mutants.screening import Screening
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.spec.errors import SetupError
 
 CALLS = [f"call_{letter}()" for letter in "abcdefghijkl"]
 CASES = suite_cases()[:120]
@@ -46,7 +46,7 @@ def screen(folder, verdict_of):
     results = [replace(Runner.blank_result(case), verdict=Verdict.PASS) for case in CASES]
     package = Package(str(source), reach, SimpleNamespace(cases=results))
     changes, runner = package.sample(0), ScriptedRunner(verdict_of)
-    attempts = {name: Attempt() for name in changes}
+    attempts = {name: Pursuit() for name in changes}
     screening = Screening(package, runner, changes, attempts, CASES)
     for name in changes:
         screening.try_alone(name)
@@ -81,9 +81,9 @@ def test_an_error_is_no_catch_and_hides_none(tmp_path, spoilt):
 
 
 def test_a_reason_counts_only_after_all_the_cases():
-    assert Attempt(passed=["a"]).outcome(["a", "b"], "equivalent") == "undecided"
-    assert Attempt(passed=["a", "b"]).outcome(["a", "b"], "equivalent") == "equivalent"
-    assert Attempt(caught_by="a").outcome(["a", "b"], "equivalent") == "caught"
+    assert Pursuit(passed=["a"]).outcome(["a", "b"], "equivalent") == "undecided"
+    assert Pursuit(passed=["a", "b"]).outcome(["a", "b"], "equivalent") == "equivalent"
+    assert Pursuit(caught_by="a").outcome(["a", "b"], "equivalent") == "caught"
 
 
 @pytest.mark.parametrize(

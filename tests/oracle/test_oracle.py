@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from fsdp_conformance import MOMENTUM_SGD, Mismatch, Precision
-from fsdp_conformance.errors import HarnessError
 from fsdp_conformance.models import MLP, ConvNet
 from fsdp_conformance.observe.records import Notes
 from fsdp_conformance.oracle.batch import Batch
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.plain import Arithmetic, Oracle
 from fsdp_conformance.oracle.workload import build
+from fsdp_conformance.spec.errors import HarnessError
 
 
 def trained(workload, arithmetic, ranks=3, steps=1):

@@ -1,7 +1,7 @@
 import pytest
 
 from fsdp_conformance import cli
-from fsdp_conformance.commands import probe
+from fsdp_conformance.cli import probe
 
 
 def test_differences_are_listed(monkeypatch, capsys):

@@ -4,13 +4,13 @@ from itertools import combinations
 
 import pytest
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.programs.covering import one_of_each, stored_programs, triples
 from fsdp_conformance.programs.exploration import Exploration, Explorer, pairs_of
 from fsdp_conformance.programs.factors import CHOICES
 from fsdp_conformance.programs.own_model import adapted, given_program
 from fsdp_conformance.programs.program import Program, compatible
-from fsdp_conformance.results import CaseResult
+from fsdp_conformance.report.results import CaseResult
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
 
 ROW = Program.parse("clip=two extra=tiny hooks=forward mesh=three offload=on optimizer=adamw zero=discard")

@@ -12,13 +12,13 @@ import spanning_cases
 import torch.distributed as dist
 
 from fsdp_conformance.authoring.description import describe
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks.cluster import link
 from fsdp_conformance.ranks.cluster.agreement import check_alike
 from fsdp_conformance.ranks.cluster.rendezvous import Rendezvous
 from fsdp_conformance.ranks.node import NodeLost
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.spec.errors import SetupError
+from fsdp_conformance.trial.settings import Settings
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import stuck_adapters
 from inner_runs import wait_until
 
 from fsdp_conformance.authoring.description import describe
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks import node
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.spec.errors import SetupError
+from fsdp_conformance.trial.settings import Settings
 
 ADAPTERS = Path(__file__).with_name("stuck_adapters.py")
 

@@ -15,7 +15,7 @@ from inner_runs import PYTEST, InnerRun, wait_until
 
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.ranks.runner import Runner
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.trial.settings import Settings
 
 CASES = Path(__file__).with_name("waiting_cases.py")
 FATES = ("ctrl_c", "sigterm", "sigkill", "server_killed")

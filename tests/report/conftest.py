@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
+from fsdp_conformance.report.results import Report
 from fsdp_conformance.report.storage import write_reports
-from fsdp_conformance.results import Report
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def command(tmp_path, capsys):
 
     def run(name, *words):
         module, parser = (
-            importlib.import_module(f"fsdp_conformance.commands.{name}"),
+            importlib.import_module(f"fsdp_conformance.cli.{name}"),
             argparse.ArgumentParser(),
         )
         module.add_arguments(parser)

@@ -2,16 +2,9 @@
 
 from dataclasses import replace
 
-from fsdp_conformance.results import (
-    CaseResult,
-    ClauseInfo,
-    Difference,
-    MemoryChart,
-    RankReport,
-    Report,
-    RunInfo,
-)
+from fsdp_conformance.report.results import CaseResult, ClauseInfo, MemoryChart, RankReport, Report, RunInfo
 from fsdp_conformance.spec.clause import Level
+from fsdp_conformance.spec.difference import Difference
 from fsdp_conformance.spec.verdicts import Verdict
 
 MLP = "suites/test_parity.py::TestParity::test_mlp[2]"

@@ -3,7 +3,7 @@ import re
 import pytest
 from sample_reports import HEAD, MLP, PRIMES, failing_report, narrowed, passing_report, with_verdict
 
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.spec.errors import SetupError
 
 
 def test_matrix_has_a_row_for_each_clause_and_a_column_for_each_implementation(command):

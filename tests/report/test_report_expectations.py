@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from sample_reports import CLAUSES, HEAD, KEPT, MLP, OFFLOAD, case_of, passing_report
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.expectations import load_expectations, objection
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
 
 REPORT = passing_report()

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 from sample_reports import HEAD, MLP, PRIMES, failing_report, passing_report, with_verdict
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.report.render.terminal import summary_lines
+from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.report.storage import RENDERINGS
-from fsdp_conformance.results import CaseResult
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
 
 REFUSAL = "ValueError: scalar 'gain' is not supported"

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 from sample_reports import HEAD, KEPT, MLP, PEAK, PRIMES, narrowed, passing_report, with_verdict
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.storage import read_report
+from fsdp_conformance.spec.errors import SetupError
 
 GOOD = passing_report()
 CUDA = {"device": "cuda", "device_requested": "cuda", "backend": "nccl", "device_count": 4}

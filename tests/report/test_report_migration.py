@@ -6,7 +6,7 @@ import pytest
 from sample_reports import MLP, passing_report
 
 from fsdp_conformance.report.expectations import load_expectations
-from fsdp_conformance.results import CaseResult, Cause
+from fsdp_conformance.report.results import CaseResult, Cause
 from fsdp_conformance.spec.verdicts import Verdict
 
 ROW = "suites/test_combinations.py::TestCombinations::test_row_7"

@@ -26,9 +26,10 @@ from fsdp_conformance.report.render.junit import render_junit
 from fsdp_conformance.report.render.markdown import escape, render_summary
 from fsdp_conformance.report.render.pictures import plot_memory
 from fsdp_conformance.report.render.scoreboard import render_scoreboard
+from fsdp_conformance.report.results import MemoryChart, RankReport
 from fsdp_conformance.report.standing import profile_standings
 from fsdp_conformance.report.text import one_line
-from fsdp_conformance.results import Difference, MemoryChart, RankReport
+from fsdp_conformance.spec.difference import Difference
 from fsdp_conformance.spec.verdicts import Verdict
 
 BY_ID = {clause.id: clause for clause in CLAUSES}

@@ -9,7 +9,7 @@ from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.ranks.pool import must_share
 from fsdp_conformance.report.gate import Demands, decide
 from fsdp_conformance.report.render.markdown import render_summary
-from fsdp_conformance.results import CaseResult, ClauseInfo, Report
+from fsdp_conformance.report.results import CaseResult, ClauseInfo, Report
 from fsdp_conformance.spec.clauses import CLAUSES
 from fsdp_conformance.spec.verdicts import Verdict
 

@@ -10,12 +10,12 @@ import pytest
 from jsonschema import Draft202012Validator
 from sample_reports import HEAD, MLP, case_of, failing_report, hostile_report, passing_report
 
-from fsdp_conformance import results as model
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.report import results as model
 from fsdp_conformance.report import storage
 from fsdp_conformance.report.encoding import from_json, schema_text, to_json
 from fsdp_conformance.report.folder import prepare_folder
 from fsdp_conformance.spec.clause import Level
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
 
 STORED = Path(__file__).parent / "stored"
@@ -145,6 +145,6 @@ def test_ctrl_c_while_writing_leaves_whole_files(tmp_path, monkeypatch):
 
 
 def test_reports_need_no_torch():
-    code = "import sys; from fsdp_conformance.commands import compare, expect, gate, report; "
+    code = "import sys; from fsdp_conformance.cli import compare, expect, gate, report; "
     code += "assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

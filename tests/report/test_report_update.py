@@ -15,10 +15,10 @@ from sample_reports import (
     with_verdict,
 )
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.expectations import Expectations, load_expectations, objection
 from fsdp_conformance.report.expectations.parsing import parse_entries
 from fsdp_conformance.report.expectations.update import update_expectations
+from fsdp_conformance.spec.errors import SetupError
 
 OFFLOAD_ENTRY = 'feature = "cpu-offload"\nverdict = "unsupported"'
 

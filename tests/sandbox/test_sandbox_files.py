@@ -10,7 +10,7 @@ import pytest
 from machines import needs_namespaces, state_of
 from sandboxing import LANDLOCK_ALONE, MACHINES, give_to_user, sandboxed, shell
 
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.spec.errors import SetupError
 
 LARGE = 2**24
 

@@ -155,7 +155,7 @@ def test_transformers_runs_with_flash_attention_and_liger_selected():
 @on_cuda
 def test_a_library_is_adjusted_even_if_it_was_half_imported_at_the_redirect():
     Path("library.py").write_text(
-        "from fsdp_conformance.sandbox.patching import when_imported\n"
+        "from fsdp_conformance.imports.patching import when_imported\n"
         "when_imported('library', lambda module: module.defined_later.append('adjusted'))\n"
         "defined_later = []\n"
     )

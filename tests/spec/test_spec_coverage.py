@@ -10,8 +10,8 @@ import fsdp_conformance
 from fsdp_conformance.authoring.catalog import suite_cases, suite_names
 from fsdp_conformance.authoring.smoke import smoke_ids
 from fsdp_conformance.cli import main
-from fsdp_conformance.commands.spec import cases_by_clause, markdown
-from fsdp_conformance.locations import SUITES
+from fsdp_conformance.cli.spec import cases_by_clause, markdown
+from fsdp_conformance.imports.locations import SUITES
 from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.spec.clauses import CLAUSES
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fsdp_conformance import Feature, FSDPTest, Mismatch, NotRun, Precision, grid
-from fsdp_conformance.errors import Unsupported
 from fsdp_conformance.models import MLP, TensorParallel
+from fsdp_conformance.spec.errors import Unsupported
 
 SETUPS = {
     "offload": (MLP, {"offload": True}),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fsdp_conformance.errors import Mismatch
+from fsdp_conformance.spec.errors import Mismatch
 from fsdp_conformance.trial.drive import _on_host
 
 

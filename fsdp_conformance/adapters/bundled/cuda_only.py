@@ -1,7 +1,7 @@
 """For libraries that are written for CUDA alone."""
 
 from fsdp_conformance.adapters.interface import Adapter, RankContext
-from fsdp_conformance.errors import SetupError
+from fsdp_conformance.spec.errors import SetupError
 
 
 class CudaOnlyAdapter(Adapter):

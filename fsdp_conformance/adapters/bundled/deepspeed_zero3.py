@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fsdp_conformance.adapters.interface import Adapter, RankContext, Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
-from fsdp_conformance.errors import Unsupported
+from fsdp_conformance.spec.errors import Unsupported
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
 
 _DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}

@@ -14,8 +14,8 @@ from fsdp_conformance.adapters.bundled.cuda_only import CudaOnlyAdapter
 from fsdp_conformance.adapters.interface import Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
 from fsdp_conformance.adapters.wrapping import wrap_by_hand
-from fsdp_conformance.errors import Unsupported
 from fsdp_conformance.oracle.policies import Clip
+from fsdp_conformance.spec.errors import Unsupported
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
 from fsdp_conformance.spec.refusals import Refusal
 

@@ -13,8 +13,8 @@ from fsdp_conformance.adapters.bundled.fsdp2 import TorchCheckpoints
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan, Wrapping
-from fsdp_conformance.errors import Unsupported
 from fsdp_conformance.oracle.policies import Clip, Precision
+from fsdp_conformance.spec.errors import Unsupported
 from fsdp_conformance.spec.features import Feature, features_in_spec
 from fsdp_conformance.spec.refusals import Refusal
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
-from fsdp_conformance.own_packages import engine_module
+from fsdp_conformance.imports.own_packages import engine_module
 
 minimal = importlib.import_module(f"{engine_module()}.minimal")
 

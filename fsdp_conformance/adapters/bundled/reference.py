@@ -17,8 +17,8 @@ from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan, Wrapping
 from fsdp_conformance.adapters.wrapping import wrap_by_hand
+from fsdp_conformance.imports.own_packages import engine_module
 from fsdp_conformance.oracle.policies import Clip
-from fsdp_conformance.own_packages import engine_module
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.refusals import Refusal
 

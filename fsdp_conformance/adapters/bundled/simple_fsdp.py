@@ -10,8 +10,8 @@ from torch import nn
 from fsdp_conformance.adapters.bundled.fsdp2 import FSDP2Sharded, materialize
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan
-from fsdp_conformance.errors import SetupError
-from fsdp_conformance.importing import import_source
+from fsdp_conformance.imports.user_code import import_source
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
 
 _MODULE = "torchtitan.experiments.graph_trainer.simple_fsdp"

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks.messages import Machine
+from fsdp_conformance.spec.errors import SetupError
 
 
 def check_alike(names: Sequence[str], machines: Sequence[Machine]) -> None:

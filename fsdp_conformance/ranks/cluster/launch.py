@@ -7,12 +7,12 @@ from contextlib import closing
 
 import torch.distributed as dist
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks.cluster.relay import relay
 from fsdp_conformance.ranks.cluster.rendezvous import Rendezvous
 from fsdp_conformance.ranks.messages import Farewell
 from fsdp_conformance.ranks.node import LocalNode, Node
 from fsdp_conformance.sandbox.kernel import die_with_parent
+from fsdp_conformance.spec.errors import SetupError
 
 _BROKEN_SETUP = 2
 

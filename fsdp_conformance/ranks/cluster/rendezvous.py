@@ -13,10 +13,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.ranks.cluster import link
 from fsdp_conformance.ranks.cluster.relay import RemoteNode
 from fsdp_conformance.ranks.node import Node
+from fsdp_conformance.spec.errors import SetupError
 
 SECRET_VARIABLE = "FSDP_CONFORMANCE_SECRET"
 #: For every node to import torch, perhaps from a slow shared disk.

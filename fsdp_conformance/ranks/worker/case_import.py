@@ -13,7 +13,7 @@ from typing import Any
 
 from _pytest.assertion.rewrite import rewrite_asserts
 
-from fsdp_conformance.errors import HarnessError
+from fsdp_conformance.spec.errors import HarnessError
 from fsdp_conformance.trial.job import CaseAddress
 
 _lock = threading.Lock()

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
-from fsdp_conformance.ranks.messages import Command, Prompt
+from fsdp_conformance.ranks.messages import DebuggerCommand, Prompt
 
-_Talk = Callable[[Prompt], Command | None]
+_Talk = Callable[[Prompt], DebuggerCommand | None]
 
 
 class Debugger:
     """One for each worker. `rank` says which one the calling thread is."""
 
     def __init__(
-        self, send: Callable[[Prompt], None], receive: Callable[[], Command], rank: Callable[[], int]
+        self, send: Callable[[Prompt], None], receive: Callable[[], DebuggerCommand], rank: Callable[[], int]
     ) -> None:
         self._send, self._receive, self._rank = send, receive, rank
         self._lock = threading.Lock()  # Threaded ranks share one connection.
@@ -37,7 +37,7 @@ class Debugger:
     def _set_trace(self, **_: Any) -> None:
         _Session(self._rank(), self._talk).set_trace(sys._getframe(1))
 
-    def _talk(self, prompt: Prompt) -> Command | None:
+    def _talk(self, prompt: Prompt) -> DebuggerCommand | None:
         with self._lock:
             self._send(prompt)
             return None if prompt.resumes else self._receive()

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
-from fsdp_conformance.errors import HarnessError, NotRun
 from fsdp_conformance.judging.blame import blame, setup_failure
 from fsdp_conformance.ranks.worker.case_import import import_case_class
 from fsdp_conformance.ranks.worker.debugger import Debugger
 from fsdp_conformance.ranks.worker.reporter import Reporter
+from fsdp_conformance.spec.errors import HarnessError, NotRun
 from fsdp_conformance.trial.global_state import GlobalState
-from fsdp_conformance.trial.job import Job, Mode
+from fsdp_conformance.trial.job import CaseJob, Mode
 from fsdp_conformance.trial.rank import Rank
 
 _NEVER_RUNS = "{} is an `async def` or a generator, so its body would never run. Make it a plain method."
 
 
-def run_case(rank: Rank, job: Job, reporter: Reporter, debugger: Debugger) -> None:
+def run_case(rank: Rank, job: CaseJob, reporter: Reporter, debugger: Debugger) -> None:
     rank.begin(job)
     reporter.begin(rank)
     try:

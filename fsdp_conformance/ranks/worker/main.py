@@ -21,7 +21,7 @@ from fsdp_conformance.judging.blame import setup_failure
 from fsdp_conformance.observe.collectives import TRACE, Trace
 from fsdp_conformance.observe.statements import StatementRecorder
 from fsdp_conformance.ranks.cluster.link import listen
-from fsdp_conformance.ranks.messages import Command, Joined, Rendezvous
+from fsdp_conformance.ranks.messages import DebuggerCommand, Joined, StorePort
 from fsdp_conformance.ranks.processes import imports_frozen, renew_thread_pool, stop_preempting
 from fsdp_conformance.ranks.worker import simulated_groups
 from fsdp_conformance.ranks.worker.changed_code import change_code
@@ -30,7 +30,7 @@ from fsdp_conformance.ranks.worker.execution import run_case
 from fsdp_conformance.ranks.worker.preparation import prepare_process
 from fsdp_conformance.ranks.worker.reporter import Reporter
 from fsdp_conformance.sandbox.kernel import die_with_parent
-from fsdp_conformance.trial.job import Job, Mode, WorkerConfig
+from fsdp_conformance.trial.job import CaseJob, Mode, WorkerConfig
 from fsdp_conformance.trial.rank import Rank
 
 
@@ -54,7 +54,7 @@ class Worker:
         self.config = config
         self.reporter = Reporter(connection, StatementRecorder(config.settings.coverage))
         #: For threaded ranks, whose connection the main thread reads.
-        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self._commands: SimpleQueue[DebuggerCommand] = SimpleQueue()
         receive = self._commands.get if config.mode is Mode.THREAD else connection.recv
         self.debugger = Debugger(self.reporter.send, receive, self.reporter.current_rank)
         self.debugger.install()
@@ -130,7 +130,7 @@ class Worker:
                 wait_for_workers=False,
                 master_listen_fd=listener.detach(),
             )
-            self.reporter.send(Rendezvous(port))
+            self.reporter.send(StorePort(port))
         port = self.connection.recv().port
         if config.rank != 0:
             store = dist.TCPStore(config.host, port, timeout=self.timeout)
@@ -142,16 +142,16 @@ class Worker:
         simulated_groups.allow_threaded_groups(self.config.device)
         store = dist.HashStore()
         store.set_timeout(self.timeout)
-        queues: list[SimpleQueue[Job]] = [SimpleQueue() for _ in range(self.config.world_size)]
+        queues: list[SimpleQueue[CaseJob]] = [SimpleQueue() for _ in range(self.config.world_size)]
         for index, queue in enumerate(queues):
             threading.Thread(target=self._serve_thread, args=(index, store, queue), daemon=True).start()
         self.reporter.send(Joined())
         while True:
             order = self.connection.recv()
-            for recipient in [self._commands] if isinstance(order, Command) else queues:
+            for recipient in [self._commands] if isinstance(order, DebuggerCommand) else queues:
                 recipient.put(order)
 
-    def _serve_thread(self, index: int, store: dist.Store, jobs: SimpleQueue[Job]) -> None:
+    def _serve_thread(self, index: int, store: dist.Store, jobs: SimpleQueue[CaseJob]) -> None:
         try:
             rank = self._rank(index, store, Trace())
             simulated_groups.join_threaded_group(index, self.config.world_size, store, self.timeout)

@@ -13,17 +13,17 @@ import torch.distributed as dist
 from fsdp_conformance import sim
 from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.loading import load_adapter
-from fsdp_conformance.devices.choice import Choice, choose_device, share_of, works_after_fork
+from fsdp_conformance.devices.choice import ChosenDevice, choose_device, share_of, works_after_fork
 from fsdp_conformance.devices.hooks import DeviceHooks
-from fsdp_conformance.errors import SetupError, nearest
-from fsdp_conformance.importing import as_setup_error
-from fsdp_conformance.locations import SUITES
+from fsdp_conformance.imports.locations import SUITES
+from fsdp_conformance.imports.user_code import as_setup_error
 from fsdp_conformance.observe.collectives import install_trace
 from fsdp_conformance.oracle.workload import load_model_factory
 from fsdp_conformance.ranks.messages import Machine, Preload, Progress, StepDone
 from fsdp_conformance.ranks.worker.case_import import compile_case_file, import_case_class
 from fsdp_conformance.ranks.worker.changed_code import change_code
-from fsdp_conformance.settings import Settings
+from fsdp_conformance.spec.errors import SetupError, nearest
+from fsdp_conformance.trial.settings import Settings
 
 #: Imported lazily by a first training step, which would cost every new rank seconds.
 _WARM_MODULES = (
@@ -92,7 +92,7 @@ def _try_imports(names: Iterable[str]) -> None:
             importlib.import_module(name)
 
 
-def _describe(settings: Settings, adapter: Adapter, choice: Choice) -> Machine:
+def _describe(settings: Settings, adapter: Adapter, choice: ChosenDevice) -> Machine:
     hooks, libraries = choice.hooks, _library_versions(adapter)
     versions = {
         "python": platform.python_version(),

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fsdp_conformance.judging.attempt import Raised, Status
+from fsdp_conformance.imports.locations import PACKAGE
+from fsdp_conformance.judging.attempt import Raised, RankStatus
 from fsdp_conformance.judging.blame import from_case_on
-from fsdp_conformance.locations import PACKAGE
 from fsdp_conformance.observe.records import Notes, RankWarning
 from fsdp_conformance.observe.statements import StatementRecorder
 from fsdp_conformance.ranks.worker.simulated_groups import is_in_threaded_collective
@@ -45,7 +45,7 @@ class Reporter:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def send(self, message: object) -> None:
-        if isinstance(message, Raised | Status):
+        if isinstance(message, Raised | RankStatus):
             self._statements.save()
         with self._lock:
             self._connection.send(message)
@@ -70,7 +70,7 @@ class Reporter:
 
     def give_up(self, failure: Raised) -> None:
         self.send(failure)
-        self.send(Status(failure.rank, True, {}, (), Notes(), spent=True))
+        self.send(RankStatus(failure.rank, True, {}, (), Notes(), spent=True))
 
     def current_rank(self) -> int:
         entry = self._current()
@@ -97,7 +97,7 @@ class Reporter:
                     if time.monotonic() - since > _HEARTBEAT_SECONDS:
                         self.send(self._whereabouts(rank, thread))
 
-    def _whereabouts(self, rank: Rank, thread: int) -> Status:
+    def _whereabouts(self, rank: Rank, thread: int) -> RankStatus:
         stacks = sample_stacks()
         own = stacks.pop(thread, [])
         stack = _format_stack(own)
@@ -139,8 +139,8 @@ def _format_stack(stack: list[FrameSummary]) -> str:
     return "".join(traceback.format_list(from_case_on(stack)))
 
 
-def _status(rank: Rank, *, finished: bool, **details: Any) -> Status:
+def _status(rank: Rank, *, finished: bool, **details: Any) -> RankStatus:
     notes = copy(rank.notes)
     notes.features = set(notes.features)  # the rank goes on changing its own while this is pickled
     recent = tuple(rank.trace.collectives[-_RECENT_COLLECTIVES:])
-    return Status(rank.index, finished, dict(rank.trace.counts), recent, notes, **details)
+    return RankStatus(rank.index, finished, dict(rank.trace.counts), recent, notes, **details)

@@ -11,8 +11,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from fsdp_conformance.report.results import CaseResult, Cause, RunInfo
 from fsdp_conformance.report.symptoms import SIMPLEST, symptom
-from fsdp_conformance.results import CaseResult, Cause, RunInfo
 from fsdp_conformance.spec.refusals import holds_pattern
 from fsdp_conformance.spec.verdicts import Verdict
 

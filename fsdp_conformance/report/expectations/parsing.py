@@ -14,11 +14,11 @@ from packaging.utils import canonicalize_name
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import AoT, Item
 
-from fsdp_conformance.errors import SetupError, nearest
 from fsdp_conformance.report.expectations.entry import Conditions, Entry, Subject
 from fsdp_conformance.report.files import MEBIBYTE, read_text
 from fsdp_conformance.report.symptoms import MEANINGS
 from fsdp_conformance.report.text import one_line
+from fsdp_conformance.spec.errors import SetupError, nearest
 from fsdp_conformance.spec.features import DTYPES, Feature
 from fsdp_conformance.spec.verdicts import Verdict
 

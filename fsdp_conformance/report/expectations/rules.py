@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.report.expectations.entry import Conditions, Entry, Subject, names_in
 from fsdp_conformance.report.expectations.obsolete import is_obsolete
 from fsdp_conformance.report.expectations.parsing import parse_entries, read_source
+from fsdp_conformance.report.results import CaseResult, ClauseInfo, Report, RunInfo
 from fsdp_conformance.report.standing import has_excuse
 from fsdp_conformance.report.symptoms import by_cause, describe_cause
 from fsdp_conformance.report.text import one_line
-from fsdp_conformance.results import CaseResult, ClauseInfo, Report, RunInfo
+from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
 

@@ -13,11 +13,11 @@ from fsdp_conformance.report.expectations.entry import REASON_PLACEHOLDER, Condi
 from fsdp_conformance.report.expectations.obsolete import is_obsolete, is_row
 from fsdp_conformance.report.expectations.parsing import FORMAT_VERSION, parse_entries, spelling, unix_lines
 from fsdp_conformance.report.expectations.rules import Expectations, objection
+from fsdp_conformance.report.results import CaseResult, Report
 from fsdp_conformance.report.standing import absent_cases, known_cases
 from fsdp_conformance.report.symptoms import by_cause, describe_cause, signature, symptom
 from fsdp_conformance.report.text import count, one_line
 from fsdp_conformance.report.wording import gist
-from fsdp_conformance.results import CaseResult, Report
 from fsdp_conformance.spec.features import PROFILES
 from fsdp_conformance.spec.verdicts import Verdict
 

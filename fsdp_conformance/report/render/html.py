@@ -13,6 +13,7 @@ from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import objected_ids
 from fsdp_conformance.report.pairs import describe_pairs
 from fsdp_conformance.report.render import pictures
+from fsdp_conformance.report.results import CaseResult, Report
 from fsdp_conformance.report.standing import (
     WORST_FIRST,
     ClauseStanding,
@@ -24,7 +25,6 @@ from fsdp_conformance.report.standing import (
     tally,
 )
 from fsdp_conformance.report.text import clip, count, printable, split_code
-from fsdp_conformance.results import CaseResult, Report
 from fsdp_conformance.spec.features import CORE
 
 #: Up to this many cases that fail the run are shown unfolded.

@@ -6,11 +6,11 @@ from xml.etree.ElementTree import Element
 
 from fsdp_conformance.report.expectations import objected_ids
 from fsdp_conformance.report.render.terminal import explain
+from fsdp_conformance.report.results import CaseResult, ClauseInfo, Report
 from fsdp_conformance.report.standing import by_suite
 from fsdp_conformance.report.symptoms import symptom
 from fsdp_conformance.report.text import clip, one_line, printable
 from fsdp_conformance.report.wording import implementation_name, rank_output, run_facts
-from fsdp_conformance.results import CaseResult, ClauseInfo, Report
 from fsdp_conformance.spec.verdicts import Verdict
 
 _MAX_TEXT = 30_000

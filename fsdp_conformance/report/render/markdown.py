@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import objected_ids
 from fsdp_conformance.report.pairs import describe_pairs
+from fsdp_conformance.report.results import CaseResult, Report
 from fsdp_conformance.report.standing import (
     Status,
     by_suite,
@@ -25,7 +26,6 @@ from fsdp_conformance.report.wording import (
     implementation_name,
     run_facts,
 )
-from fsdp_conformance.results import CaseResult, Report
 
 #: With this many rows a table, the summary stays far below the 1 MiB that a GitHub job page accepts.
 MAX_ROWS = 50

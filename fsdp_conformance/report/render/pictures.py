@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from fsdp_conformance.report.results import CaseResult, MemoryChart
 from fsdp_conformance.report.text import one_line
 from fsdp_conformance.report.wording import describe_bytes
-from fsdp_conformance.results import CaseResult, MemoryChart
 
 _MAX_POINTS = 200
 _MAX_CALLS = 30

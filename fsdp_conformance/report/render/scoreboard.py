@@ -1,11 +1,11 @@
 """A comparison as a Markdown page. It holds no dates or timings, so it changes only when a verdict does."""
 
-from fsdp_conformance.report.compare import ABSENT, HEADLINE, Column, Comparison
+from fsdp_conformance.report.compare import ABSENT, HEADLINE, Column, ReportComparison
 from fsdp_conformance.report.render.markdown import MAX_ROWS, escape, prose, table
+from fsdp_conformance.report.results import ClauseInfo
 from fsdp_conformance.report.standing import BROKEN, Status
 from fsdp_conformance.report.text import abridge
 from fsdp_conformance.report.wording import run_facts
-from fsdp_conformance.results import ClauseInfo
 
 _LEGEND = (
     "A cell holds the worst verdict of the clause's cases. `fail 2/6` means that 2 of its 6 cases are "
@@ -14,7 +14,7 @@ _LEGEND = (
 )
 
 
-def render_scoreboard(comparison: Comparison) -> str:
+def render_scoreboard(comparison: ReportComparison) -> str:
     columns = comparison.columns
     labels = [escape(column.label) for column in columns]
     profiles = [
@@ -45,7 +45,7 @@ def render_scoreboard(comparison: Comparison) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def headline_table(comparison: Comparison) -> str:
+def headline_table(comparison: ReportComparison) -> str:
     """One row for each implementation."""
     return table(HEADLINE, [list(map(_cell, column.headline())) for column in comparison.columns])
 
@@ -60,7 +60,7 @@ def _cell(text: str) -> str:
     return f"**{escape(text)}**" if is_bad else escape(text)
 
 
-def _histories(comparison: Comparison) -> list[str]:
+def _histories(comparison: ReportComparison) -> list[str]:
     blocks = []
     for history in comparison.histories:
         blocks.append(f"## {escape(history.title)}")

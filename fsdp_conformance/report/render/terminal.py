@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import objected_ids
 from fsdp_conformance.report.pairs import describe_pairs
+from fsdp_conformance.report.results import CaseResult, ClauseInfo, Report, RunInfo
 from fsdp_conformance.report.standing import (
     ClauseStanding,
     Status,
@@ -31,7 +32,6 @@ from fsdp_conformance.report.wording import (
     run_facts,
     shows_collectives,
 )
-from fsdp_conformance.results import CaseResult, ClauseInfo, Report, RunInfo
 from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
 

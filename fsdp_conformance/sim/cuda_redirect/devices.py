@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from fsdp_conformance.sandbox.patching import when_imported
+from fsdp_conformance.imports.patching import when_imported
 from fsdp_conformance.sim import device_module
 from fsdp_conformance.sim.cuda_redirect.native_types import set_attributes, translate_constructor_of
 from fsdp_conformance.sim.cuda_redirect.translation import (

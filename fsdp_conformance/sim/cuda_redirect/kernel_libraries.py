@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from fsdp_conformance.sandbox.patching import when_imported
+from fsdp_conformance.imports.patching import when_imported
 from fsdp_conformance.sim.cuda_redirect import flash_attention
 from fsdp_conformance.sim.cuda_redirect.refusals import refusing
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from fsdp_conformance.errors import SetupError
 from fsdp_conformance.sim.cuda_redirect.translation import never_traced, translating
+from fsdp_conformance.spec.errors import SetupError
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _NEW_SLOT = 65  # Py_tp_new, in the stable ABI

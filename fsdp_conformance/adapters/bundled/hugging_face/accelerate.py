@@ -18,8 +18,8 @@ from fsdp_conformance.adapters.bundled.hugging_face.environment import (
 )
 from fsdp_conformance.adapters.interface import Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
-from fsdp_conformance.errors import Unsupported
 from fsdp_conformance.oracle.policies import Clip
+from fsdp_conformance.spec.errors import Unsupported
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
 
 _FEATURES = BEHAVIOURS | {

@@ -7,7 +7,7 @@ from torch import nn
 
 from fsdp_conformance.adapters.bundled.cuda_only import CudaOnlyAdapter
 from fsdp_conformance.adapters.plan import Plan
-from fsdp_conformance.errors import HarnessError
+from fsdp_conformance.spec.errors import HarnessError
 
 
 class HuggingFaceAdapter(CudaOnlyAdapter):

@@ -1,0 +1,60 @@
+"""Finds the lines of the user's own files that save, load or communicate, and reports each when it runs."""
+
+import ast
+import builtins
+import re
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+from typing import Any
+
+from fsdp_conformance.check.rank import lines
+from fsdp_conformance.check.records import Evidence, Landmark
+
+_REPORTER = "__fsdp_conformance_reached__"
+_LANDMARK = re.compile(
+    r"(?!(.*\.)?(json|yaml|toml|tomllib|OmegaConf)\.|.*(for_backward|hyperparameters|dotenv|dataset|config)$)"
+    r"(.*\.)?(_?(async_)?(save|load)(z|z_compressed|_\w+)?|(\w+_)?state_dict|full_tensor|summon_full_params"
+    r"|all_(reduce|gather|to_all)\w*|reduce_scatter\w*|broadcast(_object_list)?|(monitored_)?barrier"
+    r"|gather_(object|for_metrics)|wait_for_everyone|push_to_hub)"
+    r"|(.*\.)?(dist|distributed|accelerator|fabric)\.(gather|scatter|reduce|i?send|i?recv)"
+)
+
+
+def mark_landmarks(send: Callable[[object], None]) -> None:
+    """Unlike a tracer, this costs nothing on the other lines."""
+    load, reached = SourceFileLoader.get_code, set()
+
+    def report(line: str, function: Any) -> Any:
+        if line not in reached:
+            reached.add(line)
+            send(Landmark(line, has_run=True))
+        return function
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        if not lines.is_users_own(loader.path):
+            return load(loader, name)
+        tree = ast.parse(loader.get_data(loader.path), loader.path)
+        _mark(tree, loader.path, send)
+        return compile(ast.fix_missing_locations(tree), loader.path, "exec", dont_inherit=True)
+
+    setattr(builtins, _REPORTER, report)
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+
+
+def _mark(tree: ast.Module, path: str, send: Callable[[object], None]) -> None:
+    nodes = list(ast.walk(tree))
+    if any(isinstance(node, ast.Attribute) and node.attr == "grad" for node in nodes):
+        send(Evidence.OWN_GRADIENT_CODE)
+    calls = [node for node in nodes if isinstance(node, ast.Call) and _LANDMARK.fullmatch(_name(node.func))]
+    for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset)):
+        line = f"{lines.shorten(path)}:{call.lineno}"
+        send(Landmark(line, _name(call.func)))
+        reporting = ast.Call(ast.Name(_REPORTER, ast.Load()), [ast.Constant(line), call.func], [])
+        call.func = ast.copy_location(reporting, call.func)
+
+
+def _name(function: ast.expr) -> str:
+    if isinstance(function, ast.Attribute):
+        return ".".join(filter(None, (_name(function.value), function.attr)))
+    return function.id if isinstance(function, ast.Name) else ""

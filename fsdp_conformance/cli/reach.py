@@ -1,0 +1,100 @@
+"""`fsdp-conformance reach`: which statements of an implementation the suites run."""
+
+import argparse
+import json
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from fsdp_conformance.cli.arguments import print_lines
+from fsdp_conformance.cli.run import run_suites
+from fsdp_conformance.mutants.reach import Statement, read_reach, source_files
+from fsdp_conformance.observe.statements import VARIABLE
+from fsdp_conformance.plugin.time_left import TimeLeft
+from fsdp_conformance.report.files import write_text
+from fsdp_conformance.report.render.terminal import table
+from fsdp_conformance.spec.errors import SetupError
+
+_FORMAT = 1
+#: pytest's statuses for a run that went to its end, whatever the verdicts.
+_FINISHED = (0, 1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--output",
+        type=Path,
+        default=Path("reports/latest/reach.json"),
+        metavar="FILE",
+        help="each statement's cases",
+    )
+    add("package", metavar="PACKAGE", help="a package or module, or its path")
+    add("options", nargs=argparse.REMAINDER, metavar="...", help="the options of `run`")
+
+
+def run(args: argparse.Namespace) -> int:
+    root, files = source_files(args.package.strip())
+    with tempfile.TemporaryDirectory() as folder:
+        pattern = str(root / "*") if len(files) > 1 else str(files[0])
+        os.environ[VARIABLE] = json.dumps({"folder": folder, "files": [pattern]})
+        try:
+            status = run_suites(args.options, TimeLeft())
+        finally:
+            del os.environ[VARIABLE]
+        found = {
+            str(file.relative_to(root)): each
+            for file, each in read_reach(Path(folder), files).items()
+            if each
+        }
+    if not any(statement.cases for statements in found.values() for statement in statements):
+        raise SetupError(f"No case ran a statement of {args.package}. Is it what --fsdp-impl uses?")
+    write_text(args.output, json.dumps(_as_json(args.package, found)) + "\n")
+    print_lines(["", *_unreached(found), "", *_summary(found), f"Each statement's cases: {args.output}"])
+    if status in _FINISHED:
+        return 0
+    print("The run ended early, so this is only what its cases had reached by then.")
+    return status
+
+
+def _as_json(package: str, found: dict[str, list[Statement]]) -> dict[str, object]:
+    cases = sorted({case for statements in found.values() for each in statements for case in each.cases})
+    numbers = {case: number for number, case in enumerate(cases)}
+    files = {
+        file: [
+            {
+                "line": s.line,
+                "function": s.function,
+                "guard": s.is_guard,
+                "cases": [numbers[c] for c in s.cases],
+            }
+            for s in statements
+        ]
+        for file, statements in found.items()
+    }
+    return {"format": _FORMAT, "package": package, "cases": cases, "files": files}
+
+
+def _unreached(found: dict[str, list[Statement]]) -> Iterator[str]:
+    yield "Not reached, raises and asserts aside:"
+    for file, statements in found.items():
+        lines = defaultdict(list)
+        for statement in statements:
+            if not statement.cases and not statement.is_guard:
+                lines[statement.function].append(str(statement.line))
+        yield from (f"  {file} {function}: {', '.join(numbers)}" for function, numbers in lines.items())
+
+
+def _summary(found: dict[str, list[Statement]]) -> list[str]:
+    def share(statements: list[Statement]) -> str:
+        reached = sum(bool(statement.cases) for statement in statements)
+        return f"{reached}/{len(statements)} = {100 * reached // len(statements)}%" if statements else "-"
+
+    everything = [statement for statements in found.values() for statement in statements]
+    rows = [
+        [name, share(statements), share([each for each in statements if not each.is_guard])]
+        for name, statements in (*found.items(), ("total", everything))
+    ]
+    return table([["file", "reached", "raises and asserts aside"], *rows], numeric=True)

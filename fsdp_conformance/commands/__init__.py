@@ -1,1 +1,0 @@
-"""One file for each subcommand, with `add_arguments` and `run`."""

@@ -1,1 +1,0 @@
-"""Random models and training loops, compared with the oracle."""

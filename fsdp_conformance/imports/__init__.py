@@ -1,0 +1,1 @@
+"""Importing the user's code and our own, and changing libraries as they are imported."""

@@ -1,0 +1,277 @@
+"""The part of the plugin that selects cases and runs them on ranks."""
+
+from collections import Counter
+from collections.abc import Generator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import pytest
+
+from fsdp_conformance.authoring.description import Case, describe, is_abstract
+from fsdp_conformance.authoring.smoke import is_smoke
+from fsdp_conformance.plugin.debugging import terminal_of
+from fsdp_conformance.plugin.nodes import given_nodes
+from fsdp_conformance.plugin.options import Options
+from fsdp_conformance.plugin.recording import Recording
+from fsdp_conformance.plugin.run_info import describe_clauses, describe_run, repeat_command, spec_clauses
+from fsdp_conformance.plugin.selection import Selection
+from fsdp_conformance.plugin.stopping import stopping_on_bad_setup
+from fsdp_conformance.plugin.xfail import pass_on_xfail
+from fsdp_conformance.ranks.node import NodeLost
+from fsdp_conformance.ranks.processes import imports_frozen
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.encoding import to_json
+from fsdp_conformance.report.expectations import Expectations, objection
+from fsdp_conformance.report.render.terminal import explain, header_lines
+from fsdp_conformance.report.results import CaseResult, RunInfo
+from fsdp_conformance.spec.errors import SetupError
+from fsdp_conformance.spec.verdicts import Verdict
+
+_CASE = pytest.StashKey[Case]()
+#: The cases from this one on that may run side by side.
+_STRETCH = pytest.StashKey[tuple[list[Case], int]]()
+_RESULT = pytest.StashKey[CaseResult]()
+_ATTEMPTS_TO_SHRINK = 500
+
+
+class Execution:
+    def __init__(
+        self,
+        config: pytest.Config,
+        options: Options,
+        expectations: Expectations | None,
+        recording: Recording,
+    ) -> None:
+        self.config = config
+        self.options = options
+        self.expectations = expectations
+        self.recording = recording
+        self.clauses = spec_clauses(options.settings.spec)
+        self.deselected: list[Case] = []
+        #: Deselected for want of an extra, or of a newer torch.
+        self.left_out: list[Case] = []
+        self.run: RunInfo | None = None
+        self.selection: Selection | None = None
+        self._unsent_meta: dict[str, Any] | None = None
+        self._bad_case: SetupError | None = None
+        self._abstract: set[pytest.Item] = set()
+        config.addinivalue_line("markers", "smoke: the few cases that catch most faults, for every commit")
+        self._collecting = ExitStack()
+        self._collecting.enter_context(imports_frozen())
+        config.add_cleanup(self._collecting.close)
+        if not config.getoption("collectonly"):
+            # Started now, so that it imports torch while pytest collects.
+            self.runner = Runner(options.settings, given_nodes(config), self._say)
+            config.add_cleanup(self.runner.close)
+            self.runner.terminal = partial(terminal_of, config)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        from fsdp_conformance.authoring.testcase import RankTestCase
+
+        if isinstance(item, pytest.Function) and item.cls is not None and issubclass(item.cls, RankTestCase):
+            try:
+                if is_abstract(item.cls):
+                    self._abstract.add(item)
+                    return
+                case = describe(item.cls, item.name, item.nodeid)
+            except SetupError as error:
+                self._bad_case = error
+                return
+            if not case.is_bundled:
+                modules = self.config.pluginmanager._getconftestmodules(item.path)
+                conftests = tuple((module.__name__, str(module.__file__)) for module in modules)
+                case = replace(case, address=replace(case.address, conftests=conftests))
+            item.stash[_CASE] = case
+            if case.suite:
+                _rename(item, case.id)
+                item.extra_keyword_matches.add("suites")
+            if is_smoke(case):
+                item.add_marker("smoke")
+            if self.config.pluginmanager.hasplugin("timeout") and not item.get_closest_marker("timeout"):
+                # The backstop: time for the case and for its control, each on new workers.
+                attempts = 2 if case.program is None else _ATTEMPTS_TO_SHRINK
+                item.add_marker(
+                    pytest.mark.timeout(attempts * self.options.settings.timeout * case.slowness + 120)
+                )
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        with stopping_on_bad_setup(self.config, items):
+            if self._bad_case is not None:
+                raise self._bad_case
+            items[:] = [item for item in items if item not in self._abstract]
+            self._select(items)
+
+    def _select(self, items: list[pytest.Item]) -> None:
+        from fsdp_conformance.authoring.catalog import suite_names
+
+        cases = {item: item.stash.get(_CASE, None) for item in items}
+        collected_suites = {case.suite for case in cases.values() if case and case.suite}
+        self.selection = Selection(self.options, {*suite_names(), *collected_suites})
+        if unwanted := [item for item, case in cases.items() if not self.selection.wants(case)]:
+            self.left_out = [case for item in unwanted if (case := cases[item]) and case.lacks]
+            self.config.hook.pytest_deselected(items=unwanted)
+            items[:] = [item for item, case in cases.items() if self.selection.wants(case)]
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        self.deselected += [item.stash[_CASE] for item in items if _CASE in item.stash]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._collecting.close()
+        cases = [item.stash[_CASE] for item in session.items if _CASE in item.stash]
+        # pytest calls this hook even when the selection has failed.
+        if cases and self.selection is not None and not self.config.getoption("collectonly"):
+            with stopping_on_bad_setup(self.config, session.items):
+                self._begin(cases, self.selection)
+            self._find_stretches(session.items)
+
+    def _find_stretches(self, items: list[pytest.Item]) -> None:
+        if self.options.settings.jobs == 1:
+            return
+        for may_start_early, group in groupby(items, self._may_start_early):
+            members = list(group) if may_start_early else []
+            cases = [item.stash[_CASE] for item in members]
+            for position, item in enumerate(members):
+                item.stash[_STRETCH] = cases, position
+
+    def _may_start_early(self, item: pytest.Item) -> bool:
+        """Someone's own tests may rest on their order, or on what a fixture does just before them."""
+        case = item.stash.get(_CASE, None)
+        may_be_skipped = any(map(item.get_closest_marker, ("skip", "skipif", "xfail")))
+        return case is not None and (case.is_bundled or self.options.jobs_chosen) and not may_be_skipped
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        lines = [] if self.run is None else header_lines(self.run)
+        for lack, count in Counter(case.lacks for case in self.left_out).items():
+            lines.append(f"left out: {count} cases that need {lack}")
+        return lines
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if isinstance(item, pytest.Function) and _CASE in item.stash:
+            item.instance._dispatch = partial(self._dispatch, item)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
+        report = yield
+        if _CASE not in item.stash or self.run is None:
+            return report
+        if _RESULT in item.stash and call.when == "call":
+            call.excinfo = None  # or `--pdb` would open here, after it has on the ranks
+        if self._unsent_meta is not None:
+            report.fsdp_meta, self._unsent_meta = self._unsent_meta, None
+        if report.when == "call" or (report.when == "setup" and not report.passed):
+            result = item.stash.get(_RESULT, None) or _never_dispatched(item.stash[_CASE], report)
+            report.fsdp_case = to_json(result)
+            report.fsdp_shared_backend = self.runner.devices_shared and self.runner.machine.shared_backend
+        return report
+
+    def _begin(self, cases: list[Case], selection: Selection) -> None:
+        from fsdp_conformance.authoring.catalog import suite_cases
+
+        is_conformance_run = any(case.clauses for case in cases)
+        if not hasattr(self.config, "workerinput"):
+            self.recording.prepare(is_conformance_run)
+        self.run = describe_run(self.runner)
+        self.runner.preload(cases)
+        self.clauses |= describe_clauses(clause for case in cases for clause in case.clauses)
+        installed = suite_cases() if is_conformance_run else ()
+        catalog = [case for case in installed if case.in_spec(selection.spec)]
+        newer = [case for case in installed if not case.in_spec(selection.spec)]
+        absent = {case.id: case for case in catalog}
+        for case in cases:
+            absent.pop(case.id, None)
+        own_cases_narrowed = not is_conformance_run and (self.deselected or self.config.option.file_or_dir)
+        if own_cases_narrowed or any(case.lacks is None for case in absent.values()):
+            self.run.selection = selection.describe(self.config)
+        self.run.expectations = str(self.options.expect or "")
+        self.expectations = self.expectations and self.expectations.for_run(self.run)
+        # Only a full run looks for stale expectations, and an entry for one of these is not stale.
+        left_out = [] if self.run.selection else [*absent.values(), *newer, *self.deselected]
+        of_spec = spec_clauses(selection.spec)
+        self._unsent_meta = {
+            "run": to_json(self.run),
+            "own_clauses": [to_json(info) for name, info in self.clauses.items() if name not in of_spec],
+            "catalog": _clause_ids(catalog),
+            "newer_cases": _clause_ids(newer),
+            "own": [
+                case.id
+                for case in (*cases, *self.deselected)
+                if selection.is_own(case) and selection.wants(case)
+            ],
+            "selected": len(cases),
+            "left_out": [to_json(self.runner.blank_result(case)) for case in left_out],
+        }
+        if not hasattr(self.config, "workerinput"):
+            self.recording.begin(self._unsent_meta)
+        if is_conformance_run:
+            self._check_adapter()
+
+    def _check_adapter(self) -> None:
+        from fsdp_conformance.plugin.preflight import preflight
+
+        result, fault = preflight(self.runner)
+        if fault:
+            self.recording.add(result)
+            raise SetupError(fault)
+
+    def _dispatch(self, item: pytest.Function) -> None:
+        __tracebackhide__ = True
+        from fsdp_conformance.ranks.standalone import repeat_output
+
+        case = item.stash[_CASE]
+        try:
+            if _STRETCH in item.stash:
+                cases, position = item.stash[_STRETCH]
+                self.runner.plan(cases[position:])
+            result = self.runner.run(case)
+        except NodeLost as lost:
+            result = replace(self.runner.blank_result(case), verdict=Verdict.ERROR, message=str(lost))
+            item.session.shouldstop = str(lost)
+        if result.verdict is not Verdict.PASS:
+            result.repeat = repeat_command(self.runner, case.id, installed=bool(case.suite))
+        if self.expectations is not None:
+            result = self.expectations.applied_to(result)
+        item.stash[_RESULT] = result
+        repeat_output(self.runner, result)
+        pass_on_xfail(item, result, self.runner.raised_types)
+        if (complaint := objection(result, self.clauses, self.expectations)) is not None:
+            preface = f"{complaint}\n" if self.expectations or not result.verdict.is_failure else ""
+            pytest.fail(preface + explain(result, self.clauses), pytrace=False)
+        if result.verdict.is_failure:
+            pytest.xfail(f"{result.verdict}: {result.expected_reason}")
+        if not result.verdict.is_judged:
+            pytest.skip(f"{result.verdict}: {result.message}")
+
+    def _say(self, line: str) -> None:
+        if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.write_line(line)
+            terminal.flush()
+
+
+def _clause_ids(cases: list[Case]) -> dict[str, list[str]]:
+    return {case.id: [clause.id for clause in case.clauses] for case in cases}
+
+
+def _rename(item: Any, node_id: str) -> None:
+    """pytest has no public way to do this, and its private one changed in 9.2."""
+    if hasattr(item, "_id"):
+        item._id = item._id.parse(node_id)
+    else:
+        item._nodeid = node_id
+
+
+def _never_dispatched(case: Case, report: pytest.TestReport) -> CaseResult:
+    """For a case that pytest skipped, that failed in a fixture, or that the backstop ended."""
+    result = Runner.blank_result(case)
+    if report.skipped:
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "skipped"
+        return replace(result, verdict=Verdict.NOT_RUN, message=reason)
+    text = report.longreprtext
+    verdict = Verdict.TIMEOUT if "pytest-timeout" in text else Verdict.ERROR
+    return replace(result, verdict=verdict, message=text[-2000:], seconds=report.duration)

@@ -1,0 +1,71 @@
+"""Runs random programs. Each failure is shrunk, and its program is then run again without the cause."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fsdp_conformance.authoring.bases import FSDPTest
+from fsdp_conformance.authoring.description import describe
+from fsdp_conformance.authoring.marks import conforms
+from fsdp_conformance.programs.factors import CHOICES
+from fsdp_conformance.programs.program import Program, compatible
+from fsdp_conformance.programs.source import CORRECT
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.results import CaseResult
+from fsdp_conformance.report.symptoms import by_cause
+from fsdp_conformance.spec.verdicts import Verdict
+
+_MOST_CHOICES = 14
+_SIZES = 1000
+
+
+class Drawn(FSDPTest):
+    @conforms(CORRECT)
+    def test_program(self) -> None:
+        self.run_program("")  # The runner says which.
+
+
+@dataclass(frozen=True)
+class FailingProgram:
+    program: Program
+    result: CaseResult
+
+
+def draw_programs(runner: Runner) -> Iterator[Program]:
+    """Without end, and only from what the adapter claims."""
+    machine, generator = runner.machine, random.Random(runner.settings.seed)
+
+    def admitted(program: Program) -> Program:
+        return program.admitted(machine.features, machine.device != "cpu", machine.world_sizes)
+
+    offered = [name for name in CHOICES if admitted(Program(frozenset({name}))).choices]
+    while True:
+        chosen: list[str] = []
+        for name in generator.sample(offered, min(generator.randint(1, 2 * _MOST_CHOICES), len(offered))):
+            if len(chosen) < _MOST_CHOICES and all(compatible(name, other) for other in chosen):
+                chosen.append(name)
+        yield admitted(Program(frozenset(chosen), generator.randrange(_SIZES)))
+
+
+class Search:
+    def __init__(self, runner: Runner, programs: Iterator[Program], *, seconds: float) -> None:
+        self.verdicts: Counter[Verdict] = Counter()
+        self._runner, self._programs = runner, programs
+        self._deadline = time.monotonic() + seconds
+
+    def findings(self) -> Iterator[FailingProgram]:
+        """Each cause once, until the time is up or the programs run out."""
+        case, seen = describe(Drawn, "test_program", "fuzz"), set()
+        for drawn in self._programs:
+            result = self._runner.run(replace(case, program=drawn))
+            self.verdicts[result.verdict] += 1
+            for part in by_cause(result):
+                if part.causes and part.verdict.is_failure:
+                    program = Program.parse(" ".join(part.causes[0].choices))
+                    if program not in seen:
+                        seen.add(program)
+                        yield FailingProgram(program, part)
+            if Program() in seen or time.monotonic() > self._deadline:  # Every program holds the simplest.
+                return
