@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from fsdp_conformance.check.records import Blame, Finding, Issued
 from fsdp_conformance.check.rules import Rule
-from fsdp_conformance.judging.diagnosis import name_ranks
+from fsdp_conformance.judging.diagnosis import split_into_camps
 
 _REMEDY = (
     "Every rank must make this call. `full_tensor()`, `state_dict()`, clipping, a distributed save and "
@@ -33,7 +33,7 @@ class CollectiveOrder:
         if len(by_rank) < len(collective.ranks):
             return None
         del self._open[place]
-        if len(set(map(_signature, by_rank.values()))) > 1:
+        if len({each.collective.signature for each in by_rank.values()}) > 1:
             return self._finding(self._parting or by_rank, set())
         self.matched += 1
         if not self._parting and issued.by_engine and len({each.line for each in by_rank.values()}) > 1:
@@ -50,35 +50,27 @@ class CollectiveOrder:
         return _finding(by_rank, finished, set.intersection(*self._lines.values()))
 
 
-def _signature(issued: Issued) -> tuple[str, int]:
-    collective = issued.collective
-    sizes_may_differ = collective.kind in ("all_to_all", "gather", "scatter", "barrier")
-    return collective.kind, 0 if sizes_may_differ else collective.nbytes
+def _describe(issued: Issued) -> str:
+    kind, nbytes = issued.collective.signature
+    size = f" of {nbytes:,} bytes" if nbytes else ""
+    return f"{'FSDP ' if issued.by_engine else ''}{kind}{size} at {issued.line}"
 
 
 def _finding(by_rank: dict[int, Issued], finished: set[int], common_lines: set[str]) -> Finding:
-    camps: dict[str, list[int]] = defaultdict(list)
-    for rank, issued in sorted(by_rank.items()):
-        kind, nbytes = _signature(issued)
-        size = f" of {nbytes:,} bytes" if nbytes else ""
-        camps[f"{'FSDP ' if issued.by_engine else ''}{kind}{size} at {issued.line}"].append(rank)
+    def usualness(ranks: list[int]) -> tuple[int, ...]:
+        """A rank that stayed away has no line to show, so it comes last."""
+        issued = by_rank.get(ranks[0])
+        return (0, len(ranks), issued.line in common_lines, issued.by_engine) if issued else (1,)
 
-    def usualness(camp: tuple[str, list[int]]) -> tuple[int, bool, bool]:
-        issued = by_rank[camp[1][0]]
-        return len(camp[1]), issued.line in common_lines, issued.by_engine
-
-    ordered = sorted(camps.items(), key=usualness)
-    odd_ranks = ordered[0][1]
+    members = next(iter(by_rank.values())).collective.ranks
+    deeds = {rank: _describe(issued) for rank, issued in by_rank.items()}
+    (odd_ranks, *_), accounts = split_into_camps(members, deeds, finished, usualness)
     odd = by_rank[odd_ranks[0]]
-    accounts = [f"{name_ranks(ranks)} issued {deed}" for deed, ranks in ordered]
-    absent = set(odd.collective.ranks) - by_rank.keys()
-    for ranks, deed in ((absent & finished, "finished without it"), (absent - finished, "never issued it")):
-        accounts += [f"{name_ranks(sorted(ranks))} {deed}"] if ranks else []
     remedy = _REMEDY
     if odd.by_engine:
         remedy = (
             "The ranks must run the same sharded modules, forward and backward, equally often. Look for a "
             "branch, a skipped batch or a loader's length that depends on the rank or on its data."
         )
-    what = f"The ranks do not issue the same collectives: {'; '.join(accounts)}."
+    what = f"The ranks do not issue the same collectives: {accounts}."
     return Finding(Rule.COLLECTIVES, Blame.SCRIPT, what, remedy, odd.step, tuple(odd_ranks), odd.line)

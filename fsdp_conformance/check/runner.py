@@ -20,7 +20,7 @@ from fsdp_conformance.check.watch import ScriptWatch
 from fsdp_conformance.check.written import Written
 from fsdp_conformance.ranks.cluster.link import listen
 from fsdp_conformance.ranks.node import LOOPBACK, rank_environment
-from fsdp_conformance.ranks.processes import WorkerProcess
+from fsdp_conformance.ranks.supervisor import Supervisor
 from fsdp_conformance.sandbox.downloads import cache_folders, keep_downloads
 from fsdp_conformance.sandbox.sandbox import Sandbox
 from fsdp_conformance.sandbox.view import View
@@ -116,15 +116,12 @@ class ScriptRunner:
         job = replace(job, line=launch, world_size=sizes.ranks)
         if sizes.account and job.purpose is Purpose.FIRST:
             self._say(f"scaled down: {sizes.account}")
-        ranks: list[WorkerProcess] = []
-        limit = StepLimit(job)
+        supervisor, limit = Supervisor(), StepLimit(job)
         with listen(LOOPBACK) as listener:
             for rank in range(sizes.ranks):
-                inherited = [fd for other in ranks for fd in (other.connection.fileno(), other.output.reader)]
-                ranks.append(WorkerProcess.fork(partial(serve, job, sizes, rank, limit, listener), inherited))
-        run = ScriptWatch(job, ranks, self._say).until_over(self._interruption)
-        for process in ranks:
-            process.kill()
+                supervisor.fork(rank, partial(serve, job, sizes, rank, limit, listener))
+        run = ScriptWatch(job, supervisor, self._say).until_over(self._interruption)
+        supervisor.kill_all()
         for log in run.logs:
             log.output = view.untranslate(log.output)
         run.scaling, run.variables = sizes.account, dict(os.environ)

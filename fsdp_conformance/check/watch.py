@@ -1,12 +1,9 @@
 """Watches the ranks of one run until they end, hang, run out of time or outgrow the machine."""
 
-import os
 import shutil
 import signal
 import time
 from collections.abc import Callable
-from multiprocessing.connection import wait
-from typing import Any
 
 import psutil
 
@@ -15,7 +12,9 @@ from fsdp_conformance.check.collective_order import CollectiveOrder
 from fsdp_conformance.check.interruption import Interruption
 from fsdp_conformance.check.progress import RunProgress
 from fsdp_conformance.check.records import Evidence, Finding, Job, ModelSize, RankLog, Run
-from fsdp_conformance.ranks.processes import WorkerProcess
+from fsdp_conformance.judging.verdict import describe_death
+from fsdp_conformance.ranks.messages import Exited
+from fsdp_conformance.ranks.supervisor import Supervisor
 from fsdp_conformance.report.wording import describe_bytes
 
 #: Without a real device a collective blocks its rank, so this much silence among waiting ranks is a deadlock.
@@ -40,8 +39,8 @@ _LISTS = {
 
 
 class ScriptWatch:
-    def __init__(self, job: Job, ranks: list[WorkerProcess], say: Callable[[str], None]) -> None:
-        self._job, self._ranks, self._progress = job, ranks, RunProgress(job, say)
+    def __init__(self, job: Job, supervisor: Supervisor, say: Callable[[str], None]) -> None:
+        self._job, self._supervisor, self._progress = job, supervisor, RunProgress(job, say)
         self._run = Run([RankLog(rank) for rank in range(job.world_size)])
         self._order = CollectiveOrder()
         self._size: ModelSize | None = None
@@ -52,40 +51,19 @@ class ScriptWatch:
         self._disk_reserve = min(_DISK_RESERVE * self._free_disk(), _LARGEST_DISK_RESERVE)
 
     def until_over(self, interruption: Interruption) -> Run:
-        while len(self._cleaned_up) < len(self._ranks) and time.monotonic() < self._deadline:
+        while len(self._cleaned_up) < self._job.world_size and time.monotonic() < self._deadline:
             if interruption.is_requested:
                 self._run.was_interrupted = True
                 break
-            self._attend()
-        for log, process in zip(self._run.logs, self._ranks, strict=True):
-            log.output = process.output.take()
+            for rank, message in self._supervisor.listen(0.05):
+                self._take(rank, message)
+                self._last_heard = time.monotonic()
+            if self._deadline == float("inf"):
+                self._look_for_trouble()
+        for rank, process in self._supervisor.workers.items():
+            self._run.logs[rank].output = process.output.take()
         self._run.matched_collectives = self._order.matched
         return self._run
-
-    def _attend(self) -> None:
-        sources: list[Any] = [process.connection for process in self._ranks if not process.hung_up]
-        ready = wait(sources + [p.output for p in self._ranks if not p.output.ended], timeout=0.05)
-        for rank, process in enumerate(self._ranks):
-            if process.output in ready:
-                process.output.drain()
-            self._listen(rank, process)
-        if self._deadline == float("inf"):
-            self._look_for_trouble()
-
-    def _listen(self, rank: int, process: WorkerProcess) -> None:
-        try:
-            while not process.hung_up and process.connection.poll():
-                self._take(rank, process.connection.recv())
-                self._last_heard = time.monotonic()
-        except (EOFError, OSError):
-            process.hung_up = True
-        # Data-loader workers can keep the pipe of a dead rank open.
-        if rank not in self._cleaned_up and (status := _exit_status(process.pid)):
-            self._cleaned_up.add(rank)
-            if self._run.logs[rank].ended is None:
-                if not self._has_lost_a_rank:  # its peers' exceptions follow from this
-                    self._run.failure, self._has_lost_a_rank = "", True
-                self._fail(rank, f"Rank {rank} {status}.", _GRACE_SECONDS)
 
     def _take(self, rank: int, message: object) -> None:
         log = self._run.logs[rank]
@@ -112,6 +90,16 @@ class ScriptWatch:
                 self._end(log, message)
             case None:
                 self._cleaned_up.add(rank)
+            case Exited():
+                self._lose(log, message.code)
+
+    def _lose(self, log: RankLog, code: int) -> None:
+        self._cleaned_up.add(log.rank)
+        log.output = self._supervisor.workers[log.rank].output.take()
+        if log.ended is None:
+            if not self._has_lost_a_rank:  # its peers' exceptions follow from this
+                self._run.failure, self._has_lost_a_rank = "", True
+            self._fail(log.rank, f"Rank {log.rank} {describe_death(code)}.", _GRACE_SECONDS)
 
     def _end(self, log: RankLog, ended: records.Ended) -> None:
         log.ended = ended
@@ -135,7 +123,7 @@ class ScriptWatch:
         now = time.monotonic()
         silence = now - self._last_heard
         finished = {log.rank for log in self._run.logs if log.ended}
-        all_wait = len(finished | self._order.waiting_ranks()) == len(self._ranks)
+        all_wait = len(finished | self._order.waiting_ranks()) == self._job.world_size
         patience = _DEADLOCK_SECONDS if self._job.device in ("cpu", "sim") else self._job.timeout
         if all_wait and silence > patience and (finding := self._order.oldest_open(finished)):
             self._found(finding)
@@ -147,7 +135,10 @@ class ScriptWatch:
             self._fail(0, why, 0)
         elif now - self._last_weighed > 0.2:
             self._last_weighed = now
-            if sum(_private_bytes(process.pid) for process in self._ranks) > self._job.max_memory:
+            if (
+                sum(_private_bytes(process.pid) for process in self._supervisor.workers.values())
+                > self._job.max_memory
+            ):
                 self._fail(0, self._too_large(), 0)
             elif (free := self._free_disk()) < self._disk_reserve:
                 where = f"Only {describe_bytes(free)} are left on the disk of {self._job.scratch.parents[1]}"
@@ -166,9 +157,9 @@ class ScriptWatch:
             return _LARGEST_DISK_RESERVE
 
     def _give_up_waiting(self, finished: set[int]) -> None:
-        unfinished = [rank for rank in range(len(self._ranks)) if rank not in finished]
+        unfinished = [rank for rank in range(self._job.world_size) if rank not in finished]
         rank = min(unfinished, key=lambda rank: rank in self._order.waiting_ranks())
-        self._ranks[rank].signal(signal.SIGUSR1)  # it prints its stacks
+        self._supervisor.workers[rank].signal(signal.SIGUSR1)  # it prints its stacks
         why = (
             f"Rank {rank} made no step and no collective for {self._job.timeout:g} s; its output ends with "
             "its stack. If it is only slow, raise --timeout."
@@ -192,16 +183,6 @@ class ScriptWatch:
             f"{what} Give the script a smaller configuration (fewer layers, a smaller width and batch): "
             "mistakes rarely depend on size. Or use fewer ranks, or raise --max-memory."
         )
-
-
-def _exit_status(pid: int) -> str:
-    """Empty while it runs. It is left unreaped, so that its id stays ours until it has been killed."""
-    info = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    if info is None:
-        return ""
-    if info.si_code == os.CLD_EXITED:
-        return f"exited with status {info.si_status}"
-    return f"was killed by {signal.Signals(info.si_status).name}"
 
 
 def _private_bytes(pid: int) -> int:

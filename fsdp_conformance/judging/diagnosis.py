@@ -1,7 +1,8 @@
 """Reads the ranks' collective counts to tell a deadlock from slow work, and to name who diverged."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from fsdp_conformance.judging.attempt import RankStatus
 from fsdp_conformance.observe.records import Collective
@@ -19,7 +20,7 @@ def _all_unanswered(rank: int, statuses: Mapping[int, RankStatus]) -> Iterator[C
         for peer in statuses.keys() & own.ranks:
             theirs = _at_same_place(own, statuses[peer])
             missing = statuses[peer].counts.get(own.group, 0) <= own.index
-            if missing or (theirs is not None and _signature(theirs) != _signature(own)):
+            if missing or (theirs is not None and theirs.signature != own.signature):
                 yield own
 
 
@@ -48,17 +49,29 @@ def describe_divergence(statuses: Mapping[int, RankStatus]) -> str:
         return ""
     # A rank that has moved on to the harness's own exchange is a symptom, not the cause.
     place = min(found, key=lambda c: (c.kind == "exchange", c.index))
-    camps: dict[str, list[int]] = defaultdict(list)
-    for rank in sorted(statuses.keys() & place.ranks):
-        issued = _at_same_place(place, statuses[rank])
-        absent = "finished without it" if statuses[rank].finished else "never issued it"
-        camps[f"issued {issued}" if issued else absent].append(rank)
+    members = sorted(statuses.keys() & place.ranks)
+    issued = {rank: str(each) for rank in members if (each := _at_same_place(place, statuses[rank]))}
+    finished = {rank for rank in members if statuses[rank].finished}
     # The smallest camp diverged; between equals, the one that stayed away.
-    ordered = sorted(
-        camps.items(), key=lambda camp: (len(camp[1]), camp[0].startswith("issued"), -camp[1][0])
+    camps, accounts = split_into_camps(members, issued, finished, lambda c: (len(c), c[0] in issued, -c[0]))
+    return f"{name_ranks(camps[0])} diverged: {accounts}"
+
+
+def split_into_camps(
+    members: Iterable[int],
+    issued: Mapping[int, str],
+    finished: set[int],
+    usualness: Callable[[list[int]], Any],
+) -> tuple[list[list[int]], str]:
+    """The ranks by what they did at one collective, the least usual first, and that in words."""
+    camps: dict[str, list[int]] = defaultdict(list)
+    for rank in sorted(members):
+        absent = "finished without it" if rank in finished else "never issued it"
+        camps[f"issued {issued[rank]}" if rank in issued else absent].append(rank)
+    ordered = sorted(camps.items(), key=lambda camp: usualness(camp[1]))
+    return [ranks for _, ranks in ordered], "; ".join(
+        f"{name_ranks(ranks)} {deed}" for deed, ranks in ordered
     )
-    accounts = "; ".join(f"{name_ranks(ranks)} {deed}" for deed, ranks in ordered)
-    return f"{name_ranks(ordered[0][1])} diverged: {accounts}"
 
 
 def name_ranks(ranks: list[int]) -> str:
@@ -70,8 +83,3 @@ def _at_same_place(collective: Collective, status: RankStatus) -> Collective | N
     return next(
         (c for c in status.recent if (c.group, c.index) == place and c.kind not in ("send", "recv")), None
     )
-
-
-def _signature(collective: Collective) -> tuple[str, int]:
-    sizes_may_differ = collective.kind in ("all_to_all", "gather", "scatter", "barrier")
-    return collective.kind, 0 if sizes_may_differ else collective.nbytes

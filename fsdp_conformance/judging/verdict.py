@@ -16,7 +16,7 @@ def judge(attempt: Attempt, result: CaseResult) -> None:
     result.seconds = round(result.seconds + attempt.seconds, 4)
     cause, result.silent = root_cause(attempt), None
     if isinstance(cause, Death):
-        result.verdict, result.message = Verdict.CRASH, f"rank {cause.rank} {_manner_of_death(cause.code)}"
+        result.verdict, result.message = Verdict.CRASH, f"rank {cause.rank} {describe_death(cause.code)}"
     elif cause is not None:
         result.verdict, result.message, result.difference = cause.verdict, cause.summary, cause.difference
         result.silent = cause.silent
@@ -69,7 +69,7 @@ def _describe_wait(culprit: int, status: RankStatus | None) -> str:
     return f"It waited for rank {culprit}{last}."
 
 
-def _manner_of_death(code: int) -> str:
+def describe_death(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
     names = {number.value: number.name for number in signal.Signals}

@@ -24,6 +24,12 @@ class Collective:
         """Whether it is one of the ways to give each rank its part of a sum."""
         return self.kind in ("reduce_scatter", "all_to_all", "reduce")
 
+    @property
+    def signature(self) -> tuple[str, int]:
+        """What all members of the group must have in common."""
+        sizes_may_differ = self.kind in ("all_to_all", "gather", "scatter", "barrier")
+        return self.kind, 0 if sizes_may_differ else self.nbytes
+
     def __str__(self) -> str:
         members = ",".join(map(str, self.ranks)) if len(self.ranks) <= 8 else f"{len(self.ranks)} ranks"
         data = f" {self.nbytes} B {self.dtype}" if self.dtype else ""

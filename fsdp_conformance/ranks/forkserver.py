@@ -13,7 +13,7 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from fsdp_conformance.judging.attempt import RankStatus
@@ -21,6 +21,7 @@ from fsdp_conformance.observe.records import CoverageRequest
 from fsdp_conformance.observe.statements import recording_imports
 from fsdp_conformance.ranks import messages
 from fsdp_conformance.ranks.processes import WorkerProcess, imports_frozen
+from fsdp_conformance.ranks.supervisor import Supervisor
 from fsdp_conformance.sandbox.kernel import die_with_parent
 from fsdp_conformance.spec.errors import SetupError
 
@@ -46,7 +47,8 @@ def serve(runner: Connection) -> None:
 class ForkServer:
     def __init__(self, runner: Connection) -> None:
         self.runner = runner
-        self.workers: dict[int, WorkerProcess] = {}
+        self.supervisor = Supervisor([runner])
+        self.workers = self.supervisor.workers
         self.scratch = ""
         self.coverage: CoverageRequest | None = None
         #: A `preparation.Preparation`, which cannot be imported without torch.
@@ -54,25 +56,19 @@ class ForkServer:
 
     def loop(self) -> None:
         while True:
-            sources: list[Any] = [self.runner]
-            for worker in self.workers.values():
-                sources += [] if worker.hung_up else [worker.connection]
-                sources += [] if worker.output.ended else [worker.output]
-            dying = any(worker.hung_up for worker in self.workers.values())
-            ready = wait(sources, timeout=0.005 if dying else 0.25)
-            for number, worker in list(self.workers.items()):
-                self._attend(number, worker, ready)
-            if self.runner in ready:
+            for number, message in self.supervisor.listen(0.25):
+                is_last = isinstance(message, messages.Exited) or (
+                    isinstance(message, RankStatus) and message.finished
+                )
+                output = self.workers[number].output.take() if is_last else ""
+                self.runner.send(messages.FromWorker(number, message, output))
+            if self.runner.poll():
                 self._obey(self.runner.recv())
 
     def shut_down(self, status: int) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         try:
-            for worker in self.workers.values():
-                worker.kill()
-            for worker in self.workers.values():
-                with suppress(ChildProcessError):
-                    worker.exit_code(block=True)
+            self.supervisor.kill_all()
             if self.scratch:
                 shutil.rmtree(self.scratch, ignore_errors=True)
         finally:
@@ -127,31 +123,9 @@ class ForkServer:
         if not order.config.environment and self.prepared.can_fork:
             from fsdp_conformance.ranks.worker.main import serve as serve_worker
 
-            inherited = [self.runner.fileno()]
-            for other in self.workers.values():
-                inherited += [other.connection.fileno(), other.output.reader]
-            worker = WorkerProcess.fork(serve_worker, inherited)
+            self.supervisor.fork(order.worker, serve_worker)
         else:
-            worker = WorkerProcess.spawn(_WORKER_MODULE, dict(os.environ) | order.config.environment)
-        self.workers[order.worker] = worker
+            environment = dict(os.environ) | order.config.environment
+            self.workers[order.worker] = WorkerProcess.spawn(_WORKER_MODULE, environment)
         with suppress(ConnectionError):
-            worker.connection.send(order.config)
-
-    def _attend(self, number: int, worker: WorkerProcess, ready: list[Any]) -> None:
-        if worker.output in ready:
-            worker.output.drain()
-        if worker.connection in ready:
-            try:
-                message = worker.connection.recv()
-            except (EOFError, OSError):
-                worker.hung_up = True
-            else:
-                finished = isinstance(message, RankStatus) and message.finished
-                self.runner.send(
-                    messages.FromWorker(number, message, worker.output.take() if finished else "")
-                )
-                return
-        if (code := worker.exit_code()) is not None:
-            del self.workers[number]
-            self.runner.send(messages.FromWorker(number, messages.Exited(code), worker.output.take()))
-            worker.close()
+            self.workers[order.worker].connection.send(order.config)
