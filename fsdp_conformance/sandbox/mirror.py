@@ -106,11 +106,14 @@ class MirrorView(View):
     def _in_copy(self, word: str) -> str:
         if not (match := _PATH_IN_WORD.fullmatch(word)) or is_within(match[2], self.folder.parent):
             return word
-        path = os.path.realpath(match[2])
+        # An interpreter finds its environment by the path that it is started with.
+        if os.path.isfile(match[2]) and os.access(match[2], os.X_OK):
+            return word
+        path = os.path.normpath(match[2])
         known = next(str(each) for each in (Path(path), *Path(path).parents) if os.path.isdir(each))
         if known == "/" or any(is_within(path, each) for each in _KERNEL_FOLDERS):
             return word
-        self._open(known)
+        self._open(os.path.realpath(known))
         return f"{match[1] or ''}{self._root}{path}{'/' * word.endswith('/')}"
 
     def _differs(self, own: Path, path: Path) -> bool:

@@ -115,7 +115,7 @@ def test_what_a_newer_release_adds_is_refused_only_when_it_is_used(use, name):
     assert not api.first_refusal()
     with pytest.raises(CannotFollow, match=name):
         use(held)
-    assert name in api.first_refusal()
+    assert re.search(name, api.first_refusal())
 
 
 def test_a_field_that_a_newer_release_adds_is_refused_only_when_it_is_set():

@@ -78,6 +78,7 @@ def test_a_copy_lets_the_run_write_to_large_files_and_named_folders(project, mac
     real = project.parent / "elsewhere"
 
     def run(view):
+        assert view.translate(sys.executable) == sys.executable
         named = view.translate(f"--out={real}").partition("=")[2]
         return shell(
             f"echo 1 > large.bin; echo 2 > {named}/best; echo 3 > ~/rc; cat large.bin ../elsewhere/best ~/rc;"

@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import zipfile
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -39,13 +40,15 @@ def test_a_device_takes_cudas_branch_however_it_is_asked():
         torch.device("cuda:one")
 
 
+@pytest.mark.skipif(not find_spec("yaml"), reason="needs PyYAML")
 @on_cuda
 def test_a_devices_type_can_be_written_down():
     kind = torch.device("cuda").type
     assert json.dumps(kind) == '"cuda"' and type(pickle.loads(pickle.dumps(kind))) is str
     torch.save({"kind": kind}, "file.pt")
     assert torch.load("file.pt", weights_only=True) == {"kind": "cuda"}
-    yaml = pytest.importorskip("yaml")
+    import yaml
+
     assert yaml.safe_load(yaml.safe_dump({"kind": kind})) == {"kind": "cuda"}
 
 
