@@ -2,9 +2,12 @@
 
 from .adapters.bundled.fsdp1 import FSDP1Adapter as FSDP1Adapter
 from .adapters.bundled.fsdp2 import FSDP2Adapter as FSDP2Adapter
+from .adapters.installed_torch import all_gather_single as all_gather_single
+from .adapters.installed_torch import reduce_scatter_single as reduce_scatter_single
 from .adapters.interface import Adapter as Adapter
 from .adapters.interface import RankContext as RankContext
 from .adapters.interface import Sharded as Sharded
+from .adapters.namespace import torch_has as torch_has
 from .adapters.plan import OptimizerFactory as OptimizerFactory
 from .adapters.plan import Placement as Placement
 from .adapters.plan import Plan as Plan
@@ -49,6 +52,7 @@ from .spec.features import BEHAVIOURS as BEHAVIOURS
 from .spec.features import Feature as Feature
 from .spec.features import features_in_spec as features_in_spec
 from .spec.refusals import Refusal as Refusal
+from .spec.releases import Change as Change
 from .spec.verdicts import Verdict as Verdict
 from .trial.checkpoints import Checkpoint as Checkpoint
 from .trial.checkpoints import Format as Format

@@ -8,6 +8,7 @@ from .core.initialization import reset_parameters as reset_parameters
 from .core.log import LOG_SWITCH as LOG_SWITCH
 from .core.order import RankDivergenceError as RankDivergenceError
 from .fsdp import *  # noqa: F403
+from .fsdp.experimental import AllGatherInput as AllGatherInput
 from .fsdp.sharded_grad_scaler import ShardedGradScaler as ShardedGradScaler
 from .fsdp.wrap import *  # noqa: F403
 from .state.checkpoint import load_checkpoint as load_checkpoint

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from fsdp_conformance import FSDPTest, conforms, grid, needs_api
+from fsdp_conformance import Change, FSDPTest, conforms, grid, needs_api
 
 
 def layer() -> nn.Module:
@@ -63,12 +63,6 @@ MISUSES: dict[str, tuple[type[Exception], Callable[[Any, Any], object]]] = {
     "set_reshard_to_number": (
         ValueError,
         lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2)).set_reshard_after_forward(2),
-    ),
-    "uneven_columns": (
-        NotImplementedError,
-        lambda api, mesh: api.fully_shard(
-            layer(), mesh=mesh(2), shard_placement_fn=lambda p: Shard(p.dim() - 1)
-        ),
     ),
     "absent_dimension": (
         AssertionError,
@@ -159,6 +153,14 @@ class TestArguments(FSDPTest):
     @needs_api("DataParallelMeshDims", "FSDPModule.set_reduce_scatter_max_input_buffers")
     def test_newer_refused(self, misuse: str) -> None:
         self.check(*NEWER_MISUSES[misuse])
+
+    @conforms("arguments.uneven-columns")
+    @needs_api(before=Change.UNEVEN_ANY_DIMENSION)
+    def test_refused_uneven_columns(self) -> None:
+        by_columns = {"shard_placement_fn": lambda p: Shard(p.dim() - 1)}
+        self.check(
+            NotImplementedError, lambda api, mesh: api.fully_shard(layer(), mesh=mesh(2), **by_columns)
+        )
 
     @grid(world_size=(3,))
     @conforms("arguments.refused")

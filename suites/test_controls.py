@@ -114,6 +114,25 @@ class TestGathers(FSDPTest):
         self.assertTrue(hasattr(layer.weight, "placements"), "the weight is still whole after `reshard`")
         trial.train(2)
 
+    @grid(recurse=(False, True))
+    @conforms("controls.keep-storage")
+    @needs_api("FSDPModule.set_keep_unsharded_storage")
+    def test_storage_is_kept(self, recurse: bool) -> None:
+        trial, shown = self.start(LAYERS, through=FullyShard()), {}
+        for index, layer in enumerate(trial.model.layers):
+            layer.register_forward_hook(lambda layer, *_, at=index: shown.update({at: layer.weight}))
+
+        def addresses_after_a_step() -> dict[int, int]:
+            trial.train(1)
+            return {at: weight.data_ptr() for at, weight in shown.items() if weight.untyped_storage().size()}
+
+        trial.model.set_keep_unsharded_storage(True, recurse=recurse)
+        trial.model.layers[1].set_keep_unsharded_storage(True)
+        first = addresses_after_a_step()
+        self.assertEqual((list(first), addresses_after_a_step()), ([0, 1, 2, 3] if recurse else [1], first))
+        trial.model.set_keep_unsharded_storage(False)
+        self.assertEqual(addresses_after_a_step(), {})
+
     @conforms("controls.prefetch-lists")
     def test_prefetch_lists(self) -> None:
         drive = self.drive(LAYERS, through=FullyShard())

@@ -11,6 +11,7 @@ from torch.distributed.tensor import Shard
 from torch.utils._pytree import tree_map_only
 
 from fsdp_conformance import (
+    Change,
     Drive,
     Feature,
     FSDPTest,
@@ -19,8 +20,10 @@ from fsdp_conformance import (
     conforms,
     fake_world,
     grid,
+    needs_api,
     needs_devices,
     needs_features,
+    torch_has,
 )
 from fsdp_conformance.models import Stack
 
@@ -125,6 +128,41 @@ class Telling(Widened):
         return super().fsdp_post_all_gather(outputs, "metadata", dtype, out=out)
 
 
+class PaddedColumns(Widened):
+    def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: nn.Module, policy: Any) -> Any:  # type: ignore[override]
+        padded = self.inner.new_zeros(size[0], math.ceil(size[1] / mesh.size()))
+        padded[:, : self.inner.shape[1]] = self.inner
+        return (padded,), size
+
+    def fsdp_post_all_gather(self, outputs: Any, size: Any, dtype: torch.dtype, *, out: Any = None) -> Any:  # type: ignore[override]
+        whole = outputs[0].view(size[0], -1)[:, : size[1]].double()
+        return super().fsdp_post_all_gather((whole.contiguous(), 0), "metadata", dtype, out=out)
+
+
+class Transposed(Widened):
+    """Travels transposed and divided by a scalar that differs between ranks."""
+
+    record: ClassVar[Any]
+
+    def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: nn.Module, policy: Any) -> Any:  # type: ignore[override]
+        scale = self.inner.new_full((), 2.0 ** mesh.get_local_rank(), dtype=torch.float64)
+        padded = self.inner.new_zeros(size[1], math.ceil(size[0] / mesh.size()))
+        padded[:, : len(self.inner)] = self.inner.T / scale
+        return (self.record(padded, dim=-1), self.record(scale, dim=0)), "metadata"
+
+    def fsdp_post_all_gather(
+        self, outputs: Any, metadata: Any, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        columns, scales = outputs
+        whole = (columns.unflatten(1, (len(scales), -1)) * scales[:, None]).flatten(1).T
+        return super().fsdp_post_all_gather((whole.contiguous(), 0), metadata, dtype, out=out)
+
+
+class Releasing(Widened):
+    def fsdp_should_release_all_gather_outputs_after_post_all_gather(self) -> bool:
+        return True
+
+
 class OneSided(Boxed):
     fsdp_pre_all_gather = Widened.fsdp_pre_all_gather
 
@@ -214,6 +252,34 @@ class TestExtensions(FSDPTest):
 
         self.check_timing_independence(Stack, train, wrap=partial(self.shard, Padded))
 
+    @grid(world_size=(1, 2, 3))
+    @conforms("extensions.records")
+    @needs_api("AllGatherInput")
+    def test_records(self) -> None:
+        Transposed.record = self.api.AllGatherInput
+        self.start_wrapped(partial(Stack, (5, 8, 6)), partial(self.shard, Transposed)).train(3)
+
+    @grid(world_size=(3,))
+    @conforms("uneven.any-dimension")
+    @needs_api(Change.UNEVEN_ANY_DIMENSION)
+    def test_uneven_columns(self) -> None:
+        shard = partial(self.shard, PaddedColumns, shard_placement_fn=lambda p: Shard(p.dim() - 1))
+        self.start_wrapped(Stack, shard).train(3)
+
+    @conforms("extensions.early-release")
+    @needs_api(Change.EARLY_RELEASE)
+    @needs_devices(1)
+    def test_early_release(self) -> None:
+        """What travels is four times as large as what is computed with."""
+        self.start_wrapped(Stack, partial(self.shard, Releasing)).train(2)
+        meter, unit = self.memory_meter(), 64 * 64 * 4
+        model = self.shard(
+            Releasing, Stack((64,) * 5, bias=False).to(self.device), reshard_after_forward=False
+        )
+        before = meter.on_device()
+        _output = model(torch.ones(1, 64, device=self.device))
+        meter.check("held after a forward", meter.on_device() - before, 6 * unit, above=before)
+
     @grid(kind=(OneSided, Unpadded, HalfPadded))
     @conforms("extensions.misuse")
     @needs_features(Feature.FAKE_WORLD)
@@ -221,7 +287,8 @@ class TestExtensions(FSDPTest):
     def test_misuse(self, kind: type[Boxed]) -> None:
         """On the last rank alone: only one with a short shard can tell."""
         model = Stack((8, 1)).to(self.device)
-        with self.assertRaises(AssertionError):
+        is_value_error = kind is not OneSided and torch_has(Change.UNPADDED_IS_VALUE_ERROR)
+        with self.assertRaises(ValueError if is_value_error else AssertionError):
             self.shard(kind, model)(torch.ones(1, 8, device=self.device))
 
     @grid(dtype=(torch.int8, torch.int64, torch.float8_e4m3fn), low=(False, True), world_size=(3,))

@@ -11,6 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from fsdp_conformance import (
     PLAIN_SGD,
+    UNIT_SGD,
+    Change,
     Drive,
     FSDPTest,
     FullyShard,
@@ -198,3 +200,17 @@ class TestModes(FSDPTest):
 
         through = FullyShard({"reshard_after_forward": reshard})
         self.check_timing_independence(LAYERS, scenario, through=through, replicas=replicas)
+
+    @grid(pending=("nothing", "gradient_sync", "all_reduce"), world_size=(4,))
+    @conforms("modes.reset-gradients")
+    @needs_api(Change.RESET_DROPS_GRADIENTS)
+    def test_reset_drops_gradients(self, pending: str) -> None:
+        drive = self.drive(Summed, through=FullyShard(), replicas=2, optimizer=UNIT_SGD)
+        require = getattr(drive.model, f"set_requires_{pending}", bool)
+        drive.accumulate(last=False, weight=2.0)
+        require(False)
+        drive.accumulate(last=False, weight=4.0)
+        require(True)
+        drive.model.reset_iter_state()
+        drive.train(1)
+        drive.check_all_weights_equal(-1)

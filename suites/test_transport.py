@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import Shard
 
 from fsdp_conformance import (
     UNIT_SGD,
@@ -16,10 +17,12 @@ from fsdp_conformance import (
     FullyShard,
     PerRank,
     Precision,
+    all_gather_single,
     conforms,
     grid,
     needs_api,
     needs_devices,
+    reduce_scatter_single,
 )
 from fsdp_conformance.models import Stack, Summed
 
@@ -37,8 +40,10 @@ class Transport:
         self.groups: list[Any] = []
         self.inputs: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.most_inputs = 0
+        self.on_allocation: Callable[[], object] = lambda: None
 
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        self.on_allocation()
         buffer = torch.empty(*size, dtype=dtype, device=device)
         self.buffers.add(buffer.untyped_storage())
         return buffer
@@ -53,8 +58,8 @@ class Transport:
         self.inputs.add(input_tensor.untyped_storage())
         self.most_inputs = max(self.most_inputs, len(self.inputs))
         if op is None:
-            return dist.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
-        return dist.reduce_scatter_tensor(output_tensor, input_tensor, op, group, async_op)
+            return all_gather_single(output_tensor, input_tensor, group, async_op)
+        return reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
 
 
 def plugged(
@@ -67,6 +72,19 @@ def plugged(
         then(model)
 
     return FullyShard(configure=configure)
+
+
+def doubling_all_reduce(tensor: Tensor, group: Any, op: Any, async_op: bool = False) -> Any:
+    return dist.all_reduce(tensor.mul_(2), op, group, async_op)
+
+
+def doubling_copy_in(grads: list[Tensor], *, shard_dims: list[int], world_size: int) -> Callable[..., object]:
+    def rows(grad: Tensor, dim: int) -> Tensor:
+        missing = (*grad.shape[:dim], -grad.shape[dim] % world_size, *grad.shape[dim + 1 :])
+        padded = torch.cat([grad, grad.new_zeros(missing)], dim)
+        return torch.stack(padded.chunk(world_size, dim)).flatten(1)
+
+    return lambda flat: flat.copy_(2 * torch.cat(list(map(rows, grads, shard_dims)), 1).flatten())
 
 
 def two_steps(drive: Drive) -> None:
@@ -265,3 +283,78 @@ class TestTransport(FSDPTest):
                     drive.model.set_post_optim_event(torch.accelerator.current_stream().record_event())
 
         self.check_timing_independence(Stack, train, through=FullyShard())
+
+
+class TestPacking(FSDPTest):
+    def check_one_unit_doubles(self, drive: Drive, undo: Callable[[], object]) -> None:
+        drive.train(1)
+        undo()
+        drive.train(1)
+        due = {"layers.0.weight": torch.full((7, 3), -2.0), "last.weight": torch.full((7, 3), -3.0)}
+        self.compare.identical("weight", drive.state(), due)
+
+    @grid(replicas=(2, 4), world_size=(4,))
+    @conforms("transport.custom-all-reduce")
+    @needs_api("FSDPModule.set_custom_all_reduce")
+    def test_custom_all_reduce(self, replicas: int) -> None:
+        drive = self.drive(Summed, through=FullyShard(), replicas=replicas, optimizer=UNIT_SGD)
+        drive.model.set_custom_all_reduce(doubling_all_reduce)
+        self.check_one_unit_doubles(drive, lambda: drive.model.set_custom_all_reduce(None))
+
+    @conforms("transport.custom-all-reduce")
+    @needs_api("FSDPModule.set_custom_all_reduce")
+    def test_custom_all_reduce_needs_replicas(self) -> None:
+        model = self.drive(Summed, through=FullyShard()).model
+        self.assertRaises(ValueError, model.set_custom_all_reduce, doubling_all_reduce)
+
+    @grid(world_size=(1, 2))
+    @conforms("transport.reduce-input")
+    @needs_api("FSDPModule.set_reduce_scatter_input_fn")
+    def test_input_of_one_unit(self) -> None:
+        drive = self.drive(Summed, through=FullyShard(), optimizer=UNIT_SGD)
+        drive.model.set_reduce_scatter_input_fn(doubling_copy_in, recurse=False)
+        self.check_one_unit_doubles(drive, lambda: drive.model.set_reduce_scatter_input_fn(None))
+
+    @grid([{"native": False, "world_size": 3}, {"native": True}], dtype=(torch.float32, torch.bfloat16))
+    @conforms("transport.reduce-input")
+    @needs_api("FSDPModule.set_reduce_scatter_input_fn")
+    def test_input_by_columns(self, native: bool, dtype: torch.dtype) -> None:
+        through = FullyShard({"shard_placement_fn": lambda p: Shard(p.dim() - 1)})
+        trial = self.start(Stack, through=through, precision=Precision(dtype, torch.float32))
+        trial.model.set_reduce_scatter_input_fn(
+            self.api.reduce_scatter_input_fn_with_native_copy if native else doubling_copy_in
+        )
+        for unit in () if native else trial.model.layers:
+            unit.set_gradient_divide_factor(2.0 * self.world_size)
+        trial.train(2, syncs=(False, True))
+
+    @grid(recurse=(False, True))
+    @conforms("transport.gather-stream")
+    @needs_api("FSDPModule.set_unshard_in_current_stream")
+    @needs_devices(1)
+    def test_stream_of_the_gather_buffers(self, recurse: bool) -> None:
+        gather, streams = Transport(), list[int]()
+        gather.on_allocation = lambda: streams.append(torch.accelerator.current_stream().stream_id)
+        drive = self.drive(Stack, through=plugged(gather, Transport()))
+        self.assertRaises(RuntimeError, drive.model.get_all_gather_copy_in_stream)
+        drive.model.set_unshard_in_current_stream(True, recurse=recurse)
+        drive.model.layers[1].set_unshard_in_current_stream(True)
+        drive.train(1)
+        current = torch.accelerator.current_stream().stream_id
+        first = current if recurse else drive.model.get_all_gather_copy_in_stream().stream_id
+        self.assertEqual((streams, first == current), ([first, current, current, first], recurse))
+
+    @grid(offload=(False, True))
+    @conforms("transport.gather-stream")
+    @needs_api("FSDPModule.set_unshard_in_current_stream")
+    @needs_devices(1)
+    def test_timing_in_the_current_stream(self, offload: bool) -> None:
+        def configure(model: Any) -> None:
+            for unit in model.layers[1:4]:
+                unit.set_unshard_in_current_stream(True)
+            model.layers[1].set_modules_to_forward_prefetch([model.layers[2]])
+
+        self.start(DEEP, through=FullyShard(configure=configure), offload=offload).train(2)
+        self.check_timing_independence(
+            DEEP, two_steps, through=FullyShard(configure=configure), offload=offload
+        )

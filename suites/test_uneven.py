@@ -1,9 +1,29 @@
 """Sizes that the world size does not divide."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import Shard
 
-from fsdp_conformance import PLAIN_SGD, Checkpoint, Format, FSDPTest, Model, Units, conforms, floats, grid
+from fsdp_conformance import (
+    PLAIN_SGD,
+    Change,
+    Checkpoint,
+    Drive,
+    Format,
+    FSDPTest,
+    FullyShard,
+    Model,
+    Precision,
+    Units,
+    conforms,
+    floats,
+    grid,
+    needs_api,
+    needs_devices,
+)
 from fsdp_conformance.models import Stack
 
 
@@ -79,3 +99,48 @@ class TestUneven(FSDPTest):
         first.train(1)
         Checkpoint.of(first, Format.SHARDED).restore(second)
         second.train(2)
+
+
+def by_columns(**keywords: Any) -> FullyShard:
+    return FullyShard({"shard_placement_fn": lambda p: Shard(p.dim() - 1), **keywords})
+
+
+#: Over four ranks, the last holds none of 5 or 6 columns, and one of 10.
+RAGGED = partial(Stack, (5, 6, 10, 4))
+SETUPS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "hybrid": {"replicas": 2},
+    "offload": {"offload": True},
+    "low": {"precision": Precision(torch.bfloat16)},
+}
+
+
+@needs_api(Change.UNEVEN_ANY_DIMENSION)
+class TestUnevenColumns(FSDPTest):
+    world_size = 4
+
+    @grid(setup=SETUPS)
+    @conforms("uneven.any-dimension")
+    def test_columns(self, setup: str) -> None:
+        trial = self.start(RAGGED, through=by_columns(), **SETUPS[setup])
+        count, whole = trial.layout.mesh.shape[-1], trial.origin["layers.0.weight"]
+        own = [*whole.chunk(count, 1), whole[:, :0]][self.rank % count]
+        self.compare.identical(
+            "shard of", {"weight": trial.model.layers[0].weight.to_local()}, {"weight": own}
+        )
+        trial.train(3, syncs=(False, True))
+
+    @conforms("uneven.any-dimension")
+    def test_columns_resharded_to_pairs(self) -> None:
+        self.start(RAGGED, through=by_columns(reshard_after_forward=2)).train(3)
+
+    @conforms("uneven.any-dimension")
+    @needs_devices(1)
+    def test_timing_of_columns(self) -> None:
+        def train(drive: Drive) -> None:
+            drive.preload(3)
+            for _ in range(3):
+                drive.train(1)
+                drive.model.set_post_optim_event(torch.accelerator.current_stream().record_event())
+
+        self.check_timing_independence(RAGGED, train, through=by_columns())

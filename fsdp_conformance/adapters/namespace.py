@@ -2,15 +2,26 @@
 
 import importlib
 from collections.abc import Iterable
+from importlib.util import find_spec
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from fsdp_conformance.spec.errors import LoudMismatch
+import torch
 
-#: PyTorch documents these for `shard_placement_fn`, and does not export them.
-_UNEXPORTED = ("ShardPlacementResult", "FSDPMeshInfo", "HSDPMeshInfo")
-_THEIR_HOME = "torch.distributed.fsdp._fully_shard._fsdp_common"
+from fsdp_conformance.spec.errors import LoudMismatch
+from fsdp_conformance.spec.releases import Change
+
+#: Names that PyTorch documents and `torch.distributed.fsdp` does not export, with their modules.
+_UNEXPORTED = {
+    **dict.fromkeys(
+        ("ShardPlacementResult", "FSDPMeshInfo", "HSDPMeshInfo"),
+        "torch.distributed.fsdp._fully_shard._fsdp_common",
+    ),
+    **dict.fromkeys(
+        ("AllGatherInput", "reduce_scatter_input_fn_with_native_copy"), "torch.distributed.fsdp.experimental"
+    ),
+}
 
 
 class Namespace:
@@ -22,15 +33,18 @@ class Namespace:
             # `wrap` is both a function and the submodule that holds it.
             if hasattr(module, name) and not isinstance(getattr(module, name), ModuleType):
                 return getattr(module, name)
-        if name in _UNEXPORTED and hasattr(home := importlib.import_module(_THEIR_HOME), name):
+        where = _UNEXPORTED.get(name)
+        if where and find_spec(where) and hasattr(home := importlib.import_module(where), name):
             return getattr(home, name)
         raise LoudMismatch(
             f"the API has no {name!r} in {', '.join(module.__name__ for module in self._modules)}"
         )
 
 
-def torch_has(name: str) -> bool:
-    """Whether the installed `torch.distributed.fsdp` has this name, or this `Class.attribute`."""
+def torch_has(name: str | Change) -> bool:
+    """Whether the installed `torch.distributed.fsdp` has this name, `Class.attribute` or behaviour."""
+    if isinstance(name, Change):
+        return name.is_in(torch.__version__)
     try:
         attrgetter(name)(Namespace(["torch.distributed.fsdp"]))
     except (AttributeError, LoudMismatch):

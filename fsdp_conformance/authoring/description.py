@@ -36,7 +36,7 @@ class Case:
     missing_extra: str | None
     #: The module for which it needs an extra.
     extra_module: str | None = None
-    #: The name in PyTorch's API that it is about, and that the installed PyTorch does not have.
+    #: The part of PyTorch's API that it is about, if the installed PyTorch does not have that.
     missing_api: str | None = None
     #: What a generated case runs. The runner shrinks it if it fails.
     program: Program | None = None
@@ -90,8 +90,14 @@ def describe(case_class: Any, method_name: str, node_id: str | None = None) -> C
         log_switch=marks.get("log_switch", False),
         missing_extra=extra if extra and not find_spec(extra_module.partition(".")[0]) else None,
         extra_module=extra_module,
-        missing_api=next((name for name in marks.get("api", ()) if not torch_has(name)), None),
+        missing_api=_missing_api(marks),
     )
+
+
+def _missing_api(marks: dict[str, Any]) -> str | None:
+    if marks.get("before") and torch_has(marks["before"]):
+        return f"the behaviour from before {marks['before'].release}"
+    return next((str(name) for name in marks.get("api", ()) if not torch_has(name)), None)
 
 
 def is_abstract(case_class: Any) -> bool:

@@ -14,6 +14,7 @@ from fsdp_conformance.spec.clause import Clause, Level
 from fsdp_conformance.spec.clauses import CLAUSES
 from fsdp_conformance.spec.errors import SetupError, nearest
 from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.spec.releases import Change
 from fsdp_conformance.trial.job import Mode
 
 T = TypeVar("T")
@@ -73,9 +74,12 @@ def needs_extra(extra: str, module: str) -> Callable[[T], T]:
     return _mark(extra=(extra, module))
 
 
-def needs_api(*names: str) -> Callable[[T], T]:
-    """Part of a run only where the installed PyTorch has these, such as "FSDPModule.reset_iter_state"."""
-    return _mark(api=names)
+def needs_api(*names: str | Change, before: Change | None = None) -> Callable[[T], T]:
+    """Applies only where the installed PyTorch has these, such as "FSDPModule.reset_iter_state".
+
+    With `before`, it applies only to the releases from before that change.
+    """
+    return _mark(api=names, before=before)
 
 
 def allow_time(factor: float) -> Callable[[T], T]:

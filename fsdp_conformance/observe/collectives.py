@@ -25,6 +25,7 @@ _OPERATORS = {
     "reduce_": ("reduce", 0),
     "broadcast_": ("broadcast", 0),
     "gather_": ("gather", 1),
+    "gather_into_tensor_": ("gather", 1),
     "scatter_": ("scatter", 0),
     "alltoall_": ("all_to_all", 1),
     "alltoall_base_": ("all_to_all", 1),
@@ -83,8 +84,9 @@ _groups: WeakKeyDictionary[dist.ProcessGroup, tuple[str, tuple[int, ...]]] = Wea
 def install_trace() -> torch.library.Library:
     library = torch.library.Library("c10d", "IMPL")
     for name, (kind, position) in _OPERATORS.items():
-        operator = getattr(torch.ops.c10d, name).default
-        library.impl(name, _tracing_kernel(operator, kind, position), "BackendSelect", with_keyset=True)
+        if hasattr(torch.ops.c10d, name):  # Older releases lack some.
+            kernel = _tracing_kernel(getattr(torch.ops.c10d, name).default, kind, position)
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
     return library
 
 

@@ -16,6 +16,11 @@ class Precision:
     #: The dtype of the model's floating-point outputs.
     output: torch.dtype | None = None
 
+    @property
+    def reduce_or_param(self) -> torch.dtype | None:
+        """For an API whose own default is another, as FSDP2's is since torch 2.15."""
+        return self.reduce or self.param
+
 
 @dataclass(frozen=True)
 class Clip:

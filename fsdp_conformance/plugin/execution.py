@@ -146,7 +146,8 @@ class Execution:
 
     def pytest_report_collectionfinish(self) -> list[str]:
         lines = [] if self.run is None else header_lines(self.run)
-        for lack, count in Counter(case.lacks for case in self.left_out).items():
+        lacks = ("another release of torch" if case.missing_api else case.lacks for case in self.left_out)
+        for lack, count in Counter(lacks).items():
             lines.append(f"left out: {count} cases that need {lack}")
         return lines
 
@@ -181,8 +182,8 @@ class Execution:
         self.runner.preload(cases)
         self.clauses |= describe_clauses(clause for case in cases for clause in case.clauses)
         installed = suite_cases() if is_conformance_run else ()
-        catalog = [case for case in installed if case.in_spec(selection.spec)]
-        newer = [case for case in installed if not case.in_spec(selection.spec)]
+        catalog = [case for case in installed if case.in_spec(selection.spec) and not case.missing_api]
+        newer = [case for case in installed if not case.in_spec(selection.spec) or case.missing_api]
         absent = {case.id: case for case in catalog}
         for case in cases:
             absent.pop(case.id, None)

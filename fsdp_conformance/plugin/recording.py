@@ -46,7 +46,9 @@ class Recording:
 
     def begin(self, meta: dict[str, Any]) -> None:
         own = [from_json(ClauseInfo, clause) for clause in meta["own_clauses"]]
-        clauses = [*spec_clauses(self.options.settings.spec).values(), *own]
+        # A clause about what the installed torch lacks has no case here, and cannot be demanded.
+        moot = set().union(*meta["newer_cases"].values()).difference(*meta["catalog"].values())
+        clauses = [*(c for c in spec_clauses(self.options.settings.spec).values() if c.id not in moot), *own]
         self._meta = meta
         self.report = Report(
             from_json(RunInfo, meta["run"]),

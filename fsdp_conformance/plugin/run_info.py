@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable
 from datetime import datetime, timezone
 
+from fsdp_conformance.adapters.installed_torch import undescribed_api
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.results import ClauseInfo, RunInfo
 from fsdp_conformance.spec.clause import Clause
@@ -33,6 +34,7 @@ def describe_run(runner: Runner) -> RunInfo:
         strength=settings.strength,
         model=settings.model or "",
         given_choices=settings.given_choices,
+        undescribed_api=undescribed_api(),
     )
 
 

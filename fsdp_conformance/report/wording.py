@@ -7,6 +7,7 @@ from fsdp_conformance.report.results import CaseResult, MemoryChart, RankReport,
 from fsdp_conformance.report.standing import BROKEN, is_known
 from fsdp_conformance.report.text import count, one_line
 from fsdp_conformance.spec.difference import Difference
+from fsdp_conformance.spec.releases import NEWEST_TORCH, is_newer_than_described
 from fsdp_conformance.spec.verdicts import Verdict
 
 COLLECTIVES = "collectives"
@@ -53,6 +54,13 @@ def caveats(run: RunInfo) -> list[str]:
         notes.append(f"Some ranks shared a device, using {run.shared_backend or run.backend}.")
     if run.cuda_redirected:
         notes.append(f"torch.cuda was redirected to the {run.device} device.")
+    if is_newer_than_described(version := run.versions.get("torch", "")):
+        notes.append(
+            f"torch {version} is newer than {NEWEST_TORCH}, the last release that this package describes, so "
+            "a failure may be a change that PyTorch made on purpose. Upgrade fsdp-conformance."
+        )
+    if run.undescribed_api:
+        notes.append(f"No case uses these parts of its FSDP: {', '.join(run.undescribed_api)}")
     return notes
 
 

@@ -56,6 +56,8 @@ def _as_bytes(dense: torch.Tensor) -> torch.Tensor:
 
 def check_sizes(name: str, call: Call) -> None:
     """Of a flat gather or scatter. NCCL does so as it is called, before anything moves."""
+    if OPERATORS[name] is _gather_flat and call.arguments["root_rank"] == call.rank:
+        _check_pair(call.operands[0], call.operands[1], call.size, ("output", "input"))
     if OPERATORS[name] in (_all_gather_flat, _reduce_scatter_flat):
         for output, source in zip(*map(tensors_in, call.operands), strict=True):
             if OPERATORS[name] is _all_gather_flat:
@@ -108,6 +110,15 @@ def _broadcast(call: Call) -> None:
 def _gather(call: Call) -> None:
     options = call.options(c10d.GatherOptions, rootRank=call.arguments["root_rank"])
     call.backend.gather(*call.operands, options).wait()
+
+
+def _gather_flat(call: Call) -> None:
+    """Only the root's output has a size."""
+    output, part = call.operands
+    is_root = call.arguments["root_rank"] == call.rank
+    rows = [list(_as_bytes(output).view(call.size, part.nbytes))] if is_root else []
+    call.operands = [rows, [_as_bytes(part)]]
+    _gather(call)
 
 
 def _scatter(call: Call) -> None:
@@ -215,3 +226,5 @@ OPERATORS: dict[str, Callable[[Call], dist.Work | None]] = {
     "recv_": _receive,
     "barrier": _barrier,
 }
+if hasattr(torch.ops.c10d, "gather_into_tensor_"):
+    OPERATORS["gather_into_tensor_"] = _gather_flat

@@ -106,7 +106,7 @@ class BackwardPass:
         if not self._tasks:
             self.recover()
             self._is_unfinished = True
-            self._schedule.phase = "backward"
+            self._schedule.phase, self._schedule.is_finalized = "backward", False
         self._tasks[task] = callback = partial(self._end_task, task, call.unit, torch.is_grad_enabled())
         Variable._execution_engine.queue_callback(callback)
 
@@ -135,20 +135,32 @@ class BackwardPass:
             return
         log_phase("root_post_backward")
         schedule = self._schedule
-        for unit in schedule.units:
-            if unit.has_gradients_to_collect:  # For example from a microbatch before the last.
-                schedule.collect_gradients(unit)
+        self._collect_the_rest()
         schedule.confirm(first_unit, "finish")
-        if schedule.is_last_backward:
+        if schedule.is_last_backward and not schedule.finalizes_manually:
             schedule.finish_reductions()
         schedule.finish_gathers()
         self._is_unfinished = False
         if not builds_graph:
-            for unit in schedule.units:
-                if unit.config.reshard_after_backward:
-                    unit.release(CARRIED)
-                unit.release_keepers(but=CARRIED)
+            self._reshard()
         schedule.run_gradient_hooks()
+
+    def finalize(self) -> None:
+        """Start what the end of a backward would, had it had the present settings."""
+        self.recover()
+        self._collect_the_rest()
+        self._reshard()
+
+    def _collect_the_rest(self) -> None:
+        for unit in self._schedule.units:
+            if unit.has_gradients_to_collect:  # For example from a microbatch before the last.
+                self._schedule.collect_gradients(unit)
+
+    def _reshard(self) -> None:
+        for unit in self._schedule.units:
+            if unit.config.reshard_after_backward:
+                unit.release(CARRIED)
+            unit.release_keepers(but=CARRIED)
 
     def recover(self) -> None:
         """Clear away a backward that raised, if the last one did."""

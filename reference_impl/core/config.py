@@ -1,10 +1,11 @@
 """The settings of one unit. Both APIs translate their arguments into a `UnitConfig`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import torch
+from torch import nn
 
 from .topology import Topology
 
@@ -16,10 +17,11 @@ class MixedPrecisionPolicy:
     Attributes:
         param_dtype: Parameters are gathered, and so computed with, in this dtype.
         reduce_dtype: Gradients are summed, over microbatches and ranks, in this dtype.
-            Defaults to `param_dtype`.
+            Defaults to the parameter's own since torch 2.15, and to `param_dtype` before.
         output_dtype: Floating-point outputs are cast to this dtype.
         cast_forward_inputs: Whether floating-point inputs are cast to `param_dtype`.
         buffer_dtype: Floating-point buffers are kept in this dtype.
+        param_dtype_override_fn: Returns a parameter's own dtype to exempt it from `param_dtype`.
     """
 
     param_dtype: torch.dtype | None = None
@@ -27,6 +29,18 @@ class MixedPrecisionPolicy:
     output_dtype: torch.dtype | None = None
     cast_forward_inputs: bool = True
     buffer_dtype: torch.dtype | None = None
+    param_dtype_override_fn: Callable[[nn.Parameter], torch.dtype | None] | None = field(
+        default=None, kw_only=True
+    )
+
+    def exempts(self, param: nn.Parameter) -> bool:
+        chosen = self.param_dtype_override_fn(param) if self.param_dtype_override_fn else None
+        if chosen not in (None, self.param_dtype, param.dtype):
+            raise ValueError(
+                f"param_dtype_override_fn returned {chosen!r}. Return None, {self.param_dtype}, or the "
+                f"parameter's own {param.dtype}."
+            )
+        return chosen not in (None, self.param_dtype)
 
 
 @dataclass(frozen=True)
@@ -67,6 +81,10 @@ class UnitConfig:
         keeps_low_precision_grads: Leave the shards' gradients in the dtype that was computed with.
         reduce_hook: Averages a grid of gradients into its second argument, in the engine's place.
         after_reduce: May change this rank's averaged gradients in place, on `after_reduce_stream`.
+        reduces_in_own_dtype: Without a `reduce_dtype`, sum in the shards' dtype and not that of computing.
+        keeps_storage: Never free the full parameters' memory, so that their addresses stay the same.
+        packs_on_compute_stream: Allocate and fill the gathers' buffers on the stream that computes.
+        prepare_reduce_input: Given the gradients, returns the user's function that packs them.
     """
 
     topology: Topology
@@ -87,6 +105,10 @@ class UnitConfig:
     reduce_hook: Callable[[torch.Tensor, torch.Tensor], object] | None = None
     after_reduce: Callable[[torch.Tensor], object] | None = None
     after_reduce_stream: torch.Stream | None = None
+    reduces_in_own_dtype: bool = False
+    keeps_storage: bool = False
+    packs_on_compute_stream: bool = False
+    prepare_reduce_input: Callable[..., Callable[[torch.Tensor], object]] | None = None
 
     @property
     def device(self) -> torch.device:

@@ -53,6 +53,10 @@ class ForwardPass:
     def is_running(self) -> bool:
         return bool(self._stack) or in_backward()
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._last_orders)
+
     def settle(self) -> None:
         """Between passes, leave only shards, so that whoever changes them makes no copy stale."""
         if not self.is_running:
@@ -66,6 +70,8 @@ class ForwardPass:
 
     @torch.compiler.disable
     def open(self, unit: Unit) -> Call:
+        if self.schedule.unawaited is not None:
+            raise RuntimeError("Call wait() on the handle from finalize_backward before the next forward")
         if not self.is_running:
             self.backward_pass.reset(carrying=True)
         call = Call(unit, self._stack[-1] if self._stack else None, next(self._clock))

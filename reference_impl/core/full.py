@@ -29,6 +29,8 @@ class FullParameter:
     @property
     def grad_dtype(self) -> torch.dtype:
         """What its gradient is summed in, unless the precision policy says otherwise."""
+        if self.shard.config.reduces_in_own_dtype:
+            return self.shard.grad_dtype
         return self.dtype if self.shard.grad_dtype == self.shard.param.dtype else self.shard.grad_dtype
 
     def _create(self) -> None:
@@ -50,7 +52,7 @@ class FullParameter:
         """What this rank sends, given its shard."""
         if self._slice is not None:
             return [self._slice]
-        return [Band(data, self.shard.layout.padded_numel, self.dtype, topology)]
+        return [Band(self.shard.layout.pad(data), self.shard.layout.padded_numel, self.dtype, topology)]
 
     def allocate(self) -> list[torch.Tensor]:
         """Return where the gather of each of the `bands` belongs."""
@@ -66,6 +68,8 @@ class FullParameter:
 
     def finish(self) -> None:
         """The gather has arrived."""
+        if self._slice is None:
+            self.shard.layout.close_gaps(self.grid)
         self.drop_slice()
 
     def keep_slice(self, neighbours: Topology) -> None:

@@ -5,6 +5,7 @@ so each parameter is a band of columns, which is then copied out into memory of 
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -28,7 +29,8 @@ class Band(NamedTuple):
 class Gather:
     """Starts on construction and runs on `stream`. End it with `copy_out`, or `wait` to abandon it."""
 
-    def __init__(self, bands: Sequence[Band], stream: SideStream) -> None:
+    def __init__(self, bands: Sequence[Band], stream: SideStream, packs_on_compute: bool = False) -> None:
+        self._packs_on_compute = packs_on_compute
         self._bands = bands  # They must outlive the copy that reads them.
         self._stream = stream
         self._members: dict[Topology, list[int]] = {}
@@ -37,7 +39,7 @@ class Gather:
         # The optimizer may still be writing the shards, and the last `copy_out` may still be reading
         # the memory that the allocator is about to hand out again.
         stream.wait_for_compute()
-        with stream.current():
+        with nullcontext() if packs_on_compute else stream.current():
             self._grids = [
                 self._exchange([bands[index] for index in members], topology)
                 for topology, members in self._members.items()
@@ -59,7 +61,8 @@ class Gather:
             if flat.numel() < columns.numel():
                 columns = columns[: flat.numel()]
             columns.copy_(flat, non_blocking=self._stream.is_real)
-        topology.all_gather(grid)
+        with self._stream.after_compute() if self._packs_on_compute else nullcontext():
+            topology.all_gather(grid)
         return grid, widths
 
     def wait(self) -> None:
@@ -79,10 +82,14 @@ class Gather:
 def gather_now(shards: Sequence[torch.Tensor], layouts: Sequence[Layout]) -> list[torch.Tensor]:
     """The local tensors behind `shards`, in their own dtypes and on the current stream."""
     pairs = zip(shards, layouts, strict=True)
-    bands = [Band(shard, layout.padded_numel, shard.dtype, layout.topology) for shard, layout in pairs]
+    bands = [
+        Band(layout.pad(shard), layout.padded_numel, shard.dtype, layout.topology) for shard, layout in pairs
+    ]
     grids = [empty_grid(band) for band in bands]
     filled = list(zip(grids, layouts, strict=True))
     Gather(bands, SideStream()).copy_out([layout.by_rank(grid) for grid, layout in filled])
+    for grid, layout in filled:
+        layout.close_gaps(grid)
     return [layout.from_grid(grid) for grid, layout in filled]
 
 

@@ -26,6 +26,11 @@ def _chunk(length: int, count: int, index: int) -> tuple[int, int]:
     return start, min(step, length - start)
 
 
+def _lengthened(tensor: torch.Tensor, dim: int, length: int) -> torch.Tensor:
+    missing = (*tensor.shape[:dim], length - tensor.shape[dim], *tensor.shape[dim + 1 :])
+    return torch.cat([tensor.detach(), tensor.new_zeros(missing)], dim)
+
+
 class Layout:
     """
     Args:
@@ -48,13 +53,11 @@ class Layout:
             self._narrow_to_local(param, shape)
         self.local_shape = torch.Size(shape) if param.dim() else param.shape
         length = shape[self.dim]
-        if self.dim and length % topology.shard_size:
-            raise NotImplementedError(
-                f"FSDP does not support uneven sharding on dim {dim}: {self.local_shape} over "
-                f"{topology.shard_size} ranks. Shard it on dim 0."
-            )
+        #: Whether padding lies inside the rows of the local tensor, and not only after its end.
+        self.is_ragged = bool(self.dim and length % topology.shard_size)
         # Collectives need pieces of equal size, so on the wire every shard is as long as the first.
         shape[self.dim] = math.ceil(length / topology.shard_size)
+        self.padded_shape = torch.Size(shape)
         self.padded_numel = math.prod(shape)
         index = 0 if self.is_replicated else topology.shard_rank
         self._first_row, shape[self.dim] = _chunk(length, topology.shard_size, index)
@@ -97,12 +100,30 @@ class Layout:
         ranks = self.topology.shard_size
         if self.is_replicated:
             return local.expand(ranks, 1)
+        if self.is_ragged:
+            local = _lengthened(local, self.dim, ranks * self.padded_shape[self.dim])
         if self.dim:
             return self.by_rank(local.contiguous()).reshape(ranks, self.padded_numel)
         padding = ranks * self.padded_numel - local.numel()
         if padding:
             local = torch.cat([local.reshape(-1), local.new_zeros(padding)])
         return local.reshape(ranks, self.padded_numel)
+
+    def pad(self, shard: torch.Tensor) -> torch.Tensor:
+        """`shard` with the padding that lies inside its rows, if any."""
+        return _lengthened(shard, self.dim, self.padded_shape[self.dim]) if self.is_ragged else shard
+
+    def unpad(self, band: torch.Tensor) -> torch.Tensor:
+        """The inverse of `pad`, for a flat tensor."""
+        if not self.is_ragged:
+            return band
+        return band.view(self.padded_shape).narrow(self.dim, 0, self.shard_shape[self.dim]).flatten().clone()
+
+    def close_gaps(self, grid: torch.Tensor) -> None:
+        """Once a grid has been filled through `by_rank`, move the padding in its rows to its end."""
+        if self.is_ragged:
+            rows = grid.view(*self.local_shape[: self.dim], -1, *self.local_shape[self.dim + 1 :])
+            self.from_grid(grid).copy_(rows.narrow(self.dim, 0, self.local_shape[self.dim]).clone())
 
     def by_rank(self, grid: torch.Tensor) -> torch.Tensor:
         """A view of the memory of a local tensor, whose first index is the rank that holds an element."""

@@ -43,6 +43,7 @@ class ShardedModule(nn.Module):
         self._fsdp_forward_pass.settle()
         attributes = {shard: dict(vars(shard.param)) for shard in self._fsdp_unit.shards}
         for shard in attributes:
+            shard.note_grad_dtype()
             shard.may_leave = shard.local.device == shard.config.device
         super()._apply(fn, recurse)
         own_tables = {id(module._parameters) for module in self.modules()}

@@ -60,11 +60,12 @@ class Reduction:
         grid = topology.buffer(topology.reduce_comm, (topology.shard_size, sum(self._widths)), dtype)
         *bands, flags = grid.split_with_sizes(self._widths, dim=1)
         flags.fill_(1)
+        packed = self._packed_by_the_user(grads, dtype)
         for index, (shard, grad, band) in enumerate(zip(self.shards, grads, bands, strict=True)):
             if grad is None:
                 band.zero_()
             else:
-                band.copy_(shard.layout.as_grid(grad))
+                band.copy_(packed[index] if index in packed else shard.layout.as_grid(grad))
             if shard.partial_sum is not None and not shard.layout.is_replicated:
                 band[topology.shard_rank].add_(shard.partial_sum)
             elif shard.partial_sum is not None and topology.shard_rank == 0:
@@ -73,6 +74,21 @@ class Reduction:
             if not self._used[index]:
                 flags[:, index].zero_()
         return grid
+
+    def _packed_by_the_user(
+        self, grads: Sequence[torch.Tensor | None], dtype: torch.dtype
+    ) -> dict[int, torch.Tensor]:
+        """The bands, by position. The user's function knows of neither flags nor replicated scalars."""
+        if (prepare := self._config.prepare_reduce_input) is None:
+            return {}
+        layouts = [shard.layout for shard in self.shards]
+        given = {i: grad for i, grad in enumerate(grads) if grad is not None and not layouts[i].is_replicated}
+        if not given:
+            return {}
+        ranks, widths = self._topology.shard_size, [self._widths[i] for i in given]
+        fill = prepare(list(given.values()), shard_dims=[layouts[i].dim for i in given], world_size=ranks)
+        fill(flat := torch.empty(ranks * sum(widths), dtype=dtype, device=self._topology.device))
+        return dict(zip(given, flat.view(ranks, sum(widths)).split_with_sizes(widths, dim=1), strict=True))
 
     def start(self, stream: SideStream) -> None:
         self._stream = stream
@@ -118,7 +134,7 @@ class Reduction:
             if is_used and self._is_partial:
                 shard.partial_sum = band * self._topology.size
             elif is_used:
-                shape = shard.layout.shard_shape
+                shape, band = shard.layout.shard_shape, shard.layout.unpad(band)
                 shard.add_grad(band[: shape.numel()].view(shape))
                 delivered.append(shard)
         return delivered

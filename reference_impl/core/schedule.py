@@ -20,6 +20,9 @@ class Schedule:
         self.phase = "forward"
         self.streams = Streams(device)
         self.is_last_backward = True
+        self.finalizes_manually = False
+        self.is_finalized = True  # False from a backward to the wait for its last reductions.
+        self.unawaited: object = None  # The handle of a finalization, until its `wait`.
         self._started: dict[Unit, tuple[Gather, object]] = {}  # With the versions of the shards that it read.
         self._guess: Unit | None = None
         self._reductions: deque[tuple[Unit, list[Reduction]]] = deque()
@@ -108,6 +111,7 @@ class Schedule:
             self._delivered.update(dict.fromkeys(reduction.deliver()))
 
     def finish_reductions(self) -> None:
+        self.is_finalized = True
         while self._reductions:
             self._finish_oldest_reduction()
 
@@ -124,3 +128,4 @@ class Schedule:
         while self._reductions:
             self._await_reduction()
         self._delivered.clear()
+        self.is_finalized, self.unawaited = True, None

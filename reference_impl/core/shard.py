@@ -59,7 +59,9 @@ class ShardedParameter:
         self.may_leave = False
         self._unsynced: torch.Tensor | None = None
         self._grad_seen: tuple[torch.Tensor, int] | None = None
+        self._own_grad_dtype: torch.dtype | None = None
         self.mark(param)
+        self.note_grad_dtype()
         param.grad = None
         self.store(self.layout.shard_of(param.detach()), copy=True)
 
@@ -74,6 +76,13 @@ class ShardedParameter:
     @property
     def grad_dtype(self) -> torch.dtype:
         return self.param.grad_dtype or self.param.dtype
+
+    def note_grad_dtype(self) -> None:
+        """Remember one that the user has set: casts and loads make parameters without it."""
+        if self.param.grad_dtype != self.param.dtype or getattr(
+            self.param, "_has_grad_dtype_override", False
+        ):
+            self._own_grad_dtype = self.param.grad_dtype
 
     def wrap(self, data: torch.Tensor) -> torch.Tensor:
         """A tensor of the shard's shape, in the form in which users see the shard."""
@@ -105,8 +114,12 @@ class ShardedParameter:
         if self.distribution is None:
             self.store(param.detach())
         else:
+            self.note_grad_dtype()
             self.param = param
             self.mark(param)
+            self.note_grad_dtype()
+            if self._own_grad_dtype is not None and param.grad is None:
+                param.grad_dtype = self._own_grad_dtype
             if not (param.is_meta or self.may_leave) and self.local.device != self.config.shard_device:
                 self.store(self.local.detach())
             elif not param.is_meta and self.config.pins_memory:

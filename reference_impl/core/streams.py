@@ -1,7 +1,7 @@
 """A stream beside the one that computes, so that communication overlaps with computation."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 
 import torch
@@ -22,6 +22,10 @@ class SideStream:
     def _stream(self) -> torch.Stream:
         return torch.Stream(self._device)
 
+    @property
+    def stream(self) -> torch.Stream:
+        return self._stream
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """Issue work, and allocate memory, on this stream."""
@@ -34,6 +38,11 @@ class SideStream:
             yield
         finally:
             torch.accelerator.set_stream(compute)
+
+    def after_compute(self) -> AbstractContextManager[None]:
+        """Like `current`, for work on what compute has issued so far."""
+        self.catch_up()
+        return self.current()
 
     def start_next_after(self, event: torch.Event | None) -> None:
         """The next `wait_for_compute` waits only for `event`, and not for what was issued after it."""

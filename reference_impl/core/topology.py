@@ -27,6 +27,7 @@ class Topology:
 
     Attributes:
         gather_comm, reduce_comm: The user's own collectives, each with a method `allocate`.
+        replica_comm: The user's own all-reduce over `replicate_group`.
         reduce_group: Has the ranks of `shard_group`, and carries the reductions in its place.
         allocates_in_group: Take the collectives' buffers from the backend, if it offers any.
     """
@@ -36,6 +37,7 @@ class Topology:
     replicate_group: dist.ProcessGroup | None = None
     gather_comm: Any = field(default=None, compare=False)
     reduce_comm: Any = field(default=None, compare=False)
+    replica_comm: Any = field(default=None, compare=False)
     reduce_group: dist.ProcessGroup | None = field(default=None, compare=False)
     allocates_in_group: bool = field(default=False, compare=False)
 
@@ -106,7 +108,9 @@ class Topology:
         else:
             scatter = self.reduce_comm or getattr(dist, _REDUCE_SCATTER)
             scatter(total, grid.view(-1), op=dist.ReduceOp.SUM, group=self.reduce_group or self.shard_group)
-        if self.replicate_group is not None:
+        if self.replicate_group is not None and self.replica_comm is not None:
+            self.replica_comm(total, group=self.replicate_group, op=dist.ReduceOp.SUM)
+        elif self.replicate_group is not None:
             dist.all_reduce(total, group=self.replicate_group)
 
     def all_max(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -61,11 +61,14 @@ def make_unit(
     originals = _initialize(modules, params + buffers, config, init, sync)
     # All are decided before any parameter changes, so that a refusal leaves the modules as they were.
     splits = [_split_of(slot, config, split) for slot in params]
+    exempt = {p for p in dict.fromkeys(table[name] for table, name in params) if config.precision.exempts(p)}
+    exempt_slots = [(table, name) for table, name in params if table[name] in exempt]
     owners = {id(module._parameters): module for member in members for module in member.modules()}
     slots: dict[ShardedParameter, list[Slot]] = {}
     for slot, original, chosen in zip(params, originals[: len(params)], splits, strict=True):
         slots.setdefault(_shard(slot, original, owners[id(slot[0])], config, chosen), []).append(slot)
     unit = Unit(slots, config, len(members))
+    unit.uncast = {find_shard(table[name]) for table, name in exempt_slots}
     _place_buffers(unit, buffers)
     for member in members:
         vars(member)[_UNIT] = unit

@@ -36,6 +36,7 @@ class Unit:
         self.members = members  # The number of modules whose calls belong to it.
         self.fulls: list[FullParameter] = []
         self.buffer_dtypes: list[tuple[Slot, torch.dtype]] = []  # As they were before the policy's cast.
+        self.uncast: set[ShardedParameter | None] = set()  # The policy exempts these from its dtype.
         self.syncs_gradients = True
         self.syncs_replicas = True
         self.prefetch_in_forward: list[Unit] = []
@@ -84,10 +85,10 @@ class Unit:
         ]:  # The first gather, or one after a cast.
             pairs = zip(self.shards, wanted, strict=True)
             self.fulls = [kind(shard, self.slots[shard], dtype) for shard, (kind, dtype) in pairs]
-        if ExtendedParameter in kinds:
+        if ExtendedParameter in kinds or any(shard.layout.is_ragged for shard in self.shards):
             stream.start_next_after(None)  # What they send is computed now.
         params = [shard.local for shard in self.shards]
-        return Gather(self._bands(params), stream)
+        return Gather(self._bands(params), stream, self.config.packs_on_compute_stream)
 
     def _bands(self, params: list[torch.Tensor]) -> list[Band]:
         pairs = zip(self.fulls, params, strict=True)
@@ -106,7 +107,8 @@ class Unit:
     def _compute_dtypes(self) -> list[torch.dtype]:
         wanted = self.config.precision.param_dtype
         dtypes = [shard.param.dtype for shard in self.shards]
-        return [wanted if wanted and dtype.is_floating_point else dtype for dtype in dtypes]
+        cast = [wanted if wanted and dtype.is_floating_point else dtype for dtype in dtypes]
+        return [s.param.dtype if s in self.uncast else d for s, d in zip(self.shards, cast, strict=True)]
 
     def add_user(self, user: Hashable) -> None:
         """Put the gathered parameters into the modules until `release(user)`."""
@@ -160,7 +162,7 @@ class Unit:
                 full.hide()
         if not self.keepers:
             self.is_current = not self.shards
-            for full in self.fulls:
+            for full in () if self.config.keeps_storage else self.fulls:
                 full.free()
 
     @property

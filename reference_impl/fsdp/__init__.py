@@ -21,7 +21,7 @@ from ..fsdp1.options import (
 from ..fsdp1.wrapper import FullyShardedDataParallel
 from ..fsdp2.composable import fully_shard, share_comm_ctx
 from ..fsdp2.meshes import DataParallelMeshDims, FSDPMeshInfo, HSDPMeshInfo, ShardPlacementResult
-from ..fsdp2.module import FSDPModule, UnshardHandle
+from ..fsdp2.module import FSDPModule, GradientReductionHandle, UnshardHandle
 
 __all__ = [
     "BackwardPrefetch",
@@ -33,6 +33,7 @@ __all__ = [
     "FullOptimStateDictConfig",
     "FullStateDictConfig",
     "FullyShardedDataParallel",
+    "GradientReductionHandle",
     "HSDPMeshInfo",
     "LocalOptimStateDictConfig",
     "LocalStateDictConfig",

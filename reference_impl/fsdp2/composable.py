@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..core.config import MixedPrecisionPolicy, OffloadPolicy, UnitConfig
 from ..core.initialization import InitFn
+from ..core.releases import REDUCES_IN_OWN_DTYPE
 from ..core.topology import Topology, default_mesh
 from ..core.tree import make_unit, unit_of
 from .meshes import DataParallelMeshDims, Splitter
@@ -57,6 +58,7 @@ def fully_shard(
         offload_policy or OffloadPolicy(),
         reshards(reshard_after_forward, split.topology),
         reshard_to=None if isinstance(reshard_after_forward, bool) else reshard_after_forward,
+        reduces_in_own_dtype=REDUCES_IN_OWN_DTYPE,
     )
     ignored = set(ignored_params or ())
     make_unit(members, config, ignored=ignored, init=param_init_fn, sync=sync_module_states, split=split)

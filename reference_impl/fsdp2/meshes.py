@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ..core.dtensors import Distribution, distribution_over, shard_placement
 from ..core.layout import Layout
+from ..core.releases import SHARDS_ANY_DIMENSION_UNEVENLY
 from ..core.shard import Split
 from ..core.topology import Topology, indexed
 
@@ -84,6 +85,15 @@ class Splitter:
             self.topology = Topology(indexed(torch.device(mesh.device_type)), None, self._mesh.get_group())
 
     def __call__(self, param: nn.Parameter) -> Split:
+        split = self._split(param)
+        if split.layout.is_ragged and not SHARDS_ANY_DIMENSION_UNEVENLY:
+            raise NotImplementedError(
+                f"Before torch 2.16, FSDP does not support uneven sharding on dim {split.layout.dim}: "
+                f"{split.layout.local_shape} over {split.layout.topology.shard_size} ranks. Use dim 0."
+            )
+        return split
+
+    def _split(self, param: nn.Parameter) -> Split:
         choice: Any = None if self._choose is None else self._choose(param)
         mesh, topology = self._mesh, self.topology
         if isinstance(choice, ShardPlacementResult):

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..core.forward import run_forward
 from ..core.module import ShardedModule
+from ..core.releases import RESET_DROPS_GRADIENTS
 from ..core.schedule import Schedule
 from ..core.tree import settle, units_in
 from ..core.unit import CARRIED, Unit
@@ -24,6 +25,22 @@ class UnshardHandle:
             schedule.acquire(unit, CARRIED)
             unit.carry()
             schedule.protect_host_shards()
+
+
+class GradientReductionHandle:
+    def __init__(self, schedule: Schedule) -> None:
+        self._pending = [schedule]
+        schedule.unawaited = self
+
+    def wait(self) -> None:
+        """Add the reduced gradients to the shards'."""
+        for schedule in self._pending:
+            if schedule.unawaited is not self:
+                raise RuntimeError("reset_iter_state has dropped the gradients that this handle stood for")
+            schedule.unawaited = None
+            schedule.finish_reductions()
+            schedule.run_gradient_hooks()
+        self._pending = []
 
 
 class FSDPModule(ShardedModule):
@@ -76,9 +93,50 @@ class FSDPModule(ShardedModule):
 
     def reset_iter_state(self) -> None:
         """Forget a forward or backward that was cut short. The next forward would do so too."""
-        if self._fsdp_forward_pass.schedule.units[0] is not self._fsdp_unit:
-            raise RuntimeError("reset_iter_state must be called on the root FSDP module")
+        schedule = self._schedule_of_root("reset_iter_state")
         settle(self)
+        if RESET_DROPS_GRADIENTS or schedule.unawaited is not None:
+            schedule.abandon()
+            for shard in (shard for unit in schedule.units for shard in unit.shards):
+                shard.param.grad = shard.partial_sum = None
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """With `True`, no backward is the last one: gradients are complete only after `finalize_backward`."""
+        schedule = self._schedule_of_root("set_manual_backward_finalization")
+        if enabled != schedule.finalizes_manually and not schedule.is_finalized:
+            raise RuntimeError("set_manual_backward_finalization cannot change mode after backward starts")
+        schedule.finalizes_manually = enabled
+
+    def finalize_backward(self, *, async_op: bool = False) -> GradientReductionHandle | None:
+        """Reduce and reshard as the settings now say. Collective."""
+        schedule = self._schedule_of_root("finalize_backward")
+        if schedule.unawaited is not None:
+            raise RuntimeError("Call wait() on the last handle before calling finalize_backward again")
+        if self._fsdp_forward_pass.has_run and not schedule.finalizes_manually:
+            raise RuntimeError("Call set_manual_backward_finalization(True) before the forward")
+        self._fsdp_forward_pass.backward_pass.finalize()
+        reduction = GradientReductionHandle(schedule)
+        if not async_op:
+            reduction.wait()
+        return reduction if async_op else None
+
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        for unit in self._units(recurse):
+            unit.config.keeps_storage = keep
+
+    def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
+        """Only the collective itself still runs on another stream."""
+        for unit in self._units(recurse):
+            unit.config.packs_on_compute_stream = unshard_in_current_stream
+
+    def get_all_gather_copy_in_stream(self) -> torch.Stream:
+        if not self._fsdp_forward_pass.has_run:
+            raise RuntimeError("The streams belong to the root. Call this after its first forward.")
+        return self._fsdp_forward_pass.schedule.streams.gather.stream
+
+    def set_reduce_scatter_input_fn(self, fn: Callable[..., Any] | None, /, *, recurse: bool = True) -> None:
+        for unit in self._units(recurse):
+            unit.config.prepare_reduce_input = fn
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """With `False`, backward adds to each rank's own full gradients and sends none of them."""
@@ -122,6 +180,12 @@ class FSDPModule(ShardedModule):
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         self._unit_of_one_mesh("set_custom_reduce_scatter").reroute(reduce_comm=comm)
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        unit = self._unit_of_one_mesh("set_custom_all_reduce")
+        if any(route.replicate_group is None for route in unit.routes):
+            raise ValueError("set_custom_all_reduce requires a mesh with replicas, as for HSDP")
+        unit.reroute(replica_comm=comm)
 
     def set_all_reduce_hook(
         self, hook: Callable[[torch.Tensor], None], *, stream: torch.Stream | None = None
@@ -173,6 +237,12 @@ class FSDPModule(ShardedModule):
 
     def _units(self, recurse: bool) -> list[Unit]:
         return units_in(self) if recurse else [self._fsdp_unit]
+
+    def _schedule_of_root(self, method: str) -> Schedule:
+        schedule = self._fsdp_forward_pass.schedule
+        if schedule.units[0] is not self._fsdp_unit:
+            raise RuntimeError(f"{method} must be called on the root FSDP module")
+        return schedule
 
     def _unit_of_one_mesh(self, method: str) -> Unit:
         if len(self._fsdp_unit.routes) > 1:

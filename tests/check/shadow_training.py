@@ -268,6 +268,47 @@ def fsdp2_methods():
     train(model, optimizer)
 
 
+def fsdp2_manual_finalization():
+    """With the other settings that came in torch 2.15, and those of 2.16 if it has them."""
+    keep_gain = {"param_dtype_override_fn": lambda p: p.dtype if p.numel() == 5 else None}
+    model = network()
+    model[2].gain = nn.Parameter(torch.ones(5, device="cuda"))
+    model[2].register_forward_hook(lambda layer, _, y: y * layer.gain.mean())
+    model[2].register_forward_pre_hook(lambda layer, _: seen.add((layer.weight.dtype, layer.gain.dtype)))
+    seen = set()
+    shard_each(model, mp_policy=fsdp.MixedPrecisionPolicy(BF16, **keep_gain))
+    optimizer = adam(model)
+    model.set_keep_unsharded_storage(True)
+    backward(model)
+    model.reset_iter_state()
+    assert (seen, model[0].weight.grad) == ({(BF16, torch.float32)}, None)
+    if hasattr(model, "set_unshard_in_current_stream"):
+        model.set_reduce_scatter_input_fn(None)
+        model.get_all_gather_copy_in_stream().synchronize()
+        model.set_unshard_in_current_stream(True)
+    model.set_manual_backward_finalization(True)
+    for _ in range(30):
+        model.set_requires_gradient_sync(False)
+        backward(model)
+        backward(model)
+        model.set_requires_gradient_sync(True)
+        model.finalize_backward(async_op=True).wait()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def fsdp2_gradient_dtype():
+    model = network()
+    model[0].weight.grad_dtype = torch.float32
+    shard_each(model).to(BF16)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
+    for _ in range(30):
+        model(batch().to(BF16)).float().square().mean().backward()
+        assert [p.grad.dtype for p in model[0].parameters()] == [torch.float32, BF16]
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def fsdp2_pipeline_reduction():
     """As pipeline schedules do it: no backward reduces, and FSDP2's private state does."""
     model = shard_each(network())

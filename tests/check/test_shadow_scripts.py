@@ -8,6 +8,8 @@ from torch.distributed import fsdp
 
 SCRIPT = str(Path(__file__).with_name("shadow_training.py"))
 slow = pytest.mark.slow
+IS_2_15 = hasattr(fsdp.FSDPModule, "finalize_backward")
+since_2_15 = pytest.mark.skipif(not IS_2_15, reason="older torch")
 
 
 def assert_compared_and_clean(folder, scenario, steps, ranks=2):
@@ -27,7 +29,11 @@ def assert_compared_and_clean(folder, scenario, steps, ranks=2):
         pytest.param("fsdp1_mesh_checkpoint", 5, marks=slow),
         pytest.param("fsdp1_offload_and_ignored", 2, marks=slow),
         pytest.param("fsdp1_hook_and_late_use", 2, marks=slow),
-        pytest.param("fsdp2_pipeline_reduction", 2, marks=slow),
+        pytest.param(
+            "fsdp2_pipeline_reduction", 2, marks=[slow, pytest.mark.skipif(IS_2_15, reason="private")]
+        ),
+        pytest.param("fsdp2_manual_finalization", 3, marks=since_2_15),
+        pytest.param("fsdp2_gradient_dtype", 3, marks=since_2_15),
         pytest.param(
             "fsdp2_mesh_dims",
             2,

@@ -10,6 +10,9 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 
 from fsdp_conformance import sim
+from fsdp_conformance.observe import collectives
+from fsdp_conformance.observe.collectives import TRACE, install_trace
+from fsdp_conformance.sim import transport
 
 
 def on_device(values, dtype=torch.float32):
@@ -68,6 +71,29 @@ def test_moving_data():
     for work in [dist.isend(mine, 1 - rank), dist.irecv(received := on_device([9]), 1 - rank)]:
         work.wait()
     assert received.item() == 1 - rank
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="older torch")
+@on_sim(ranks=3)
+def test_gather_into_one_tensor():
+    rank = dist.get_rank()
+    install_trace()
+    with TRACE.window() as seen, sim.record_races() as report:
+        gathered = on_device([[9, 9]] * 3, torch.bfloat16) if rank == 1 else None
+        dist.gather_single(on_device([rank, 5], torch.bfloat16), gathered, dst=1, async_op=True).wait()
+        assert rank != 1 or gathered.tolist() == [[0, 5], [1, 5], [2, 5]]
+    assert ([collective.kind for collective in seen], report.races) == (["gather"], [])
+
+
+def test_every_collective_of_this_release_is_traced_and_carried():
+    names = {
+        schema.name.removeprefix("c10d::")
+        for schema in torch._C._jit_get_all_schemas()
+        if schema.name.startswith("c10d::")
+    }
+    # One is local, and NCCL has neither of the other two.
+    names -= {"check_for_nan", "monitored_barrier_", "recv_any_source_"}
+    assert names == set(transport.OPERATORS) <= set(collectives._OPERATORS)
 
 
 @on_sim(ranks=2)

@@ -49,7 +49,7 @@ def recording(name, function):
 
 def watch_class(name, cls):
     cls.__init__ = recording(name, cls.__init__)
-    for member in vars(getattr(theirs, name)):
+    for member in vars(getattr(theirs, name, object)):
         if member[0] != "_" and inspect.isfunction(method := getattr(cls, member, None)):
             is_static = isinstance(inspect.getattr_static(cls, member), staticmethod)
             watched = recording(f"{name}.{member}", method)
@@ -63,6 +63,9 @@ for name in theirs.__all__:
             setattr(module, name, recording(name, value))
     elif not isinstance(value, enum.EnumMeta):
         watch_class(name, value)
+
+
+watch_class("AllGatherInput", reference_impl.AllGatherInput)
 
 
 class RecordingAdapter(reference.ReferenceAdapter):

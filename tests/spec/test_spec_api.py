@@ -3,7 +3,6 @@
 This finds what no case uses. That a case sees the effect is shown by the mutants that ignore each option.
 """
 
-import enum
 import inspect
 from fnmatch import fnmatch
 from pathlib import Path
@@ -11,33 +10,17 @@ from pathlib import Path
 import pytest
 import tomlkit
 import torch
-import torch.distributed.fsdp as theirs
+import torch.distributed.fsdp
 from inner_runs import InnerRun
 
-import reference_impl.fsdp as ours
+import reference_impl as ours
+from fsdp_conformance.adapters.installed_torch import public_api, undescribed_api
+from fsdp_conformance.spec.releases import NEWEST_TORCH
 
 HERE = Path(__file__).parent
 REASONS = tomlkit.parse((HERE / "without_a_case.toml").read_text()).unwrap()
-pytestmark = pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the API of torch 2.13")
-
-
-def optional(function):
-    parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.default is not p.empty and p.name[0] != "_"]
-
-
-def items():
-    for name in theirs.__all__:
-        yield name
-        value = getattr(theirs, name)
-        if isinstance(value, enum.EnumMeta):
-            yield from (f"{name}.{each}" for each in value.__members__ if each[0] != "_")
-            continue
-        yield from (f"{name}({argument})" for argument in optional(value))
-        for member in vars(value) if inspect.isclass(value) else ():
-            if member[0] != "_" and inspect.isfunction(method := getattr(value, member)):
-                yield f"{name}.{member}"
-                yield from (f"{name}.{member}({argument})" for argument in optional(method))
+#: They wrap operators of PyTorch's own, and work with any engine.
+KERNELS = "*_with_native_copy"
 
 
 @pytest.mark.slow
@@ -53,9 +36,10 @@ def test_every_item_has_a_case_or_a_reason(tmp_path):
     finally:
         run.kill()
     used = set((tmp_path / "uses").read_text().split())
-    unused = [name for name in items() if name not in used]
+    unused = [name for name in public_api() if name not in used]
     assert [name for name in unused if not any(fnmatch(name, pattern) for pattern in REASONS)] == []
-    assert [pattern for pattern in REASONS if not any(fnmatch(name, pattern) for name in unused)] == []
+    if torch.__version__.startswith(f"{NEWEST_TORCH}."):
+        assert [pattern for pattern in REASONS if not any(fnmatch(name, pattern) for name in unused)] == []
 
 
 def test_the_reference_engine_offers_every_item():
@@ -69,4 +53,17 @@ def test_the_reference_engine_offers_every_item():
         parameters = inspect.signature(value).parameters
         return argument in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
-    assert [name for name in items() if not is_offered(name)] == []
+    assert [name for name in public_api() if not (is_offered(name) or fnmatch(name, KERNELS))] == []
+
+
+def test_the_installed_api_is_described():
+    remedy = "Give each a case or a reason, then add it to adapters/described_api.txt."
+    assert undescribed_api() == [], remedy
+
+
+def test_what_a_newer_release_adds_is_listed(monkeypatch):
+    def set_compression(self, bits=8): ...
+
+    monkeypatch.setattr(torch.distributed.fsdp.FSDPModule, "set_compression", set_compression, raising=False)
+    added = ["FSDPModule.set_compression", "FSDPModule.set_compression(bits)"]
+    assert [name for name in undescribed_api() if "compression" in name] == added

@@ -69,7 +69,7 @@ class FSDP2Adapter(Adapter):
         return {
             "mesh": plan.expert_mesh if unit in plan.expert_units else plan.mesh,
             "reshard_after_forward": plan.reshard_after_forward,
-            "mp_policy": api.MixedPrecisionPolicy(param, precision.reduce, output),
+            "mp_policy": api.MixedPrecisionPolicy(param, precision.reduce_or_param, output),
             "offload_policy": api.CPUOffloadPolicy(plan.device.type != "cpu")
             if plan.offload
             else api.OffloadPolicy(),

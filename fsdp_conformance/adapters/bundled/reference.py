@@ -112,7 +112,7 @@ class ReferenceAdapter(Adapter):
                 reshard_after_forward=plan.reshard_after_forward and (None if unit is model else True),
                 mp_policy=engine.MixedPrecisionPolicy(
                     param_dtype=precision.param,
-                    reduce_dtype=precision.reduce,
+                    reduce_dtype=precision.reduce_or_param,
                     buffer_dtype=precision.buffer,
                     output_dtype=precision.output if unit is model or unit in plan.unit_precision else None,
                 ),

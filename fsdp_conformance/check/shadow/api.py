@@ -25,6 +25,8 @@ TUNING = frozenset(
         "FSDPModule.set_allocate_memory_from_process_group_for_comm",
         "FSDPModule.set_force_sum_reduction_for_comms",
         "FSDPModule.set_is_last_backward",
+        "FSDPModule.set_keep_unsharded_storage",
+        "FSDPModule.set_manual_backward_finalization",
         "FSDPModule.set_modules_to_backward_prefetch",
         "FSDPModule.set_modules_to_forward_prefetch",
         "FSDPModule.set_post_optim_event",
@@ -32,6 +34,7 @@ TUNING = frozenset(
         "FSDPModule.set_separate_reduce_scatter_group",
         "FSDPModule.set_symm_mem_for_comm",
         "FSDPModule.set_unshard_in_backward",
+        "FSDPModule.set_unshard_in_current_stream",
         "FSDPModule._set_unshard_async_op",
         "share_comm_ctx",
         "CPUOffloadPolicy.pin_memory",
@@ -47,6 +50,7 @@ TUNING = frozenset(
 REFUSED = {
     "FSDPModule.set_all_reduce_hook": "an all-reduce hook is given shards, which the shadow does not have",
     "FSDPModule.set_custom_all_gather": "a custom all-gather is given shards, which the shadow does not have",
+    "FSDPModule.set_custom_all_reduce": "a custom all-reduce is given shards, which the shadow does not have",
     "FSDPModule.set_custom_reduce_scatter": (
         "a custom reduce-scatter returns shards, which the shadow does not have"
     ),
@@ -76,7 +80,13 @@ FOLLOWED = {
     "ShardedOptimStateDictConfig": ("offload_to_cpu",),
     "LocalOptimStateDictConfig": ("offload_to_cpu",),
     "OptimStateKeyType": ("PARAM_NAME", "PARAM_ID"),
-    "MixedPrecisionPolicy": ("param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs"),
+    "MixedPrecisionPolicy": (
+        "param_dtype",
+        "reduce_dtype",
+        "output_dtype",
+        "cast_forward_inputs",
+        "param_dtype_override_fn",
+    ),
     "OffloadPolicy": (),
     "CPUOffloadPolicy": (),
     "DataParallelMeshDims": ("shard", "replicate"),

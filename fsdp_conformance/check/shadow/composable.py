@@ -11,11 +11,13 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from fsdp_conformance.adapters.namespace import torch_has
 from fsdp_conformance.check.shadow import api
 from fsdp_conformance.check.shadow import unit as units
 from fsdp_conformance.check.shadow.composable_unit import ATTRIBUTE, ComposableUnit, State, units_of
 from fsdp_conformance.check.shadow.unit import Weight
 from fsdp_conformance.observe.memory import local_piece
+from fsdp_conformance.spec.releases import Change
 
 
 class Methods:
@@ -34,6 +36,22 @@ class Methods:
             unit.take_gradients()
             for weight in unit.weights:
                 weight.unreduced = None
+                if torch_has(Change.RESET_DROPS_GRADIENTS):
+                    weight.resting.grad = None
+
+    def finalize_backward(self: Any, async_op: bool) -> Any:
+        for unit in self._shadow_unit.family:
+            unit.end_backward()
+        return fsdp.GradientReductionHandle() if async_op else None  # type: ignore[attr-defined]
+
+    def get_all_gather_copy_in_stream(self: Any) -> Any:
+        return torch.get_device_module(self._shadow_unit.device).current_stream()
+
+    def set_reduce_scatter_input_fn(self: Any, fn: Any, recurse: bool) -> None:
+        """PyTorch's own functions only copy."""
+        is_own = fn is not None and not getattr(fn, "__module__", "").startswith("torch.distributed.fsdp")
+        if is_own and any(unit.weights for unit in units_of(self, recurse=recurse)):
+            api.refuse("the script packs gradients into shards itself, which the shadow does not have")
 
     def set_requires_gradient_sync(self: Any, requires_gradient_sync: bool, recurse: bool) -> None:
         for unit in units_of(self, recurse=recurse):
@@ -67,6 +85,8 @@ class Methods:
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         self._shadow_unit.reshard()
+        for weight in self._shadow_unit.weights:
+            weight.note_grad_dtype(weight.shown)
         return super(fsdp.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -114,7 +134,10 @@ def fully_shard(
         if info := getattr(chosen, "mesh_info", None):
             dims = getattr(info, "dp_mesh_dims", None)
             own_mesh = info.mesh if dims is None else info.spmd_mesh
-        return _weight(parameter, own_mesh, dims, mp_policy.param_dtype, home)
+        dtype = mp_policy.param_dtype
+        if getattr(mp_policy, "param_dtype_override_fn", None):
+            dtype = mp_policy.param_dtype_override_fn(parameter) or dtype
+        return _weight(parameter, own_mesh, dims, dtype, home)
 
     own = [each for top in tops for each in units.own_modules(top, lambda m: isinstance(m, fsdp.FSDPModule))]
     weights = units.weights_of(own, ignored_params or (), make)
@@ -157,6 +180,7 @@ def _weight(
     described = DTensor.from_local(local.to("meta"), mesh, placements, run_check=False, **layout)
     replicated = DTensor(local if local.is_meta else local.to(home), described._spec, requires_grad=False)
     weight.resting = nn.Parameter(replicated, parameter.requires_grad)
+    weight.note_grad_dtype(parameter)
     return weight
 
 

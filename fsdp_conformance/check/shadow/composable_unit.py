@@ -131,6 +131,11 @@ class State(_Private):
         return self._unit.policy
 
     @property
+    def _comm_ctx(self) -> object:
+        """Pipeline schedules only ask whether two stages share one."""
+        return self._unit
+
+    @property
     def _state_ctx(self) -> StateContext:
         return StateContext(self._unit)
 

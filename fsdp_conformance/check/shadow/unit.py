@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
+from fsdp_conformance.adapters.namespace import torch_has
 from fsdp_conformance.observe.memory import local_piece
+from fsdp_conformance.spec.releases import Change
 
 #: Every unit, in the order in which they were made, which is the same on all ranks.
 _units: list["weakref.ref[Unit]"] = []
@@ -35,6 +37,15 @@ class Weight:
         self.resting: Any = parameter
         self.working: Any = None
         self.unreduced: Tensor | None = None
+        self._grad_dtypes: list[torch.dtype | None] = []
+
+    def note_grad_dtype(self, parameter: Any) -> None:
+        """FSDP2 remembers one that was set, through the casts and loads that make new parameters."""
+        if torch_has(Change.GRAD_DTYPE) and parameter._has_grad_dtype_override:
+            self._grad_dtypes = [parameter.grad_dtype]
+            dtypes_in_use.update(filter(None, self._grad_dtypes))
+        for dtype in self._grad_dtypes:
+            self.resting.grad_dtype = dtype
 
     @property
     def shown(self) -> Any:
@@ -50,6 +61,8 @@ class Weight:
         if self.shown is self.working:
             return
         self.resting = self.shown
+        if isinstance(self.resting, DTensor):
+            self.note_grad_dtype(self.resting)
         values = self.values_for_forward(device, in_full_precision)
         if self.working is None or self.working.dtype != values.dtype:
             values = values.clone()
@@ -106,11 +119,16 @@ class Weight:
 
     def accumulate(self, gradient: Tensor, keeps_low_precision: bool) -> None:
         resting = self.resting
-        gradient = gradient.to(local_piece(resting))
+        gradient = gradient.to(
+            local_piece(resting).device, next(filter(None, self._grad_dtypes), resting.dtype)
+        )
         if keeps_low_precision:
             resting.grad_dtype, gradient = None, gradient.to(self.working.dtype)
         if isinstance(resting, DTensor):
-            gradient = DTensor(gradient, resting._spec, requires_grad=False)
+            meta = resting._spec.tensor_meta._replace(dtype=gradient.dtype)  # type: ignore[union-attr]
+            gradient = DTensor(
+                gradient, resting._spec.shallow_copy_with_tensor_meta(meta), requires_grad=False
+            )
         resting.grad = gradient if resting.grad is None else resting.grad + gradient
         for hook in list((resting._post_accumulate_grad_hooks or {}).values()):
             hook(resting)

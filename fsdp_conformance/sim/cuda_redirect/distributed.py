@@ -22,10 +22,10 @@ from fsdp_conformance.sim.cuda_redirect.translation import (
     translate_arguments_of,
 )
 from fsdp_conformance.sim.names import BACKEND, DEVICE_TYPE
+from fsdp_conformance.spec.releases import Change
 
 _NCCL_TIMEOUT = timedelta(minutes=10)
-#: Such a `split_group` sorts the ranks, and gives None to those that are left out.
-_IS_OLD_SPLIT = torch.__version__ < "2.14.0.dev0"
+_IS_OLD_SPLIT = not Change.SPLIT_GROUP_KEEPS_ORDER.is_in(torch.__version__)
 
 
 class _Config(SimpleNamespace):

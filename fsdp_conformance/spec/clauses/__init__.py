@@ -9,6 +9,7 @@ from fsdp_conformance.spec.clauses import (
     generated,
     graphs,
     numerics,
+    releases,
     stacks,
     state,
     trainers,
@@ -31,6 +32,7 @@ CLAUSES = {
         stacks,
         apis,
         fully_shard,
+        releases,
         wrapper,
         generated,
     )

@@ -77,7 +77,7 @@ CLAUSES = (
     _clause(
         "extensions.misuse",
         "A subclass with only one of the two methods, or that does not pad an uneven shard, raises "
-        "AssertionError.",
+        "AssertionError. Since torch 2.16 the latter raises ValueError.",
         "The ranks would gather different sizes.",
     ),
     _clause(

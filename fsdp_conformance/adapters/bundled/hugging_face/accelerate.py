@@ -74,7 +74,7 @@ class AccelerateFSDP2(_Accelerate):
             "bf16" if precision.param is torch.bfloat16 else "no",
             fsdp_version=2,
             reshard_after_forward=plan.reshard_after_forward,
-            mixed_precision_policy=MixedPrecisionPolicy(precision.param, precision.reduce),
+            mixed_precision_policy=MixedPrecisionPolicy(precision.param, precision.reduce_or_param),
             cpu_ram_efficient_loading=plan.broadcast,
         )
         prepared, optimizer = accelerator.prepare(model, make_optimizer(model))

@@ -25,7 +25,7 @@ class ModelParallelAdapter(FSDP2Adapter):
         return self.strategy(plan.mesh.size(), tensor_parallel_size=1, save_distributed_checkpoint=False)
 
     def lightning_wrap(self, model: nn.Module, plan: Plan, strategy: Any) -> nn.Module:
-        policy = self.api.MixedPrecisionPolicy(plan.precision.param, plan.precision.reduce)
+        policy = self.api.MixedPrecisionPolicy(plan.precision.param, plan.precision.reduce_or_param)
         for unit in (*plan.units, model):
             self.api.fully_shard(unit, mesh=strategy.device_mesh["data_parallel"], mp_policy=policy)
         return model

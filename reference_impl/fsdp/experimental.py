@@ -1,0 +1,3 @@
+"""The types for all-gather extensions."""
+
+from ..core.extensions import AllGatherInput as AllGatherInput
