@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +12,7 @@ from fsdp_conformance.adapters.namespace import torch_has
 from fsdp_conformance.authoring.marks import marks_of
 from fsdp_conformance.imports.locations import SUITES
 from fsdp_conformance.programs.program import Program
+from fsdp_conformance.programs.rows import Rows
 from fsdp_conformance.spec.clause import Clause, Level
 from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.features import Feature
@@ -44,6 +45,19 @@ class Case:
     @property
     def is_bundled(self) -> bool:
         return bool(self.suite) and _real_folder(self.address.file) == SUITES
+
+    @property
+    def row(self) -> int | None:
+        """For a case of the `combinations` suite, which of the run's programs it takes."""
+        kind, _, number = getattr(self.program, "__name__", "").partition("_")
+        return int(number) if kind == "row" and self.is_bundled else None
+
+    def fitted(self, rows: Rows) -> "Case":
+        """With the program that it runs for this implementation, if it is such a case."""
+        if self.row is None or rows.strength(self.row) is None:
+            return self
+        program = replace(rows.fitted(rows.programs(self.row, 2)[0][0]), __name__=f"row_{self.row}")
+        return replace(self, program=program, world_size=program.world_size)
 
     @property
     def lacks(self) -> str | None:

@@ -1,13 +1,14 @@
 """`fsdp-conformance mutants`."""
 
 import argparse
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from fsdp_conformance.authoring.catalog import suite_cases, suite_names
 from fsdp_conformance.authoring.description import Case
-from fsdp_conformance.authoring.smoke import is_smoke
+from fsdp_conformance.authoring.ranking import lowest_strength, smoke
 from fsdp_conformance.cli.arguments import matching, positive_number, word
 from fsdp_conformance.cli.mutate_package import (
     add_package_arguments,
@@ -19,8 +20,9 @@ from fsdp_conformance.mutants.assertions import assertions_of, provoke
 from fsdp_conformance.mutants.bench import Bench
 from fsdp_conformance.mutants.catalog import Mutant, entries
 from fsdp_conformance.mutants.chosen import hunt, vet
-from fsdp_conformance.programs.covering import is_only_for_pairs
+from fsdp_conformance.programs.rows import Offer, Rows
 from fsdp_conformance.ranks.capacity import default_jobs
+from fsdp_conformance.ranks.programs import rows_for
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.spec.errors import SetupError, nearest
 from fsdp_conformance.trial.settings import DEFAULT_TIMEOUT, Settings
@@ -35,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fsdp-device", type=word, metavar="DEVICE", help="as for `run`; device faults need sim")
     add("--fsdp-suite", default="", metavar="NAMES", help="use only these suites, separated by commas")
     add("--smoke", action="store_true", help="use only the cases of `-m smoke`")
-    add("--fsdp-strength", type=int, choices=(1, 2), default=2, help="as for `run`")
+    add("--fsdp-strength", type=int, choices=(1, 2, 3), default=2, help="as for `run`")
     add("--fsdp-seed", type=int, default=0, metavar="N", help="seeds the cases, or with --package the sample")
     add(
         "--fsdp-timeout",
@@ -51,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     _check_options(args)
     with tallying() as tally:
         if args.package:
-            mutate_package(args, _runnable(_chosen_cases(args)), tally)
+            mutate_package(args, lambda rows: _runnable(_chosen_cases(args, rows)), tally)
         else:
             (_run_assertions if args.assertions else _run_chosen)(args, tally)
     return tally.status
@@ -100,7 +102,8 @@ def _run_chosen(args: argparse.Namespace, tally: Tally) -> None:
 def _run_assertions(args: argparse.Namespace, tally: Tally) -> None:
     mutants = [entry for entry in select(args.names, args.quick) if entry.clause]
     if args.list:
-        print(*sorted(set().union(*map(assertions_of, _runnable(_chosen_cases(args))))), sep="\n")
+        cases = _runnable(_chosen_cases(args, rows_for(Settings(), Offer())))
+        print(*sorted(set().union(*map(assertions_of, cases))), sep="\n")
         return
     with _bench(args) as (bench, every_case):
         cases = _runnable(every_case)
@@ -116,16 +119,17 @@ def _runnable(cases: Sequence[Case]) -> list[Case]:
     return [case for case in cases if not case.lacks]
 
 
-def _chosen_cases(args: argparse.Namespace) -> list[Case]:
+def _chosen_cases(args: argparse.Namespace, rows: Rows) -> list[Case]:
     suites = set(args.fsdp_suite.lower().replace(",", " ").split() or suite_names())
     for unknown in sorted(suites - set(suite_names())):
         raise SetupError(f"--fsdp-suite: there is no suite {unknown!r}. {nearest(unknown, suite_names())}")
+    quick = smoke(suite_cases(), rows) if args.smoke else None
     return [
-        case
+        case.fitted(rows)
         for case in suite_cases()
         if case.suite in suites
-        and (is_smoke(case) or not args.smoke)
-        and not (args.fsdp_strength == 1 and is_only_for_pairs(case.program))
+        and (quick is None or case.id in quick)
+        and (lowest_strength(case, rows) or math.inf) <= args.fsdp_strength
     ]
 
 
@@ -139,6 +143,6 @@ def _bench(args: argparse.Namespace) -> Iterator[tuple[Bench, Sequence[Case]]]:
         shrinks=False,
     )
     with Runner(settings) as runner, Runner(replace(settings, jobs=1)) as unmutated_runner:
-        cases = _chosen_cases(args)  # while the fork server starts
+        cases = _chosen_cases(args, rows_for(settings, Offer()))  # while the fork server starts
         print(f"{len(cases)} cases, on {runner.machine.device} ({runner.machine.device_reason})", flush=True)
         yield Bench(runner, unmutated_runner), cases

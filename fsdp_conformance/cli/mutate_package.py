@@ -3,7 +3,7 @@
 import argparse
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fsdp_conformance.authoring.description import Case
@@ -13,6 +13,7 @@ from fsdp_conformance.mutants.attempts import Pursuit, explanations, load_attemp
 from fsdp_conformance.mutants.operators import Change
 from fsdp_conformance.mutants.package import Package
 from fsdp_conformance.mutants.screening import Screening
+from fsdp_conformance.programs.rows import Rows
 from fsdp_conformance.ranks.capacity import default_jobs
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.results import RunInfo
@@ -41,7 +42,7 @@ def given_package_options(args: argparse.Namespace) -> list[str]:
     return [f"--{name}" for name in options if getattr(args, name.replace("-", "_")) is not None]
 
 
-def mutate_package(args: argparse.Namespace, cases: Sequence[Case], tally: Tally) -> None:
+def mutate_package(args: argparse.Namespace, choose: Callable[[Rows], Sequence[Case]], tally: Tally) -> None:
     reach = args.reach or _REACH
     if not reach.exists():
         raise SetupError(
@@ -57,8 +58,7 @@ def mutate_package(args: argparse.Namespace, cases: Sequence[Case], tally: Tally
     outcomes = _Outcomes(package, changes, reasons, args.state or _STATE, tally)
     try:
         with Runner(settings) as runner:
-            screening = Screening(package, runner, changes, outcomes.attempts, cases)
-            runner.machines  # noqa: B018 - a bad adapter is no change's fault
+            screening = Screening(package, runner, changes, outcomes.attempts, choose(runner.rows))
             runner.preload(screening.cases_left(outcomes.unshown))
             _screen(screening, outcomes, tally, args.seconds_each or math.inf)
     finally:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from fsdp_conformance.imports.footprint import UNKNOWN, Footprint
 from fsdp_conformance.observe.records import Collective, Notes
 from fsdp_conformance.spec.difference import Difference
 from fsdp_conformance.spec.verdicts import Verdict
@@ -52,6 +53,8 @@ class RankStatus:
     is_waiting: bool = False
     #: The case left the process unfit for another.
     spent: bool = False
+    #: Once it has finished: the code that it ran.
+    footprint: Footprint = field(default_factory=Footprint)
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,12 @@ class Attempt:
     #: Some worker had not joined its process group, so the case had not begun.
     never_started: bool = False
     seconds: float = 0.0
+
+    @property
+    def functions(self) -> frozenset[str]:
+        """The marks of those that ran on any rank."""
+        said = [status.footprint.functions for status in self.statuses.values() if status.finished]
+        return frozenset().union(*said) if said else frozenset({UNKNOWN})
 
     @property
     def unfinished(self) -> list[int]:

@@ -14,15 +14,17 @@ def recipe(optimizer: Callable[..., torch.optim.Optimizer], **options: Any) -> O
     return lambda named: optimizer([parameter for _, parameter in named], **options)
 
 
+# These step one tensor at a time. DTensor plans a batched step anew for each model, which takes longer than
+# the training; the cases and programs with `foreach` and `fused` are about such steps.
 #: The default. Adam would be nearly blind to a gradient's scale.
-MOMENTUM_SGD = recipe(torch.optim.SGD, lr=0.03, momentum=0.8, weight_decay=0.05)
+MOMENTUM_SGD = recipe(torch.optim.SGD, lr=0.03, momentum=0.8, weight_decay=0.05, foreach=False)
 #: For models with unused parameters: it treats a zero gradient like none, and both are legitimate.
-PLAIN_SGD = recipe(torch.optim.SGD, lr=0.05)
+PLAIN_SGD = recipe(torch.optim.SGD, lr=0.05, foreach=False)
 #: Adam magnifies the rounding of an element near zero by 1 / `eps`. With `eps` as large as a typical
 #: gradient, no single element's luck decides a comparison, and the gradient's scale shows as well.
-ADAMW = recipe(torch.optim.AdamW, lr=0.02, eps=0.25, weight_decay=0.1)
+ADAMW = recipe(torch.optim.AdamW, lr=0.02, eps=0.25, weight_decay=0.1, foreach=False)
 #: Subtracts the gradient as it is, for cases whose arithmetic must be exact.
-UNIT_SGD = recipe(torch.optim.SGD, lr=1.0)
+UNIT_SGD = recipe(torch.optim.SGD, lr=1.0, foreach=False)
 
 
 class _Factored(torch.optim.Optimizer):

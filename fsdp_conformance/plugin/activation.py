@@ -1,5 +1,7 @@
 """Registers the parts of the plugin that this pytest process needs."""
 
+from dataclasses import replace
+
 import pytest
 
 from fsdp_conformance.plugin.execution import Execution
@@ -15,6 +17,8 @@ def activate(config: pytest.Config) -> Recording:
     with as_usage_error():
         options = Options.read(config)
         expectations = None if options.expect is None else load_expectations(options.expect)
+        if expectations is not None:
+            options = replace(options, settings=replace(options.settings, known_causes=expectations.causes))
         recording = Recording(config, options, expectations)
     # Under pytest-xdist, the workers execute and the controller records.
     is_worker = hasattr(config, "workerinput")

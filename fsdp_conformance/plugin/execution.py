@@ -1,27 +1,33 @@
 """The part of the plugin that selects cases and runs them on ranks."""
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
 import pytest
 
 from fsdp_conformance.authoring.description import Case, describe, is_abstract
-from fsdp_conformance.authoring.smoke import is_smoke
+from fsdp_conformance.authoring.ranking import lowest_strength, smoke
+from fsdp_conformance.imports.footprint import Footprint
+from fsdp_conformance.plugin.arrangement import in_order, in_shard
+from fsdp_conformance.plugin.changes import Record
 from fsdp_conformance.plugin.debugging import terminal_of
 from fsdp_conformance.plugin.nodes import given_nodes
 from fsdp_conformance.plugin.options import Options
 from fsdp_conformance.plugin.recording import Recording
 from fsdp_conformance.plugin.run_info import describe_clauses, describe_run, repeat_command, spec_clauses
-from fsdp_conformance.plugin.selection import Selection
+from fsdp_conformance.plugin.selection import Selection, is_named
+from fsdp_conformance.plugin.source import source_digest
 from fsdp_conformance.plugin.stopping import stopping_on_bad_setup
 from fsdp_conformance.plugin.xfail import pass_on_xfail
+from fsdp_conformance.programs.rows import Offer, Rows
 from fsdp_conformance.ranks.node import NodeLost
 from fsdp_conformance.ranks.processes import imports_frozen
+from fsdp_conformance.ranks.programs import rows_for
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.encoding import to_json
 from fsdp_conformance.report.expectations import Expectations, objection
@@ -29,6 +35,7 @@ from fsdp_conformance.report.render.terminal import explain, header_lines
 from fsdp_conformance.report.results import CaseResult, RunInfo
 from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
+from fsdp_conformance.trial.settings import DEFAULT_ADAPTER
 
 _CASE = pytest.StashKey[Case]()
 #: The cases from this one on that may run side by side.
@@ -57,12 +64,17 @@ class Execution:
         self.selection: Selection | None = None
         self._unsent_meta: dict[str, Any] | None = None
         self._bad_case: SetupError | None = None
+        self._unchanged: list[Case] = []
+        self._unsent_code = Footprint()
         self._abstract: set[pytest.Item] = set()
         config.addinivalue_line("markers", "smoke: the few cases that catch most faults, for every commit")
         self._collecting = ExitStack()
         self._collecting.enter_context(imports_frozen())
         config.add_cleanup(self._collecting.close)
-        if not config.getoption("collectonly"):
+        # What `--collect-only` lists depends on an adapter's claims. The default adapter claims everything.
+        is_default = options.settings.adapter == DEFAULT_ADAPTER and not options.only_changed
+        self._has_runner = not (config.getoption("collectonly") and is_default)
+        if self._has_runner:
             # Started now, so that it imports torch while pytest collects.
             self.runner = Runner(options.settings, given_nodes(config), self._say)
             config.add_cleanup(self.runner.close)
@@ -88,8 +100,6 @@ class Execution:
             if case.suite:
                 _rename(item, case.id)
                 item.extra_keyword_matches.add("suites")
-            if is_smoke(case):
-                item.add_marker("smoke")
             if self.config.pluginmanager.hasplugin("timeout") and not item.get_closest_marker("timeout"):
                 # The backstop: time for the case and for its control, each on new workers.
                 attempts = 2 if case.program is None else _ATTEMPTS_TO_SHRINK
@@ -97,24 +107,71 @@ class Execution:
                     pytest.mark.timeout(attempts * self.options.settings.timeout * case.slowness + 120)
                 )
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         with stopping_on_bad_setup(self.config, items):
             if self._bad_case is not None:
                 raise self._bad_case
             items[:] = [item for item in items if item not in self._abstract]
+            if "smoke" in self.config.option.markexpr:
+                self._mark_smoke(items)
+        yield  # pytest applies -k and -m
+        with stopping_on_bad_setup(self.config, items):
             self._select(items)
+
+    @cached_property
+    def _rows(self) -> Rows:
+        """It waits for the adapter's claims."""
+        return self.runner.rows if self._has_runner else rows_for(self.options.settings, Offer())
+
+    def _mark_smoke(self, items: list[pytest.Item]) -> None:
+        from fsdp_conformance.authoring.catalog import suite_cases
+
+        if installed := [item for item in items if _CASE in item.stash and item.stash[_CASE].is_bundled]:
+            chosen = smoke(suite_cases(), self._rows)
+            for item in installed:
+                if item.stash[_CASE].id in chosen:
+                    item.add_marker("smoke")
 
     def _select(self, items: list[pytest.Item]) -> None:
         from fsdp_conformance.authoring.catalog import suite_names
 
-        cases = {item: item.stash.get(_CASE, None) for item in items}
-        collected_suites = {case.suite for case in cases.values() if case and case.suite}
-        self.selection = Selection(self.options, {*suite_names(), *collected_suites})
-        if unwanted := [item for item, case in cases.items() if not self.selection.wants(case)]:
-            self.left_out = [case for item in unwanted if (case := cases[item]) and case.lacks]
-            self.config.hook.pytest_deselected(items=unwanted)
-            items[:] = [item for item, case in cases.items() if self.selection.wants(case)]
+        tests = {item: item.stash.get(_CASE, None) for item in items}
+        collected_suites = {case.suite for case in tests.values() if case and case.suite}
+        selection = Selection(self.options, {*suite_names(), *collected_suites})
+        self.left_out = [case for case in tests.values() if case and case.lacks and not selection.wants(case)]
+
+        def keep(wanted: Collection[pytest.Item]) -> None:
+            if others := [item for item in tests if item not in wanted]:
+                self.config.hook.pytest_deselected(items=others)
+            for item in others:
+                del tests[item]
+
+        keep({item for item, case in tests.items() if selection.wants(case) and self._suits_strength(case)})
+        for item, case in tests.items():
+            if case is not None and case.row is not None:
+                tests[item] = item.stash[_CASE] = case.fitted(self._rows)
+        has_cases = any(tests.values())
+        if self.options.shard is not None:
+            keep(in_shard(tests, self.options.shard, self._rows.offer if has_cases else Offer()))
+        earlier = self.recording.earlier(self._run) if has_cases and self._has_runner else Record("")
+        if self.options.only_changed:
+            self._unchanged = [case for case in tests.values() if case and case.id in earlier.settled]
+            keep({item for item, case in tests.items() if not (case and case.id in earlier.settled)})
+        items[:] = in_order(tests, earlier.failed)
+        self.selection = selection
+
+    def _suits_strength(self, case: Case | None) -> bool:
+        if case is None or not case.is_bundled:
+            return True
+        strength = lowest_strength(case, self._rows)
+        return strength is not None and (
+            strength <= self.options.settings.strength or is_named(case, self.config)
+        )
+
+    @cached_property
+    def _run(self) -> RunInfo:
+        return replace(describe_run(self.runner), expectations=str(self.options.expect or ""))
 
     def pytest_deselected(self, items: list[pytest.Item]) -> None:
         self.deselected += [item.stash[_CASE] for item in items if _CASE in item.stash]
@@ -124,10 +181,13 @@ class Execution:
         self._collecting.close()
         cases = [item.stash[_CASE] for item in session.items if _CASE in item.stash]
         # pytest calls this hook even when the selection has failed.
-        if cases and self.selection is not None and not self.config.getoption("collectonly"):
+        if (cases or self._unchanged) and self.selection is not None and not self.config.option.collectonly:
             with stopping_on_bad_setup(self.config, session.items):
                 self._begin(cases, self.selection)
             self._find_stretches(session.items)
+            terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+            if terminal and any(case.is_bundled for case in cases):
+                terminal.showfspath = False  # The files take turns, which would make a line for each case.
 
     def _find_stretches(self, items: list[pytest.Item]) -> None:
         if self.options.settings.jobs == 1:
@@ -148,6 +208,8 @@ class Execution:
         lines = [] if self.run is None else header_lines(self.run)
         for lack, count in Counter(case.lacks for case in self.left_out).items():
             lines.append(f"left out: {count} cases that need {lack}")
+        if self.options.only_changed:
+            lines.append(f"left out: {len(self._unchanged)} cases that passed with the code as it is now")
         return lines
 
     @pytest.hookimpl(wrapper=True)
@@ -168,28 +230,31 @@ class Execution:
         if report.when == "call" or (report.when == "setup" and not report.passed):
             result = item.stash.get(_RESULT, None) or _never_dispatched(item.stash[_CASE], report)
             report.fsdp_case = to_json(result)
+            report.fsdp_functions = sorted(self.runner.functions.pop(result.id, ()))
+            report.fsdp_common = to_json(self._unsent_code | Footprint(files=self.runner.files))
+            self._unsent_code, self.runner.files = Footprint(), {}
             report.fsdp_shared_backend = self.runner.devices_shared and self.runner.machine.shared_backend
         return report
 
     def _begin(self, cases: list[Case], selection: Selection) -> None:
         from fsdp_conformance.authoring.catalog import suite_cases
 
-        is_conformance_run = any(case.clauses for case in cases)
+        is_conformance_run = any(case.clauses for case in (*cases, *self._unchanged))
         if not hasattr(self.config, "workerinput"):
             self.recording.prepare(is_conformance_run)
-        self.run = describe_run(self.runner)
+        self.run, self._unsent_code = self._run, self.runner.machine.footprint
+        self.recording.unchanged = len(self._unchanged)
         self.runner.preload(cases)
         self.clauses |= describe_clauses(clause for case in cases for clause in case.clauses)
         installed = suite_cases() if is_conformance_run else ()
-        catalog = [case for case in installed if case.in_spec(selection.spec)]
-        newer = [case for case in installed if not case.in_spec(selection.spec)]
+        catalog = [case for case in installed if self._is_demanded(case)]
+        newer = [case for case in installed if not self._is_demanded(case)]
         absent = {case.id: case for case in catalog}
         for case in cases:
             absent.pop(case.id, None)
         own_cases_narrowed = not is_conformance_run and (self.deselected or self.config.option.file_or_dir)
         if own_cases_narrowed or any(case.lacks is None for case in absent.values()):
             self.run.selection = selection.describe(self.config)
-        self.run.expectations = str(self.options.expect or "")
         self.expectations = self.expectations and self.expectations.for_run(self.run)
         # Only a full run looks for stale expectations, and an entry for one of these is not stale.
         left_out = [] if self.run.selection else [*absent.values(), *newer, *self.deselected]
@@ -209,16 +274,28 @@ class Execution:
         }
         if not hasattr(self.config, "workerinput"):
             self.recording.begin(self._unsent_meta)
-        if is_conformance_run:
-            self._check_adapter()
+        if is_conformance_run and cases:
+            self._check_adapter(self._unsent_meta["run"])
 
-    def _check_adapter(self) -> None:
+    def _is_demanded(self, case: Case) -> bool:
+        """Whether the gate asks for it. Strength 1 proves no less than strength 2 must."""
+        settings, strength = self.options.settings, lowest_strength(case, self._rows)
+        return case.in_spec(settings.spec) and strength is not None and strength <= max(settings.strength, 2)
+
+    def _check_adapter(self, unsent_run: dict[str, Any]) -> None:
         from fsdp_conformance.plugin.preflight import preflight
 
         result, fault = preflight(self.runner)
         if fault:
             self.recording.add(result)
             raise SetupError(fault)
+        machine, step = (
+            self.runner.machine,
+            Footprint(self.runner.functions.pop(result.id, frozenset()), self.runner.files),
+        )
+        unsent_run["source"] = source_digest(machine.footprint, step, machine.libraries)
+        if self.recording.report is not None:
+            self.recording.report.run.source = unsent_run["source"]
 
     def _dispatch(self, item: pytest.Function) -> None:
         __tracebackhide__ = True

@@ -24,11 +24,15 @@ _VALUES = {
     "expect": ("FILE", "a TOML file of expected verdicts"),
     "timeout": ("SECONDS", f"the time limit for one case (default: {DEFAULT_TIMEOUT:g})"),
     "spec": ("N", f"only the cases that version N of the spec had (default: {NEWEST}, the newest)"),
-    "strength": ("N", "generated programs cover each choice (1), all pairs (2, the default) or triples (3)"),
+    "strength": (
+        "N",
+        "generated programs cover each choice (1), pairs (2, the default) or triples (3)",
+    ),
     "jobs": ("N", "how many cases run at once (default: as cores, devices and memory allow)"),
     "seed": ("N", "the seed for models and data (default: 0)"),
     "model": ("MODULE:FACTORY", "check parity, memory and checkpoints on your own model"),
     "with": ("CHOICES", 'what every generated program does, as in "precision=bfloat16 offload=on mesh=four"'),
+    "shard": ("I/N", "only the I-th of N parts of about equal time; `gate` takes the N reports together"),
     "scratch": ("DIR", "where temporary files go; several nodes need a folder that they share"),
 }
 _LISTS = {
@@ -44,7 +48,11 @@ _NUMBERS: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "spec": (int, lambda n: 1 <= n <= NEWEST, f"a version from 1 to {NEWEST}, or upgrade fsdp-conformance"),
     "jobs": (int, lambda n: 1 <= n <= _MOST_JOBS, f"a whole number from 1 to {_MOST_JOBS}, or auto"),
 }
-_ISOLATE_HELP = "fork new ranks for every case"
+_SWITCHES = {
+    "isolate": "fork new ranks for every case",
+    "changed": "only the cases that failed in the report folder's run, or ran code that has changed since",
+}
+_MOST_SHARDS = 1000
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -55,8 +63,9 @@ def add_options(parser: pytest.Parser) -> None:
     for name, text in _LISTS.items():
         group.addoption(f"--fsdp-{name}", metavar="NAME", action="append", help=text)
         parser.addini(f"fsdp_{name}", text, type="args")
-    group.addoption("--fsdp-isolate", action="store_true", help=_ISOLATE_HELP)
-    parser.addini("fsdp_isolate", _ISOLATE_HELP, type="bool", default=False)
+    for name, text in _SWITCHES.items():
+        group.addoption(f"--fsdp-{name}", action="store_true", help=text)
+        parser.addini(f"fsdp_{name}", text, type="bool", default=False)
     group.addoption(
         "--fsdp-installed", action="store_true", help="with no paths, run only the installed suites"
     )
@@ -72,7 +81,7 @@ def as_usage_error() -> Iterator[None]:
 
 
 def given_on_command_line(config: pytest.Config) -> bool:
-    return any(config.getoption(f"fsdp_{name}") for name in (*_VALUES, *_LISTS, "isolate", "installed"))
+    return any(config.getoption(f"fsdp_{name}") for name in (*_VALUES, *_LISTS, *_SWITCHES, "installed"))
 
 
 def asks_for_suites(config: pytest.Config) -> bool:
@@ -98,6 +107,9 @@ class Options:
     profiles: tuple[str, ...]
     #: Whether `--fsdp-jobs` was given.
     jobs_chosen: bool = False
+    #: This run's part, from 1, and the number of parts.
+    shard: tuple[int, int] | None = None
+    only_changed: bool = False
 
     @classmethod
     def read(cls, config: pytest.Config) -> "Options":
@@ -114,13 +126,7 @@ class Options:
             timeout=_number(config, "timeout", DEFAULT_TIMEOUT),
             seed=_number(config, "seed", 0),
             # Accepting an expectation rewrites the test file, which warm workers have already read.
-            isolate=any(
-                (
-                    config.getoption("fsdp_isolate"),
-                    config.getini("fsdp_isolate"),
-                    os.getenv("EXPECTTEST_ACCEPT"),
-                )
-            ),
+            isolate=_is_on(config, "isolate") or bool(os.getenv("EXPECTTEST_ACCEPT")),
             model=_target(config, "model"),
             strength=_number(config, "strength", 2),
             given_choices=_value(config, "with") or "",
@@ -139,12 +145,28 @@ class Options:
             _names(config, "suite"),
             _names(config, "profile"),
             _value(config, "jobs") is not None,
+            _shard(config),
+            _is_on(config, "changed"),
         )
 
 
 def _value(config: pytest.Config, name: str) -> str | None:
     value = config.getoption(f"fsdp_{name}") or config.getini(f"fsdp_{name}")
     return None if value is None else str(value).strip().strip("\"'") or None
+
+
+def _is_on(config: pytest.Config, name: str) -> bool:
+    return bool(config.getoption(f"fsdp_{name}") or config.getini(f"fsdp_{name}"))
+
+
+def _shard(config: pytest.Config) -> tuple[int, int] | None:
+    if (text := _value(config, "shard")) is None:
+        return None
+    with suppress(ValueError):
+        part, count = map(int, text.split("/"))
+        if 1 <= part <= count <= _MOST_SHARDS:
+            return part, count
+    raise SetupError(f"--fsdp-shard is {text!r}. Give I/N, as in 2/4, with 1 <= I <= N <= {_MOST_SHARDS}.")
 
 
 def _base(config: pytest.Config, name: str) -> Path:

@@ -6,6 +6,8 @@ from typing import Any
 
 import pytest
 
+from fsdp_conformance.imports.footprint import Footprint
+from fsdp_conformance.plugin.changes import Record, conditions_of
 from fsdp_conformance.plugin.options import Options, given_on_command_line
 from fsdp_conformance.plugin.run_info import spec_clauses
 from fsdp_conformance.report.encoding import from_json
@@ -28,6 +30,10 @@ class Recording:
         self.folder: Path | None = None
         self.complaints: list[str] = []
         self._meta: dict[str, Any] = {}
+        self._named_folder = options.report or config.invocation_params.dir / DEFAULT_FOLDER
+        self._record: Record | None = None
+        #: With `--fsdp-changed`: how many cases were left out.
+        self.unchanged = 0
         self._started = time.monotonic()
         self._interruption = ""
         if (
@@ -40,9 +46,15 @@ class Recording:
     def prepare(self, is_conformance_run: bool) -> None:
         """Someone's own `FSDPTest`s leave no report behind unless they ask for one."""
         if self.folder is None and is_conformance_run:
-            folder = self.options.report or self.config.invocation_params.dir / DEFAULT_FOLDER
-            prepare_folder(folder)
-            self.folder = folder
+            prepare_folder(self._named_folder)
+            self.folder = self._named_folder
+
+    def earlier(self, run: RunInfo) -> Record:
+        """What the runs before this one have settled."""
+        if self._record is None:
+            conditions = conditions_of(run, self.options.settings.adapter)
+            self._record = Record.still_valid(self._named_folder, conditions)
+        return self._record
 
     def begin(self, meta: dict[str, Any]) -> None:
         own = [from_json(ClauseInfo, clause) for clause in meta["own_clauses"]]
@@ -66,9 +78,17 @@ class Recording:
             self.begin(meta)
             self.prepare(bool(meta["catalog"]))
         if self.report is not None and (case := getattr(report, "fsdp_case", None)):
-            self.add(from_json(CaseResult, case))
+            self.add(result := from_json(CaseResult, case))
+            self._note_code(self.report.run, result, report)
             if backend := getattr(report, "fsdp_shared_backend", None):
                 self.report.run.devices_shared, self.report.run.shared_backend = True, backend
+
+    def _note_code(self, run: RunInfo, result: CaseResult, report: Any) -> None:
+        record = self.earlier(run)
+        record.common = from_json(Footprint, report.fsdp_common) | record.common
+        # A test that pytest skipped may run the next time.
+        is_settled = not report.failed and report.when == "call"
+        record.add(result.id, report.fsdp_functions, is_as_expected=is_settled)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(
@@ -91,6 +111,10 @@ class Recording:
             return
         if self.report is not None:
             self._conclude(self.report, session)
+        is_idle = session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
+        if is_idle and self.unchanged:
+            session.exitstatus = pytest.ExitCode.OK
+            return
         cases = [] if self.report is None else self.report.cases
         expects_cases = self.report is not None or given_on_command_line(self.config)
         if (
@@ -105,7 +129,9 @@ class Recording:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self.report is not None and self.folder is not None:
+        if self.unchanged and self.report is not None and not self.report.cases:
+            terminalreporter.write_line("No case has failed or run code that has changed, so none was run.")
+        elif self.report is not None and self.folder is not None:
             terminalreporter.section("FSDP conformance")
             header = header_lines(self.report.run) if self.config.getoption("dist", "no") != "no" else []
             for line in (*header, *summary_lines(self.report), f"reports: {self.folder}"):
@@ -124,8 +150,12 @@ class Recording:
             left_out = [from_json(CaseResult, case) for case in self._meta["left_out"]]
             stale = self.expectations.for_run(run).unmatched([*report.cases, *left_out])
             self.complaints += [f"Stale expectation: {entry}" for entry in stale]
+        places = {case_id: place for place, case_id in enumerate(report.catalog)}
+        report.cases.sort(key=lambda case: places.get(case.id, len(places)))
         if self.folder is not None:
             try:
                 write_reports(report, self.folder)
+                if self._record is not None and report.cases:
+                    self._record.write(self.folder)
             except SetupError as error:
                 self.complaints.append(str(error))

@@ -1,12 +1,12 @@
 """Applies `--fsdp-suite`, `--fsdp-profile` and `--fsdp-model`, and says how a run was narrowed."""
 
+import re
 from collections.abc import Collection
 
 import pytest
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.plugin.options import Options
-from fsdp_conformance.programs.covering import is_only_for_pairs
 from fsdp_conformance.programs.own_model import given_program
 from fsdp_conformance.spec.errors import SetupError, nearest
 from fsdp_conformance.spec.features import PROFILES
@@ -24,13 +24,12 @@ class Selection:
         )
         self.spec, self.strength = options.settings.spec, options.settings.strength
         self.has_model, self.choices = options.settings.model is not None, options.settings.given_choices
+        self.shard, self.only_changed = options.shard, options.only_changed
         given_program(self.choices, self.has_model)
 
     def wants(self, case: Case | None) -> bool:
         """`None` stands for a test that is no case at all."""
         if case is not None and (case.missing_api or not case.in_spec(self.spec)):
-            return False
-        if self.strength == 1 and case is not None and is_only_for_pairs(case.program):
             return False
         if self.has_model and case is not None and self._is_always_for_model(case):
             return True
@@ -55,6 +54,8 @@ class Selection:
         ]
         parts += ["--fsdp-model"] if self.has_model and not parts else []
         parts += ["--fsdp-strength 1"] if self.strength == 1 else []
+        parts += ["--fsdp-shard {}/{}".format(*self.shard)] if self.shard else []
+        parts += ["--fsdp-changed"] if self.only_changed else []
         parts += [
             f"{flag} {value}"
             for flag, value in (("-k", config.option.keyword), ("-m", config.option.markexpr))
@@ -63,6 +64,13 @@ class Selection:
         parts += [f"--deselect {prefix}" for prefix in config.getoption("deselect") or ()]
         parts += config.option.file_or_dir
         return parts or ["some cases were not collected"]
+
+
+def is_named(case: Case, config: pytest.Config) -> bool:
+    """Whether the command line asks for it by name, which runs it at any strength."""
+    method = case.address.method
+    words = re.findall(r"\btest_\w+", config.option.keyword)
+    return any(map(method.startswith, words)) or any(word.endswith(f"::{method}") for word in config.args)
 
 
 def _checked(option: str, names: list[str], known: Collection[str]) -> list[str]:

@@ -1,122 +1,199 @@
-"""Programs among which every two, or every three, choices that go together meet at least once.
+"""Programs among which every two, or every three, of an implementation's choices meet at least once.
 
-Libraries for covering arrays fill every factor in every row. These rows are sparse, so that a known fault
-spoils few of them. To print those that are missing:
-
-    python -m fsdp_conformance.programs.covering >> fsdp_conformance/programs/rows.txt
+A library for covering arrays would minimise the number of rows. Here rows differ tenfold in cost, and most
+factors of a row keep their default, so this minimises time.
 """
 
-import math
-from collections.abc import Iterable, Iterator
-from functools import cache
-from pathlib import Path
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import combinations
+from typing import Any
 
 import numpy
 
-from fsdp_conformance.programs.factors import CHOICES
-from fsdp_conformance.programs.program import Program, compatible
+from fsdp_conformance.programs.factors import CHOICES, EITHER, LACKING
+from fsdp_conformance.programs.program import API_FEATURES, Pair, Program, compatible, pairs_of
 
-MOST_CHOICES = 24
-#: strength -> how many rows are tried for each that is kept
-_TRIES = {2: 100, 3: 1}
-_NAMES = list(CHOICES)
-#: By how much a choice, or any of a factor, slows a program. They multiply, so rows spread them.
+APIS = frozenset(map(str, API_FEATURES.values()))
+_MOST_CHOICES = 24
+#: How many rows are grown for each that is kept, by strength.
+_TRIES = {2: 12, 3: 1}
+#: By how much a choice, or any of a factor, slows a program. They multiply.
 _COSTS = {
-    "mesh": 2.5,
-    "mesh=one": 1.0,
+    "mesh": 2.2,
+    "mesh=one": 0.5,
     "mesh=replicas": 1.0,
-    "mesh=three": 1.7,
-    "mesh=subgroups": 2.0,
-    "microbatches": 1.8,
-    "microbatches=mixed": 2.5,
-    "passes": 1.5,
-    "passes=staggered": 2.0,
+    "mesh=three": 1.6,
+    "microbatches": 1.5,
+    "microbatches=mixed": 2.0,
+    "passes": 1.4,
+    "passes=staggered": 1.8,
     "passes=method": 1.0,
-    "route=twice": 1.4,
-    "recompute": 1.2,
-    "units=every": 1.8,
+    "route=twice": 1.3,
+    "units=every": 1.7,
     "units=nested": 1.2,
     "units=inner": 1.2,
-    "zero=discard": 1.2,
 }
+#: Nothing is sharded on these meshes, so two other choices that meet there have not been tried.
+_UNSHARDED = frozenset({"mesh=one", "mesh=replicas", "reshard=no_shard"})
 
 
-def _cost(row: list[int]) -> float:
-    chosen = [CHOICES[_NAMES[index]] for index in row]
-    names = {CHOICES[name].factor: name for choice in chosen for name in choice.implies}
-    names |= {choice.factor: choice.name for choice in chosen}
-    return math.prod(_COSTS.get(name, _COSTS.get(factor, 1.0)) for factor, name in names.items())
+def cost(program: Program) -> float:
+    """In runs of the simplest program."""
+    return float(numpy.prod([_slowdown(name) for name in program.spelled_out]))
 
 
-_ALONE = numpy.array([_cost([index]) for index in range(len(_NAMES))])
+def _slowdown(name: str) -> float:
+    return _COSTS.get(name, _COSTS.get(name.partition("=")[0], 1.0))
+
+
+@dataclass(frozen=True)
+class Covering:
+    """For an implementation that offers these choices, and these of PyTorch's APIs."""
+
+    choices: frozenset[str]
+    apis: frozenset[str]
+
+    @cached_property
+    def rows(self) -> tuple[Program, ...]:
+        """Every pair is in one of them. The first `first_rows` make every choice."""
+        return tuple(_Search(self, 2, ()).rows())
+
+    @cached_property
+    def first_rows(self) -> int:
+        last_new = {name: number for number, row in reversed([*enumerate(self.rows)]) for name in _tried(row)}
+        return max(last_new.values(), default=-1) + 1
+
+    @cached_property
+    def duties(self) -> tuple[set[Pair], ...]:
+        """For each row, the pairs that no earlier one has."""
+        seen: set[Pair] = set()
+        duties = []
+        for row in self.rows:
+            duties.append({pair for pair in pairs_of(row) if not _tried(row).isdisjoint(pair)} - seen)
+            seen |= duties[-1]
+        return tuple(duties)
+
+    @cached_property
+    def triples(self) -> tuple[Program, ...]:
+        """What `rows` need beside them to have every triple."""
+        return tuple(_Search(self, 3, self.rows).rows())
+
+
+#: Each search is made once in a process.
+covering = cache(Covering)
 
 
 @cache
 def stored_programs() -> tuple[Program, ...]:
-    lines = Path(__file__).with_name("rows.txt").read_text(encoding="utf-8").splitlines()
-    return tuple(Program.parse(line, f"row_{number}") for number, line in enumerate(lines, start=1))
+    """The programs of the `combinations` suite for an implementation that claims everything."""
+    rows = covering(frozenset(CHOICES), APIS).rows
+    return tuple(Program(row.choices, 0, f"row_{number}") for number, row in enumerate(rows, start=1))
 
 
-@cache
-def triples(seed: int) -> tuple[Program, ...]:
-    """What the stored programs need beside them to cover all triples."""
-    return tuple(cover(3, stored_programs(), seed))
+def _tried(row: Program) -> frozenset[str]:
+    """The choices whose meetings in this row count."""
+    return row.choices & _UNSHARDED or row.choices
 
 
-@cache
-def _compatibility() -> numpy.ndarray:
-    return numpy.array([[compatible(one, other) for other in _NAMES] for one in _NAMES])
+class _Search:
+    """Greedy. Each try starts from a tuple that is still open, and takes the choice that closes the most.
+
+    All tries of a row grow at once, as the rows of an array.
+    """
+
+    def __init__(self, wanted: Covering, strength: int, given: Collection[Program]) -> None:
+        self._names = names = [name for name in CHOICES if name in wanted.choices]
+        self._strength = strength
+        # Unlike `default_rng`, its numbers are the same in every release, and so are the rows.
+        self._random = numpy.random.RandomState(0)
+        self._fits = fits = numpy.zeros((len(names),) * 2, bool)
+        for (i, one), (j, other) in combinations(enumerate(names), 2):
+            fits[i, j] = fits[j, i] = compatible(one, other) and _has_an_api((one, other), wanted.apis)
+        #: No API runs a program that has a choice from each of these sets.
+        self._clash = numpy.array(
+            [[CHOICES[name].api == EITHER for name in names]]
+            + [[not lacks.isdisjoint(CHOICES[name].needs) for name in names] for lacks in LACKING.values()],
+            bool,
+        )
+        spelled_out = [Program(frozenset({name})).spelled_out for name in names]
+        factors = sorted({name.partition("=")[0] for name in _COSTS})
+        #: Of each choice, by the factor that it slows the program through.
+        self._costs = numpy.array(
+            [
+                [max((_slowdown(n) for n in each if n.startswith(f"{f}=")), default=1.0) for f in factors]
+                for each in spelled_out
+            ]
+        ).reshape(len(names), len(factors))
+        self._costs = numpy.maximum(self._costs, 1.0)
+        self._unsharded = numpy.array([name in _UNSHARDED for name in names], bool)
+        self._open = fits.copy() if strength == 2 else fits[:, :, None] & fits[:, None, :] & fits[None, :, :]
+        self._unmade = numpy.ones(len(names), bool)
+        for program in given:
+            self._close([names.index(name) for name in program.choices])
+
+    def rows(self) -> Iterator[Program]:
+        while self._open.any():
+            row = self._best_row()
+            self._close(row)
+            yield Program(frozenset(self._names[index] for index in row))
+        for index in numpy.flatnonzero(self._unmade):  # It goes with no other choice.
+            yield Program(frozenset({self._names[index]}))
+
+    def _close(self, row: list[int]) -> None:
+        tried = [index for index in row if self._unsharded[index]] or row
+        self._unmade[tried] = False
+        for position in range(self._strength):
+            axes = [tried if axis == position else row for axis in range(self._strength)]
+            self._open[numpy.ix_(*axes)] = False
+
+    def _best_row(self) -> list[int]:
+        count, tries = len(self._names), _TRIES[self._strength]
+        everyone, alone = numpy.arange(tries), self._costs.prod(1)
+        # A tuple is worth what it would cost later, and more if its choices have many partners left.
+        demand = self._open.reshape(count, -1).sum(1)
+        urgency = alone * (1 + demand / demand.max()) * numpy.where(self._unmade, 8, 1)
+        worth: Any = self._open * urgency
+        for axis in range(1, self._strength):
+            worth = worth * urgency.reshape(-1, *[1] * axis)
+        starts = self._starts(worth, tries)
+        chosen, allowed = numpy.zeros((tries, count), bool), numpy.ones((tries, count), bool)
+        gains, total = numpy.zeros((tries, count)), numpy.zeros(tries)
+        costs = numpy.ones((tries, self._costs.shape[1]))
+        noise = 1 + self._random.random_sample((tries, count)) / 4
+        is_unsharded = self._unsharded[starts].any(0)
+        for step in range(_MOST_CHOICES):
+            if step < self._strength:
+                best, grows = starts[step], numpy.ones(tries, bool)
+            else:
+                slower = (numpy.maximum(costs[:, None], self._costs) / costs[:, None]).prod(2)
+                present = chosen @ self._clash.T
+                clashes = (~present & (present.sum(1, keepdims=True) == 2)) @ self._clash
+                is_open = allowed & ~clashes & ~self._unsharded & (gains > 0)
+                score = is_open * gains * noise / slower**4
+                score *= 2 * gains >= (slower - 1) * total[:, None]  # A costly choice must pay its way.
+                best = score.argmax(1)
+                grows = score[everyone, best] > 0
+                if not grows.any():
+                    break
+            total += gains[everyone, best] * grows
+            new = worth[best] if self._strength == 2 else numpy.einsum("tij,ti->tj", worth[best], chosen)
+            counts = grows & (~is_unsharded | self._unsharded[best] | (self._strength > 2))
+            gains += new * counts[:, None]
+            chosen[everyone, best] |= grows
+            allowed &= self._fits[best] & grows[:, None]
+            costs = numpy.where(grows[:, None], numpy.maximum(costs, self._costs[best]), costs)
+        return numpy.flatnonzero(chosen[(total / costs.prod(1)).argmax()]).tolist()
+
+    def _starts(self, worth: Any, tries: int) -> Any:
+        """The indices of open tuples, by position in the tuple. Those that are worth most come first."""
+        places = numpy.flatnonzero(self._open)
+        drawn = worth.ravel()[places] * (1 + self._random.random_sample(len(places)) / 2)
+        best = numpy.resize(places[numpy.argsort(-drawn, kind="stable")[:tries]], tries)
+        return numpy.array(numpy.unravel_index(best, worth.shape))
 
 
-def pair_count() -> int:
-    return int(_compatibility().sum()) // 2
-
-
-@cache
-def one_of_each() -> tuple[Program, ...]:
-    """A few of the stored programs, which between them make every choice."""
-    missing = set().union(*(program.choices for program in stored_programs()))
-    chosen = []
-    while missing:
-        chosen.append(max(stored_programs(), key=lambda p: len(p.choices & missing) / (2 + p.world_size)))
-        missing -= chosen[-1].choices
-    return tuple(chosen)
-
-
-def is_only_for_pairs(program: Program | None) -> bool:
-    return program in stored_programs() and program not in one_of_each()
-
-
-def cover(strength: int, given: Iterable[Program], seed: int = 0) -> Iterator[Program]:
-    """Greedy: each starts from a tuple that is still open, and takes the choice that closes the most."""
-    fits, random = _compatibility(), numpy.random.default_rng(seed)
-    is_open = fits.copy() if strength == 2 else fits[:, :, None] & fits[:, None, :] & fits[None, :, :]
-    for program in given:
-        is_open[numpy.ix_(*[[_NAMES.index(name) for name in program.choices]] * strength)] = False
-    while is_open.any():
-        starts = random.choice(numpy.argwhere(is_open), _TRIES[strength])
-        rows = [_grow([int(index) for index in start], is_open, random) for start in starts]
-        row = max(rows, key=lambda row: is_open[numpy.ix_(*[row] * strength)].sum() / _cost(row))
-        is_open[numpy.ix_(*[row] * strength)] = False
-        yield Program(frozenset(_NAMES[index] for index in row))
-
-
-def _grow(row: list[int], is_open: numpy.ndarray, random: numpy.random.Generator) -> list[int]:
-    demand = is_open.reshape(len(_NAMES), -1).mean(1)
-    while len(row) < MOST_CHOICES:
-        closed = is_open[numpy.ix_(*[row] * (is_open.ndim - 1))].reshape(-1, len(_NAMES)).sum(0)
-        closed[~_compatibility()[row].all(0)] = 0
-        if not closed.any():
-            break
-        score = closed / _ALONE**4 + 4 * demand + random.random(len(_NAMES)) / 2
-        best = int(numpy.where(closed, score, 0).argmax())
-        so_far = is_open[numpy.ix_(*[row] * is_open.ndim)].sum() / is_open.ndim
-        if (so_far + closed[best]) / _cost([*row, best]) < so_far / _cost(row):
-            break
-        row.append(best)
-    return row
-
-
-if __name__ == "__main__":
-    for missing in cover(2, stored_programs()):
-        print(missing)
+def _has_an_api(names: Collection[str], apis: Collection[str]) -> bool:
+    is_for_either = any(CHOICES[name].api == EITHER for name in names)
+    return not is_for_either or Program(frozenset(names)).api(apis) != EITHER

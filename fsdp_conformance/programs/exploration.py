@@ -1,24 +1,18 @@
 """From a program that fails to the fewest choices that make it fail, and on past them to other faults."""
 
+import fnmatch
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
 from typing import Generic, TypeVar
 
-from fsdp_conformance.programs.program import Program
+from fsdp_conformance.programs.program import Pair, Program, pairs_of
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
 Y = TypeVar("Y")
 #: How many programs may stand in for one that fails. What they leave uncovered counts as hidden.
 _MOST_STAND_INS = 3
-
-Pair = tuple[str, ...]
-
-
-def pairs_of(program: Program) -> set[Pair]:
-    return set(combinations(sorted(program.choices), 2))
 
 
 @dataclass
@@ -30,16 +24,27 @@ class Exploration:
 
 
 @dataclass
+class Knowledge:
+    """What the cases of a run share, so that each program runs once and each cause is shrunk once."""
+
+    #: Causes that are expected, as patterns such as "evaluate=* reshard=never". They only save time.
+    suspects: Sequence[str] = ()
+    results: dict[Program, CaseResult] = field(default_factory=dict)
+    causes: dict[Program, CaseResult] = field(default_factory=dict)
+
+
+@dataclass
 class Explorer(Generic[Y]):
-    """One for each run, so each cause is shrunk once. `run` judges one program, as a refusal if asked."""
+    """`run` judges one program, as a refusal if asked."""
 
     run: Callable[[Program, bool], Generator[Y, None, CaseResult]]
-    _results: dict[Program, CaseResult] = field(default_factory=dict)
-    _causes: dict[Program, CaseResult] = field(default_factory=dict)
+    known: Knowledge = field(default_factory=Knowledge)
 
-    def explore(self, program: Program, found: Exploration) -> Generator[Y, None, None]:
-        """Run `program`. If it fails, cover its pairs again with programs that avoid the causes."""
-        open_pairs, candidate, runs = pairs_of(program), program, 0
+    def explore(self, program: Program, duties: set[Pair], found: Exploration) -> Generator[Y, None, None]:
+        """Run `program`. If it fails, cover the pairs in `duties` with programs that avoid the causes."""
+        for suspect in _matching(program, self.known.suspects):
+            yield from self._find_cause(suspect)
+        open_pairs, candidate, runs = set(duties), program, 0
         while runs <= _MOST_STAND_INS:
             if not self._within(candidate):  # or it is known to fail
                 runs += 1
@@ -47,22 +52,34 @@ class Explorer(Generic[Y]):
                 if result.verdict is Verdict.PASS:
                     found.passed.append((candidate, result))
                     open_pairs -= pairs_of(candidate)
-                elif not self._within(candidate):  # Another case may have found its cause meanwhile.
-                    smallest = yield from self._shrink(candidate)
-                    first = yield from self._result(smallest)
-                    self._causes[smallest] = yield from as_refusal(self.run, smallest, first)
-            found.causes |= {cause: self._causes[cause] for cause in self._within(candidate)}
-            candidate = _avoiding(program, list(self._causes), open_pairs)
+                else:
+                    # One fault often has a cause for each value of a factor.
+                    alike = [
+                        " ".join(f"{choice.factor}=*" for choice in cause) for cause in self.known.causes
+                    ]
+                    for suspect in (*_matching(candidate, alike), candidate):
+                        if not self._within(candidate):
+                            yield from self._find_cause(suspect)
+            found.causes |= {cause: self.known.causes[cause] for cause in self._within(candidate)}
+            candidate = _avoiding(program, list(self.known.causes), open_pairs)
             if not pairs_of(candidate) & open_pairs:
                 return
 
+    def _find_cause(self, program: Program) -> Generator[Y, None, None]:
+        if self._within(program) or not (yield from self._fails(program)):
+            return
+        if not self._within(program):  # Another case may have found its cause meanwhile.
+            smallest = yield from self._shrink(program)
+            first = yield from self._result(smallest)
+            self.known.causes[smallest] = yield from as_refusal(self.run, smallest, first)
+
     def _within(self, program: Program) -> list[Program]:
-        return [cause for cause in self._causes if _holds(program, cause)]
+        return [cause for cause in self.known.causes if _holds(program, cause)]
 
     def _result(self, program: Program) -> Generator[Y, None, CaseResult]:
-        if program not in self._results:
-            self._results[program] = yield from self.run(program, False)
-        return self._results[program]
+        if program not in self.known.results:
+            self.known.results[program] = yield from self.run(program, False)
+        return self.known.results[program]
 
     def _fails(self, program: Program) -> Generator[Y, None, bool]:
         return (yield from self._result(program)).verdict is not Verdict.PASS
@@ -94,6 +111,14 @@ def as_refusal(
         return first
     second = yield from run(program, True)
     return first if second.verdict is Verdict.PASS else second
+
+
+def _matching(program: Program, patterns: Iterable[str]) -> Iterator[Program]:
+    """The parts of `program` that the patterns describe, smallest first."""
+    for words in sorted((pattern.lower().split() for pattern in dict.fromkeys(patterns)), key=len):
+        matches = [fnmatch.filter(program.spelled_out, word) for word in words]
+        if all(matches):
+            yield Program(frozenset(name for names in matches for name in names))
 
 
 def _holds(program: Program, cause: Program) -> bool:

@@ -108,7 +108,7 @@ def _monitored(program: Program, groups_before: int, drive: Drive) -> None:
     held = [_device_memory(drive)]
     for _ in range(4):  # What is allocated on first use stops growing.
         loop.step(1)
-        held.append(_device_memory(drive))
+        held.append(_device_memory(drive, enough=held[-1]))
         if held[-1] <= held[-2]:
             break
     else:
@@ -123,10 +123,12 @@ def _groups_made() -> int:
     return dist.get_pg_count() + len(hashed)
 
 
-def _device_memory(drive: Drive) -> int:
+def _device_memory(drive: Drive, enough: int = 0) -> int:
     """Without waiting for the device, which would hide races."""
     if drive.rank.device.type == "cpu" or Feature.BOUNDED_MEMORY not in drive.rank.adapter.features:
         return 0
+    if (held := drive.rank.hooks.memory_allocated()) <= enough:  # Collecting could only lower it.
+        return held
     time.sleep(0.005)  # Other threads need the interpreter's lock to drop what they have finished.
     gc.collect()
     return drive.rank.hooks.memory_allocated()

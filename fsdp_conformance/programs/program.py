@@ -16,6 +16,8 @@ _NEED_A_DEVICE = ("offload=on", "stream=side", "prefetch=event")
 #: Not a factor: a number that picks other sizes for the model. The fuzzer draws it.
 SIZES = "sizes"
 
+Pair = tuple[str, ...]
+
 
 @dataclass(frozen=True)
 class Program:
@@ -103,6 +105,10 @@ class Program:
         if program.api(features) == EITHER:
             return program.keeping(choice.name for choice in program if not choice.api)
         return program
+
+
+def pairs_of(program: Program) -> set[Pair]:
+    return set(combinations(sorted(program.choices), 2))
 
 
 def _offers(api: str, program: Program, features: Collection[str]) -> bool:

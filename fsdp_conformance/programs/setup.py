@@ -31,7 +31,7 @@ _ADAMW = {"lr": 0.02, "eps": 0.25, "weight_decay": 0.1}
 def _in_groups(named: NamedParameters) -> torch.optim.Optimizer:
     biases, others = ([p for name, p in named if name.endswith("bias") == wanted] for wanted in (True, False))
     groups: Any = [{"params": others}, {"params": biases, "lr": 0.01, "weight_decay": 0.0}]
-    return torch.optim.SGD(groups, lr=0.03, momentum=0.8, weight_decay=0.05)
+    return torch.optim.SGD(groups, lr=0.03, momentum=0.8, weight_decay=0.05, foreach=False)
 
 
 #: choice -> fields of `Setup`

@@ -35,11 +35,7 @@ class FailingProgram:
 
 def draw_programs(runner: Runner) -> Iterator[Program]:
     """Without end, and only from what the adapter claims."""
-    machine, generator = runner.machine, random.Random(runner.settings.seed)
-
-    def admitted(program: Program) -> Program:
-        return program.admitted(machine.features, machine.device != "cpu", machine.world_sizes)
-
+    admitted, generator = runner.rows.offer.admitted, random.Random(runner.settings.seed)
     offered = [name for name in CHOICES if admitted(Program(frozenset({name}))).choices]
     while True:
         chosen: list[str] = []

@@ -1,7 +1,8 @@
 """What passes between the runner, a node's fork server and its workers. No torch: all is plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fsdp_conformance.imports.footprint import Footprint
 from fsdp_conformance.judging.attempt import Raised, RankStatus
 from fsdp_conformance.trial.job import CaseAddress, CaseJob, WorkerConfig
 from fsdp_conformance.trial.settings import Settings
@@ -30,6 +31,8 @@ class Machine:
     scratch: str = ""
     #: A device takes one process at a time.
     is_exclusive: bool = False
+    #: The code that has run to load the adapter.
+    footprint: Footprint = field(default_factory=Footprint)
 
 
 # Runner to fork server.

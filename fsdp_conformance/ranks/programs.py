@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.judging.attempt import Attempt
 from fsdp_conformance.judging.refusals import judge_refusable
 from fsdp_conformance.judging.verdict import judge
-from fsdp_conformance.programs.covering import stored_programs, triples
-from fsdp_conformance.programs.exploration import Exploration, Explorer, as_refusal, pairs_of
-from fsdp_conformance.programs.own_model import adapted, given_program
-from fsdp_conformance.programs.program import Program
-from fsdp_conformance.ranks.messages import Machine
+from fsdp_conformance.programs.exploration import Exploration, Explorer, Knowledge, as_refusal
+from fsdp_conformance.programs.own_model import given_program
+from fsdp_conformance.programs.program import Program, pairs_of
+from fsdp_conformance.programs.rows import Offer, Rows
 from fsdp_conformance.report.results import CaseResult, Cause, Pairs
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.settings import Settings
@@ -20,49 +20,50 @@ from fsdp_conformance.trial.settings import Settings
 Play = Callable[..., Generator[bool | None, None, Attempt]]
 
 
+def rows_for(settings: Settings, offer: Offer) -> Rows:
+    for_own_model = settings.model is not None
+    return Rows(offer, given_program(settings.given_choices, for_own_model), for_own_model)
+
+
 class ProgramJudge:
     """`play` makes one attempt at a case, and takes further fields of its `Job`."""
 
-    def __init__(self, play: Play, settings: Settings, machine: Machine) -> None:
-        self._play, self._settings, self._machine = play, settings, machine
-        self._explorer = Explorer(self._run)
-        self._case: Case
+    def __init__(self, play: Play, settings: Settings, rows: Rows) -> None:
+        self._play, self._settings, self._rows = play, settings, rows
+        self._known = Knowledge(settings.known_causes)
+        self._functions: dict[Program, frozenset[str]] = {}
 
-    def evaluate(self, case: Case, blank: CaseResult) -> Generator[bool | None, None, CaseResult]:
+    def evaluate(
+        self, case: Case, blank: CaseResult
+    ) -> Generator[bool | None, None, tuple[CaseResult, frozenset[str]]]:
+        """Returns the result, and the marks of the functions that it rests on."""
         assert case.program is not None
-        self._case = case  # Every such case runs the program that its job names.
-        machine, found = self._machine, Exploration()
-        for_own_model = self._settings.model is not None
-        given = given_program(self._settings.given_choices, for_own_model)
-        wanted = [
-            adapted(program, given, for_own_model)
-            for program in (case.program, *self._share_of_triples(case.program))
-        ]
-        admitted = [
-            p.admitted(machine.features, machine.device != "cpu", machine.world_sizes) for p in wanted
-        ]
+        rows, found = self._rows, Exploration()
+        own = [(case.program, None)] if case.row is None else rows.programs(case.row, self._settings.strength)
+        wanted, first = rows.wanted(own[0][0]), rows.fitted(own[0][0])
+        run = partial(self._run, case)
         if not self._settings.shrinks:
-            first = yield from self._run(admitted[0], False)
-            result = yield from as_refusal(self._run, admitted[0], first)
-            return replace(result, id=blank.id, suite=blank.suite, clauses=blank.clauses)
-        for program in admitted:
-            yield from self._explorer.explore(program, found)
-        return _summary(blank, wanted[0], admitted[0], found)
+            result = yield from as_refusal(run, first, (yield from run(first, False)))
+            return replace(result, id=blank.id, suite=blank.suite, clauses=blank.clauses), self._functions[
+                first
+            ]
+        explorer = Explorer(run, self._known)
+        for program, duties in own:
+            fitted = rows.fitted(program)
+            yield from explorer.explore(fitted, pairs_of(fitted) if duties is None else duties, found)
+        judged = (*found.causes, *(program for program, _ in found.passed))
+        functions = frozenset().union(*map(self._functions.__getitem__, judged))
+        return _summary(blank, wanted, first, found), functions
 
-    def _share_of_triples(self, program: Program) -> tuple[Program, ...]:
-        stored = stored_programs()
-        if self._settings.strength < 3 or program not in stored:
-            return ()
-        return triples(self._settings.seed)[stored.index(program) :: len(stored)]
-
-    def _run(self, program: Program, may_refuse: bool) -> Generator[bool | None, None, CaseResult]:
-        case = self._case
-
+    def _run(
+        self, case: Case, program: Program, may_refuse: bool
+    ) -> Generator[bool | None, None, CaseResult]:
         def play(trigger: bool | None = None, **job: bool) -> Generator[bool | None, None, Attempt]:
             chosen = program.keeping(program.choices - program.refusable) if trigger is False else program
-            return self._play(
-                replace(case, world_size=chosen.world_size), trigger, program=str(chosen), **job
-            )
+            sized = replace(case, world_size=chosen.world_size)
+            attempt = yield from self._play(sized, trigger, program=str(chosen), **job)
+            self._functions[program] = self._functions.get(program, frozenset()) | attempt.functions
+            return attempt
 
         result = CaseResult("", "", [], Verdict.NOT_RUN, 0.0, world_size=program.world_size)
         if may_refuse:

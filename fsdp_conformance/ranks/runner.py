@@ -15,12 +15,13 @@ from fsdp_conformance.judging.attempt import Attempt
 from fsdp_conformance.judging.refusals import judge_refusable
 from fsdp_conformance.judging.verdict import judge, root_cause
 from fsdp_conformance.observe.records import RankWarning
+from fsdp_conformance.programs.rows import Offer, Rows
 from fsdp_conformance.ranks.cluster.agreement import check_alike
 from fsdp_conformance.ranks.inbox import Inbox
 from fsdp_conformance.ranks.messages import Machine, Preload
 from fsdp_conformance.ranks.node import LocalNode, Node, NodeLost
 from fsdp_conformance.ranks.pool import Pool, must_share
-from fsdp_conformance.ranks.programs import ProgramJudge
+from fsdp_conformance.ranks.programs import ProgramJudge, rows_for
 from fsdp_conformance.ranks.prompts import Prompts, Terminal
 from fsdp_conformance.ranks.schedule import Schedule
 from fsdp_conformance.report.results import CaseResult
@@ -32,6 +33,7 @@ from fsdp_conformance.trial.settings import Settings
 
 #: A case's result, and the attempt that decided it.
 _Outcome = tuple[CaseResult, Attempt]
+_NO_ROW = "the adapter's claims take fewer generated programs"
 
 
 class Runner:
@@ -54,6 +56,10 @@ class Runner:
         self.warnings: list[RankWarning] = []
         #: The class of the last case's exception and its bases, by name.
         self.raised_types: tuple[str, ...] = ()
+        #: By case, the marks of the functions that it ran. Whoever reads an entry removes it.
+        self.functions: dict[str, frozenset[str]] = {}
+        #: The state of the files that ranks have imported, until it is read.
+        self.files: dict[str, str] = {}
         self.terminal: Terminal = nullcontext
         self._progress = progress
         self._machines: list[Machine] = []
@@ -63,6 +69,7 @@ class Runner:
         self._job_numbers = itertools.count()
         self._preloaded: set[str] = set()
         self._programs: ProgramJudge | None = None
+        self._rows: Rows | None = None
         self._device = ""
         for node in self.nodes:
             node.prepare(settings)
@@ -83,6 +90,14 @@ class Runner:
     def device_count(self) -> int:
         return sum(len(machine.devices) for machine in self.machines)
 
+    @property
+    def rows(self) -> Rows:
+        if self._rows is None:
+            machine = self.machine
+            offer = Offer(machine.features, machine.device != "cpu", machine.world_sizes)
+            self._rows = rows_for(self.settings, offer)
+        return self._rows
+
     def use_adapter(self, adapter: str, changed_files: tuple[tuple[str, str], ...] = ()) -> None:
         """Go on with another adapter, without importing torch again. It is loaded beside the earlier ones."""
         self._device = self._device or self.machine.device  # asked once: a change may fail to load
@@ -91,7 +106,7 @@ class Runner:
         )
         self._schedule.plan([])
         self._pool.clear()
-        self._machines, self._programs = [], None
+        self._machines, self._programs, self._rows = [], None, None
         for node in self.nodes:
             node.prepare(self.settings)
 
@@ -139,6 +154,7 @@ class Runner:
         return result
 
     def _evaluate(self, case: Case) -> Generator[bool | None, None, _Outcome]:
+        case = case if case.row is None else case.fitted(self.rows)
         result = self.blank_result(case)
         try:
             self._admit(case)
@@ -152,8 +168,9 @@ class Runner:
         self.preload([case])
         result.devices_shared = must_share(case, self.machines)
         if case.program is not None:
-            self._programs = self._programs or ProgramJudge(self._play, self.settings, self.machine)
-            return (yield from self._programs.evaluate(case, result)), Attempt([])
+            self._programs = self._programs or ProgramJudge(self._play, self.settings, self.rows)
+            result, self.functions[case.id] = yield from self._programs.evaluate(case, result)
+            return result, Attempt([])
         if case.level is Level.CORRECT_OR_REFUSED:
             return (yield from judge_refusable(partial(self._play, case), result))
         judge(attempt := (yield from self._play(case)), result)
@@ -177,6 +194,8 @@ class Runner:
         machine = self.machine
         if missing := sorted(set(map(str, case.features)) - machine.features):
             raise Unsupported(f"the adapter does not claim {', '.join(missing)}", missing)
+        if case.row is not None and self.rows.strength(case.row) is None:
+            raise Unsupported(_NO_ROW)
         if case.clauses and machine.world_sizes is not None and case.world_size not in machine.world_sizes:
             raise Unsupported(f"the adapter does not claim world size {case.world_size}")
         if case.missing_extra:
@@ -205,7 +224,11 @@ class Runner:
         while (team := self._pool.lend(case, self.machines, self.settings)) is None:
             yield True
         try:
-            return (yield from team.run(job, self.settings.timeout * case.slowness, Prompts(self.terminal)))
+            attempt = yield from team.run(job, self.settings.timeout * case.slowness, Prompts(self.terminal))
         finally:
             self._pool.take_back(team, keep=not self.settings.isolate)
             shutil.rmtree(folder, ignore_errors=True)
+        self.functions[case.id] = self.functions.get(case.id, frozenset()) | attempt.functions
+        for status in attempt.statuses.values():
+            self.files |= status.footprint.files
+        return attempt

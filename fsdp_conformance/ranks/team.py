@@ -102,9 +102,12 @@ class Team:
             attempt.events += [Death(rank, message.code) for rank in dead]
 
     def _is_fit(self, attempt: Attempt) -> bool:
-        only_declined = all(isinstance(e, Raised) and not e.verdict.is_failure for e in attempt.events)
+        """An engine that has raised may be in any state. One whose result was wrong has not noticed."""
+        is_calm = all(
+            isinstance(e, Raised) and (e.difference or not e.verdict.is_failure) for e in attempt.events
+        )
         unspoilt = not any(status.spent for status in attempt.statuses.values())
-        return only_declined and unspoilt and not self._single_use and diagnosis.are_in_step(attempt.statuses)
+        return is_calm and unspoilt and not self._single_use and diagnosis.are_in_step(attempt.statuses)
 
     def _stop_and_collect(self, attempt: Attempt, watch: Watch) -> Generator[None, None, None]:
         """Kill the workers, and wait for what they had printed."""

@@ -39,6 +39,8 @@ def _identity(run: RunInfo) -> dict[str, object]:
     return {
         "implementation": run.implementation,
         "implementation version": run.implementation_version,
+        "digest of the implementation's source": run.source or "unknown",
+        "strength": "3" if run.strength > 2 else "1 or 2",
         "spec version": run.spec_version,
         "device": run.device,
         "backend": run.backend,

@@ -141,6 +141,8 @@ class RunInfo:
     strength: int = 2
     model: str = ""  # what --fsdp-model named
     given_choices: str = ""  # what --fsdp-with fixed
+    #: A digest of the implementation's source. Empty in the reports of releases before 0.3.
+    source: str = ""
     #: For a report of `check`: its command line, and what it saw and measured, in words.
     script: str = ""
     checked: dict[str, str] = field(default_factory=dict)
@@ -157,7 +159,7 @@ class Report:
     #: Every case of the installed suites, selected or not, with its clause ids: what `gate` demands.
     catalog: dict[str, list[str]]
     schema: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
-    #: Like `catalog`, for the installed cases that are newer than the run's version of the spec.
+    #: Like `catalog`, for the installed cases of a newer spec, or a greater strength, than the run's.
     newer_cases: dict[str, list[str]] = field(default_factory=dict)
     #: The ids of the user's own cases and of those on the user's own model, run or deselected.
     own: list[str] = field(default_factory=list)

@@ -34,6 +34,8 @@ class Settings:
     given_choices: str = ""
     #: Whether a generated program that fails is shrunk, and covered again without its cause.
     shrinks: bool = True
+    #: The causes that an expectations file names. They are tried before the programs that hold them.
+    known_causes: tuple[str, ...] = ()
     #: Files of the implementation that run with another text, as (path, text).
     changed_files: tuple[tuple[str, str], ...] = ()
     #: Open a debugger on a rank that raises.

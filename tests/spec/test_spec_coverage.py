@@ -4,11 +4,11 @@ import runpy
 from pathlib import Path
 
 import pytest
+from fsdp_conformance.authoring.smoke import smoke_ids
 from inner_runs import run_pytest
 
 import fsdp_conformance
 from fsdp_conformance.authoring.catalog import suite_cases, suite_names
-from fsdp_conformance.authoring.smoke import smoke_ids
 from fsdp_conformance.cli import main
 from fsdp_conformance.cli.spec import cases_by_clause, markdown
 from fsdp_conformance.imports.locations import SUITES

@@ -13,6 +13,8 @@ from typing import Any
 
 from _pytest.assertion.rewrite import rewrite_asserts
 
+from fsdp_conformance.imports.footprint import is_editable, note_outline
+from fsdp_conformance.imports.marking import Outline, mark
 from fsdp_conformance.spec.errors import HarnessError
 from fsdp_conformance.trial.job import CaseAddress
 
@@ -39,15 +41,19 @@ def import_case_class(address: CaseAddress, import_path: Sequence[str]) -> Any:
 
 def compile_case_file(file: str) -> CodeType:
     """Gives a plain `assert` on a rank the explanation that it has under pytest."""
-    return _compiled(Path(file).read_bytes(), file)
+    outline, code = _compiled(Path(file).read_bytes(), file)
+    if outline is not None:
+        note_outline(file, outline)
+    return code
 
 
 @lru_cache(maxsize=256)
-def _compiled(source: bytes, file: str) -> CodeType:
+def _compiled(source: bytes, file: str) -> tuple[Outline | None, CodeType]:
     tree = ast.parse(source, file)
+    outline = mark(tree, file) if is_editable(file) else None
     if b"assert" in source:
         rewrite_asserts(tree, source, file)
-    return compile(tree, file, "exec", dont_inherit=True)
+    return outline, compile(tree, file, "exec", dont_inherit=True)
 
 
 def _load(name: str, file: str) -> ModuleType:

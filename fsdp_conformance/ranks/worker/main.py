@@ -17,6 +17,7 @@ import torch.distributed as dist
 from fsdp_conformance.adapters.loading import load_adapter
 from fsdp_conformance.devices.builtin import hooks_for
 from fsdp_conformance.devices.host_staging import stage_through_host
+from fsdp_conformance.imports.footprint import mark_imports
 from fsdp_conformance.judging.blame import setup_failure
 from fsdp_conformance.observe.collectives import TRACE, Trace
 from fsdp_conformance.observe.statements import StatementRecorder
@@ -61,6 +62,7 @@ class Worker:
         # Long, so that the runner's own deadline always comes first and can say more.
         self.timeout = timedelta(seconds=20 * config.settings.timeout + 600)
         spawned = "fsdp_conformance.ranks.forkserver" not in sys.modules
+        mark_imports()
         self.adapter = load_adapter(config.settings.adapter)
         self.hooks = hooks_for(config.device, self.adapter.device_hooks)
         if spawned:

@@ -15,6 +15,7 @@ from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.loading import load_adapter
 from fsdp_conformance.devices.choice import ChosenDevice, choose_device, share_of, works_after_fork
 from fsdp_conformance.devices.hooks import DeviceHooks
+from fsdp_conformance.imports.footprint import mark_imports, take_footprint
 from fsdp_conformance.imports.locations import SUITES
 from fsdp_conformance.imports.user_code import as_setup_error
 from fsdp_conformance.observe.collectives import install_trace
@@ -44,6 +45,7 @@ class Preparation:
 
     def __init__(self, settings: Settings, say: Callable[[Progress | StepDone], None]) -> None:
         say(StepDone())
+        mark_imports()
         _hide_unused_gpus(settings.device)
         self._adapter = load_adapter(settings.adapter)
         choice = choose_device(settings.device, self._adapter.device_hooks, lambda line: say(Progress(line)))
@@ -116,6 +118,7 @@ def _describe(settings: Settings, adapter: Adapter, choice: ChosenDevice) -> Mac
         is_exclusive=choice.is_exclusive,
         cuda_redirected=adapter.redirect_cuda and hooks.type == "sim",
         suites=str(SUITES),
+        footprint=take_footprint(),
     )
 
 

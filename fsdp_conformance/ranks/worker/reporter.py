@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fsdp_conformance.imports.footprint import take_footprint
 from fsdp_conformance.imports.locations import PACKAGE
 from fsdp_conformance.judging.attempt import Raised, RankStatus
 from fsdp_conformance.judging.blame import from_case_on
@@ -66,7 +67,7 @@ class Reporter:
             sys.stderr.flush()
         with self._lock:
             del self._running[threading.get_ident()]
-            self.send(_status(rank, finished=True, spent=spent))
+            self.send(_status(rank, finished=True, spent=spent, footprint=take_footprint()))
 
     def give_up(self, failure: Raised) -> None:
         self.send(failure)

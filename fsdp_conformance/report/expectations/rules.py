@@ -27,6 +27,10 @@ class Expectations:
     path: Path
     entries: tuple[Entry, ...]
 
+    @property
+    def causes(self) -> tuple[str, ...]:
+        return tuple(name for entry in self.entries if entry.subject is Subject.CAUSE for name in entry.names)
+
     def for_run(self, run: RunInfo) -> "Expectations":
         """Only the entries whose conditions hold in `run`."""
         return replace(self, entries=tuple(entry for entry in self.entries if entry.conditions.hold(run)))

@@ -1,0 +1,54 @@
+"""The generated programs of one run, dealt out to the cases of the `combinations` suite."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fsdp_conformance.programs.covering import APIS, Covering, covering, stored_programs
+from fsdp_conformance.programs.factors import CHOICES
+from fsdp_conformance.programs.own_model import adapted
+from fsdp_conformance.programs.program import Pair, Program
+from fsdp_conformance.spec.features import Feature
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What an implementation claims and its machine has. By default, everything."""
+
+    features: frozenset[str] = frozenset(map(str, Feature))
+    has_device: bool = True
+    world_sizes: Collection[int] | None = None
+
+    def admitted(self, program: Program) -> Program:
+        return program.admitted(self.features, self.has_device, self.world_sizes)
+
+
+class Rows:
+    """`given` has the choices that every program makes. Rows are numbered from 1."""
+
+    def __init__(self, offer: Offer, given: Program, for_own_model: bool) -> None:
+        self.offer, self._given, self._for_own_model = offer, given, for_own_model
+        self._covering: Covering = covering(
+            frozenset(name for name in CHOICES if name in self.fitted(Program(frozenset({name}))).choices)
+            - given.choices,
+            APIS & offer.features,
+        )
+
+    def wanted(self, program: Program) -> Program:
+        return adapted(program, self._given, self._for_own_model)
+
+    def fitted(self, program: Program) -> Program:
+        return self.offer.admitted(self.wanted(program))
+
+    def strength(self, number: int) -> int | None:
+        """The lowest that runs this row; `None` if there are fewer rows."""
+        if number > len(self._covering.rows):
+            return None
+        return 1 if number <= self._covering.first_rows else 2
+
+    def programs(self, number: int, strength: int) -> list[tuple[Program, set[Pair] | None]]:
+        """Those of one case, each with the pairs that it answers for, or `None` for all that it has."""
+        rows, cases = self._covering.rows, len(stored_programs())
+        own = slice(number - 1, None, min(cases, len(rows)) or 1)
+        duties = [pairs if strength == 2 else None for pairs in self._covering.duties[own]]
+        triples = self._covering.triples[own] if strength > 2 else ()
+        return [*zip(rows[own], duties, strict=True), *((program, None) for program in triples)]
