@@ -79,9 +79,7 @@ class ShardedParameter:
 
     def note_grad_dtype(self) -> None:
         """Remember one that the user has set: casts and loads make parameters without it."""
-        if self.param.grad_dtype != self.param.dtype or getattr(
-            self.param, "_has_grad_dtype_override", False
-        ):
+        if getattr(self.param, "_has_grad_dtype_override", self.param.grad_dtype != self.param.dtype):
             self._own_grad_dtype = self.param.grad_dtype
 
     def wrap(self, data: torch.Tensor) -> torch.Tensor:
