@@ -31,6 +31,7 @@ _DEFERRALS = {
     "last_backward": "set_is_last_backward",
     "all_reduce": "set_requires_all_reduce",
 }
+_GATHERS = {"kept_storage": "set_keep_unsharded_storage", "current_stream": "set_unshard_in_current_stream"}
 #: value of `checkpoint` -> the options for saving, and those for loading
 _STATE_OPTIONS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "dcp_full": ({"full_state_dict": True}, {"full_state_dict": True}),
@@ -49,7 +50,7 @@ def drop_in(program: Program, rank: Rank) -> DropIn | None:
     api: Any = Namespace(rank.adapter.api_modules)
     if name == FULLY_SHARD:
         lists = [("parts.0", "parts.1")] if program["group"] else []
-        return FullyShard(_fully_shard_keywords(program, api, rank), partial(_configure, program), lists)
+        return FullyShard(_fully_shard_keywords(program, api, rank), partial(_configure, program, api), lists)
     return Wrapper(_wrapper_keywords(program, api), partial(_configure_wrapper, program))
 
 
@@ -59,6 +60,8 @@ def _fully_shard_keywords(program: Program, api: Any, rank: Rank) -> dict[str, A
         keywords["reshard_after_forward"] = 2 if program["reshard"] == "pairs" else None
     if program["placement"] == "columns":
         keywords["shard_placement_fn"] = lambda p: Shard(1) if p.dim() == 2 and p.shape[1] % 4 == 0 else None
+    elif program["placement"] == "ragged":
+        keywords["shard_placement_fn"] = lambda p: Shard(1) if p.dim() == 2 else None
     elif program["placement"] == "own_mesh":
         if "own" not in rank.meshes:
             rank.meshes["own"] = init_device_mesh(rank.device.type, (2, 2), mesh_dim_names=("copies", "own"))
@@ -85,7 +88,7 @@ def _units(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if hasattr(type(module), "unshard")]
 
 
-def _configure(program: Program, model: Any) -> None:
+def _configure(program: Program, api: Any, model: Any) -> None:
     units = _units(model)
     data_parallel = program.world_size // (2 if program["mesh"] in ("subgroups", "tensor", "sequence") else 1)
     for index, unit in enumerate(units):
@@ -95,12 +98,20 @@ def _configure(program: Program, model: Any) -> None:
         if program["transport"] == "custom":
             unit.set_custom_all_gather(_Collective())
             unit.set_custom_reduce_scatter(_Collective())
+        if program["transport"] == "all_reduce":
+            unit.set_custom_all_reduce(dist.all_reduce)
         if program["transport"] == "hook":  # It undoes the larger divisor.
             unit.set_all_reduce_hook(lambda mean: mean.mul_(2))
         if program["transport"] == "hook" or program["reduction"] == "divide_factor":
             unit.set_gradient_divide_factor(data_parallel * (2.0 if program["transport"] == "hook" else 1.0))
         if program["reduction"] == "sums":
             unit.set_force_sum_reduction_for_comms(True)
+    if program["transport"] == "native_copy":
+        model.set_reduce_scatter_input_fn(api.reduce_scatter_input_fn_with_native_copy)
+    if program["gather"]:
+        getattr(model, _GATHERS[program["gather"]])(True)
+    if program["defer"] == "finalize":
+        model.set_manual_backward_finalization(True)
     if program["reduction"] == "buffers":
         model.set_reduce_scatter_max_input_buffers(3)
     elif program["reduction"] == "own_group":
@@ -146,7 +157,7 @@ def replace_parameters(program: Program, model: Any) -> None:
 
 
 def before_microbatch(program: Program, model: Any, last: bool) -> None:
-    if program["defer"]:
+    if program["defer"] in _DEFERRALS:
         getattr(model, _DEFERRALS[program["defer"]])(last)
     if program["prefetch"] == "unshard":
         for handle in [unit.unshard(async_op=True) for unit in _units(model)[:3]][::2]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fsdp_conformance.spec.features import Feature as F
+from fsdp_conformance.spec.releases import Change
 
 FULLY_SHARD, WRAPPER, EITHER = "fully_shard", "wrapper", "either"
 
@@ -25,8 +26,8 @@ class Choice:
     refusable: frozenset[str]
     #: The API of PyTorch's that it is part of, if any.
     api: str
-    #: A name that older versions of PyTorch lack.
-    since: str
+    #: A name or a behaviour that older versions of PyTorch lack.
+    since: str | Change
 
     @property
     def name(self) -> str:
@@ -41,7 +42,7 @@ def _choices(
     implies: str = "",
     refusable: str = "",
     api: str = "",
-    since: str = "",
+    since: str | Change = "",
 ) -> Iterator[Choice]:
     for value in values.split():
         yield Choice(
@@ -252,6 +253,28 @@ _APIS = [
         implies="mesh=four",
         against=f"{_FOUR_SHARDS} {_ONE_MESH} offload transport reshard=pairs defer=all_reduce",
         since="ShardPlacementResult",
+    ),
+    *_choices(
+        "placement", "ragged", api=FULLY_SHARD, since=Change.UNEVEN_ANY_DIMENSION, refusable="reshard=pairs"
+    ),
+    *_choices("defer", "finalize", F.NO_SYNC, api=FULLY_SHARD, since="FSDPModule.finalize_backward"),
+    *_choices("gather", "kept_storage", api=FULLY_SHARD, since="FSDPModule.set_keep_unsharded_storage"),
+    *_choices("gather", "current_stream", api=FULLY_SHARD, since="FSDPModule.set_unshard_in_current_stream"),
+    *_choices(
+        "transport",
+        "all_reduce",
+        F.HYBRID,
+        api=FULLY_SHARD,
+        implies="mesh=hybrid",
+        against=_NO_REPLICAS,
+        since="FSDPModule.set_custom_all_reduce",
+    ),
+    *_choices(
+        "transport",
+        "native_copy",
+        api=FULLY_SHARD,
+        refusable="placement=ragged",
+        since="FSDPModule.set_reduce_scatter_input_fn",
     ),
     *_choices("defer", "reshard last_backward", api=FULLY_SHARD, implies="microbatches=synced"),
     *_choices(

@@ -88,6 +88,8 @@ class ProgramLoop:
         arguments = self._arguments(index, position, last)
         with self._watch(sync):
             drop_in.before_microbatch(program, drive.model, last)
+            finalizes = sync and program["defer"] == "finalize"
+            sync = sync and not finalizes  # As in a pipeline, no backward reduces.
             if program["passes"] in PASSES and (last if index else position == 0):
                 count, backwards = PASSES[program["passes"]]
                 forwards = [drive.forward(**arguments) for _ in range(min(count, 2))]
@@ -103,6 +105,8 @@ class ProgramLoop:
                 with drive.microbatch(last=last, sync=sync):
                     forwards = [drive.forward(**arguments)]
                     drive.backward(*forwards)
+            if finalizes:
+                drive.model.finalize_backward(async_op=True).wait()
         if program["inputs"] == "gradient":
             drive.observer.look_at_input_gradients(forwards[0])
         for tensor in (tensor for forward in forwards for tensor in forward.batch.tensors().values()):

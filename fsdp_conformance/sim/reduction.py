@@ -27,6 +27,10 @@ class Reduction:
         self._plain_kind = dist.ReduceOp.SUM if is_sum else self._kind
 
     @property
+    def is_scaled_sum(self) -> bool:
+        return self._kind == dist.ReduceOp.PREMUL_SUM
+
+    @property
     def for_backend(self) -> dist.ReduceOp:
         return dist.ReduceOp(self._plain_kind)
 

@@ -297,6 +297,12 @@ def fsdp2_manual_finalization():
         optimizer.zero_grad()
 
 
+def fsdp2_divides_in_bfloat16():
+    model = shard_each(network(), mp_policy=fsdp.MixedPrecisionPolicy(BF16, BF16))
+    model[0].set_gradient_divide_factor(8.0)
+    train(model, adam(model))
+
+
 def fsdp2_gradient_dtype():
     model = network()
     model[0].weight.grad_dtype = torch.float32

@@ -6,6 +6,8 @@ import pytest
 from checking import check
 from torch.distributed import fsdp
 
+from fsdp_conformance import Change, torch_has
+
 SCRIPT = str(Path(__file__).with_name("shadow_training.py"))
 slow = pytest.mark.slow
 IS_2_15 = hasattr(fsdp.FSDPModule, "finalize_backward")
@@ -71,3 +73,9 @@ def test_what_the_shadow_cannot_follow_blames_nobody(tmp_path, scenario, reason)
     assert checked.code == 2, checked.output
     assert reason in " ".join(checked.output.split())
     assert "gradients" not in checked.with_verdict("fail")
+
+
+def test_a_divide_factor_in_bfloat16_fails_where_nccl_would_give_zeros(tmp_path):
+    checked = check(tmp_path, "fsdp2_divides_in_bfloat16", "--steps 2", SCRIPT)
+    is_affected = not torch_has(Change.BFLOAT16_PREMUL_SUM)
+    assert (checked.code, "PREMUL_SUM" in checked.output) == (int(is_affected), is_affected), checked.output

@@ -18,6 +18,8 @@ from fsdp_conformance.check.rank.models import plain_name
 from fsdp_conformance.check.records import Blame, ClippingNorm, Evidence, Finding
 from fsdp_conformance.check.rules import Rule
 from fsdp_conformance.imports.patching import intercept
+from fsdp_conformance.sim.reduction import Reduction
+from fsdp_conformance.spec.releases import Change
 
 _Slot = tuple["weakref.ref[nn.Module]", str]
 
@@ -53,12 +55,16 @@ class Practices:
         for owner in (torch.optim.Optimizer, nn.Module):
             intercept(owner, "zero_grad", self._zero)
         intercept(nn.Module, "to_empty", self._empty)
+        if not Change.BFLOAT16_PREMUL_SUM.is_in(torch.__version__):
+            intercept(Reduction, "contribution", self._reduce)
 
-    def _find(self, rule: Rule, what: str, remedy: str, line: str = "", step: int = 0) -> None:
+    def _find(
+        self, rule: Rule, what: str, remedy: str, line: str = "", step: int = 0, blame: Blame = Blame.SCRIPT
+    ) -> None:
         loop, line = self._loop, line or lines.current_line()
         if (rule, line) not in self._found:
             self._found.add((rule, line))
-            loop.send(Finding(rule, Blame.SCRIPT, what, remedy, step or loop.step, (loop.rank,), line))
+            loop.send(Finding(rule, blame, what, remedy, step or loop.step, (loop.rank,), line))
 
     def before_sharding(self) -> None:
         self._registrations.remove()  # engines register parameters all the time
@@ -167,6 +173,18 @@ class Practices:
             loop.send(Evidence.GLOBAL_CLIPPING)
         elif norm.numel() == 1:
             loop.send(ClippingNorm(loop.step, loop.clipped_at, loop.models.calls[-1].group, as_float(norm)))
+
+    def _reduce(self, contribute: Callable[[], Tensor], reduction: Reduction, tensor: Tensor) -> Tensor:
+        """`sim` computes this correctly, and so the shadow would not show what NCCL does."""
+        if reduction.is_scaled_sum and tensor.dtype == torch.bfloat16:
+            self._find(
+                Rule.GRADIENTS,
+                f"On GPUs, torch {torch.__version__} gives NCCL a wrong factor for a PREMUL_SUM in bfloat16, "
+                "which FSDP2 uses for a gradient divide factor. For a power of two, the result is zero.",
+                "Upgrade to torch 2.14, reduce in float32, or call `set_force_sum_reduction_for_comms(True)`.",
+                blame=Blame.ENGINE,
+            )
+        return contribute()
 
     def _empty(self, empty: Callable[[], nn.Module], *_: Any) -> nn.Module:
         self.emptied_at = lines.current_line()
