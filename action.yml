@@ -41,7 +41,7 @@ runs:
       run: '"$GITHUB_ACTION_PATH/.github/action/install"'
     - name: Cache the simulated accelerator
       if: inputs.device == 'sim'
-      uses: actions/cache@v4
+      uses: actions/cache@v5
       with:
         path: ${{ runner.temp }}/fsdp-conformance
         key: fsdp-sim-${{ runner.os }}-${{ runner.arch }}-${{ steps.install.outputs.sim }}
@@ -59,7 +59,7 @@ runs:
       run: '"$GITHUB_ACTION_PATH/.github/action/run"'
     - name: Keep the reports
       if: always() && inputs.artifact != ''
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v6
       with:
         name: ${{ inputs.artifact }}
         path: ${{ inputs.report }}

@@ -39,7 +39,7 @@ jobs:
         run: cat reports/latest/summary.md >> "$GITHUB_STEP_SUMMARY"
       - name: Keep the reports
         if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: fsdp-conformance-report
           path: reports/latest/
