@@ -120,7 +120,7 @@ class TestGathers(FSDPTest):
     def test_storage_is_kept(self, recurse: bool) -> None:
         trial, shown = self.start(LAYERS, through=FullyShard()), {}
         for index, layer in enumerate(trial.model.layers):
-            layer.register_forward_hook(lambda layer, *_, at=index: shown.update({at: layer.weight}))
+            layer.register_forward_pre_hook(lambda layer, *_, at=index: shown.update({at: layer.weight}))
 
         def addresses_after_a_step() -> dict[int, int]:
             trial.train(1)
