@@ -88,7 +88,7 @@ def describe(case_class: Any, method_name: str, node_id: str | None = None) -> C
     extra, extra_module = marks.get("extra", (None, None))
     mode = marks.get("mode", case_class._mode)
     features = {clause.feature for clause in clauses if clause.feature} | set(marks.get("features", ()))
-    program = _parameters(method).get("program")
+    program = grid_values(method).get("program")
     program = program if isinstance(program, Program) else None
     return Case(
         id=case_id,
@@ -128,15 +128,15 @@ def _declared_size(case_class: Any, method_name: str) -> Any:
 
 
 def _world_size(case_class: Any, method_name: str, case_id: str) -> int:
-    given = _parameters(getattr(case_class, method_name))
+    given = grid_values(getattr(case_class, method_name))
     size = given["world_size"] if "world_size" in given else _declared_size(case_class, method_name)
     if not isinstance(size, int) or size < 1:
         raise SetupError(f"{case_id}: world_size is {size!r}. Make it a whole number of at least 1.")
     return size
 
 
-def _parameters(method: Any) -> dict[str, Any]:
-    """The arguments that `parameterized.expand` bound to this method, by name."""
+def grid_values(method: Any) -> dict[str, Any]:
+    """The arguments that `grid` or `parameterized.expand` bound to this method, by name."""
     method = inspect.unwrap(method)
     if not hasattr(method, "place_as"):
         return {}

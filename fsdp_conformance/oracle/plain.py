@@ -16,6 +16,7 @@ from fsdp_conformance.oracle.policies import Clip, Precision
 from fsdp_conformance.oracle.workload import Loss
 
 _HOST = torch.device("cpu")
+Gradients = dict[str, Tensor]
 Seeding = Callable[[Batch], AbstractContextManager[object]]
 
 
@@ -109,34 +110,36 @@ class Oracle:
                 passes.losses.append(loss(output, batch.phase) * batch.weight)
         return passes
 
-    def backward(self, losses: Sequence[Tensor], retain_graph: bool) -> None:
-        self._average(
-            [partial((loss * self.loss_scale).backward, retain_graph=retain_graph) for loss in losses]
-        )
+    def backward(self, losses: Sequence[Tensor], retain_graph: bool) -> list[Gradients]:
+        """The gradients of each rank's loss, for `add_mean`."""
+        return [
+            self._gradients_of(rank, partial((loss * self.loss_scale).backward, retain_graph=retain_graph))
+            for rank, loss in enumerate(losses)
+        ]
 
     def accumulate_by(self, passes: Callable[..., object], batches: Sequence[Batch]) -> None:
         dtype = self.arithmetic.precision.param or self.arithmetic.master
         placed = [batch.to(self.arithmetic.device, dtype) for batch in batches]
-        self._average([partial(passes, self.model, *batch.args, **batch.kwargs) for batch in placed])
+        runs = [partial(passes, self.model, *batch.args, **batch.kwargs) for batch in placed]
+        self.add_mean([self._gradients_of(rank, run) for rank, run in enumerate(runs)])
 
-    def _average(self, backwards: Sequence[Callable[[], object]]) -> None:
-        """Run each rank's backward, and add the mean of their gradients to the masters'."""
-        totals: dict[str, Tensor] = {}
-        reduce_dtypes = {name: self.arithmetic.precision_at(name).reduce for name in self.working}
-        for rank, backward in enumerate(backwards):
-            self._mount(rank)
-            with torch.autograd.set_multithreading_enabled(False):  # the device's thread only costs time
-                backward()
-            for name, parameter in self.working.items():
-                if (gradient := parameter.grad) is not None:
-                    dtype = reduce_dtypes[name]
-                    share = (gradient if dtype is None else gradient.to(dtype)) / len(backwards)
-                    totals[name] = totals[name] + share if name in totals else share
-                    parameter.grad = None
-        for name, total in totals.items():
-            master = self.masters[name]
-            gradient = total.to(master.dtype) / self.loss_scale
-            master.grad = gradient if master.grad is None else master.grad + gradient
+    def _gradients_of(self, rank: int, backward: Callable[[], object]) -> Gradients:
+        self._mount(rank)
+        with torch.autograd.set_multithreading_enabled(False):  # the device's thread only costs time
+            backward()
+        found = {name: p.grad for name, p in self.working.items() if p.grad is not None}
+        for name in found:
+            self.working[name].grad = None
+        return found
+
+    def add_mean(self, by_rank: Sequence[Gradients]) -> None:
+        """Add the mean of the ranks' gradients to the masters'."""
+        for name, master in self.masters.items():
+            dtype = self.arithmetic.precision_at(name).reduce
+            shares = [own[name].to(master.device, dtype) / len(by_rank) for own in by_rank if name in own]
+            if shares:
+                gradient = sum(shares[1:], shares[0]).to(master.dtype) / self.loss_scale
+                master.grad = gradient if master.grad is None else master.grad + gradient
 
     def gradients(self) -> dict[str, Tensor | None]:
         return {name: master.grad for name, master in self.masters.items()}

@@ -22,6 +22,7 @@ from fsdp_conformance.trial.phases import Phase, during
 from fsdp_conformance.trial.randomness import HostRandomness, SharedRandomness
 from fsdp_conformance.trial.rank import Rank
 from fsdp_conformance.trial.shard_watch import ShardWatch
+from fsdp_conformance.trial.shared_oracle import can_share, of_all_places
 
 
 class Lockstep(Observer):
@@ -60,6 +61,9 @@ class Lockstep(Observer):
             | {torch.float32}
         )
         self.coarsest_dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+        self._shares = can_share(self._drive.rank, self._drive.layout, workload.model)
+        #: Where this rank's batch is among those that the oracles compute.
+        self._own = 0 if self._shares else self._drive.layout.place
         #: The state from which updates are measured.
         self.origin = self.plain.state(self._drive.layout.place)
         self.exact.load(self.origin)
@@ -84,24 +88,27 @@ class Lockstep(Observer):
     def after_forward(
         self, result: Forward, batches: Batches, loss: Loss, method: str | None, input_grad: bool
     ) -> None:
-        drawn = batches()
+        drawn = [batches()[self._drive.layout.place]] if self._shares else batches()
         result.oracles = [
             self.plain.forward(drawn, loss, method, input_grad, self._randomness.for_plain),
             self.exact.forward(drawn, loss, method, input_grad, self._randomness.for_exact),
         ]
-        plain, exact = (
-            dict(named_tensors(passes.outputs[self._drive.layout.place])) for passes in result.oracles
-        )
+        plain, exact = (dict(named_tensors(passes.outputs[self._own])) for passes in result.oracles)
         with self._randomness.comparing_outputs(result.batch):
             self._drive.compare.close(
                 "output", dict(named_tensors(result.output)), plain, exact, self.coarsest_dtype
             )
 
     def after_backward(self, forwards: Sequence[Forward], retain_graph: bool) -> None:
+        found = []
         for index, oracle in enumerate(self.oracles):
             by_rank = zip(*(forward.oracles[index].losses for forward in forwards), strict=True)
             with self._randomness.replaying() if oracle is self.exact else nullcontext():
-                oracle.backward([total(losses) for losses in by_rank], retain_graph)
+                found.append(oracle.backward([total(losses) for losses in by_rank], retain_graph))
+        if self._shares:
+            found = of_all_places(self._drive.rank, self._drive.layout, [own for (own,) in found])
+        for oracle, gradients in zip(self.oracles, found, strict=True):
+            oracle.add_mean(gradients)
 
     def after_passes(self, passes: Callable[..., object], batches: Batches) -> None:
         drawn = batches()
@@ -178,7 +185,7 @@ class Lockstep(Observer):
         def gradients(tensors: Mapping[str, Tensor], factor: int = 1) -> dict[str, Tensor]:
             return {name: t.grad * factor for name, t in tensors.items() if t.grad is not None}
 
-        plain, exact = (gradients(p.batches[self._drive.layout.place].tensors()) for p in forward.oracles)
+        plain, exact = (gradients(p.batches[self._own].tensors()) for p in forward.oracles)
         actual = gradients(forward.batch.tensors(), self._drive.loss_divisor)
         self._drive.compare.close("input gradient", actual, plain, exact, self.coarsest_dtype)
 

@@ -19,7 +19,7 @@ def trained(workload, arithmetic, ranks=3, steps=1):
     for step in range(steps):
         oracle.optimizer.zero_grad()
         batches = [Batch.draw(workload.inputs, 10 * step + rank) for rank in range(ranks)]
-        oracle.backward(oracle.forward(batches, workload.loss, None, False).losses, False)
+        oracle.add_mean(oracle.backward(oracle.forward(batches, workload.loss, None, False).losses, False))
         oracle.step(None)
     return oracle
 

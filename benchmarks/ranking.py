@@ -1,0 +1,152 @@
+"""Ranks the cases by what they catch for their time, and finds those that the default run can do without.
+
+    python benchmarks/ranking.py FOLDER... [--caught LOG...]
+
+Each folder has the `reach.json` and `report.json` of one implementation, and the `mechanical.json` of
+`mutants --package` if that has run. The first is of `reference`, with every case. Each log is what `mutants`
+or `bugs` printed. Score the result on a sample with another seed.
+"""
+
+import argparse
+import json
+import re
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import mean
+
+from fsdp_conformance.authoring.catalog import suite_cases
+from fsdp_conformance.authoring.description import Case, grid_values, written_name
+from fsdp_conformance.authoring.ranking import TABLE
+from fsdp_conformance.mutants.attempts import load_attempts
+from fsdp_conformance.report.expectations import load_expectations
+from fsdp_conformance.report.expectations.entry import Subject
+from fsdp_conformance.report.results import CaseResult
+from fsdp_conformance.report.storage import read_report
+from fsdp_conformance.spec.verdicts import Verdict
+
+EXPECTED = Path(__file__).resolve().parent.parent / "reports" / "expected"
+#: The default run keeps a case for every item. These say how early it comes.
+WORTH = {"statement": 1, "clause": 10, "mutant": 30, "finding": 3, "value": 1}
+#: A case that is not the only one to reach a statement may still be the only one to notice its fault.
+WORTH_OF_A_REPEAT = 0.3
+#: What a case costs beside the time on its ranks.
+OVERHEAD_SECONDS = 0.03
+
+Item = tuple[str, str]
+Offers = dict[str, set[Item]]
+
+
+def add_runs(offers: Offers, folders: list[Path]) -> None:
+    for folder in folders:
+        passing = {case.id for case in read_report(folder).cases if case.verdict is Verdict.PASS}
+        reach = json.loads((folder / "reach.json").read_text())
+        for file, statements in reach["files"].items():
+            for statement in statements:
+                for case_id in passing.intersection(reach["cases"][n] for n in statement["cases"]):
+                    offers[case_id].add(("statement", f"{folder} {file}:{statement['line']}"))
+        for name, attempt in load_attempts(folder / "mechanical.json").items():
+            offers[attempt.caught_by.partition(" ")[0]].add(("mutant", name))
+
+
+def add_catches(offers: Offers, logs: list[Path]) -> None:
+    for log in logs:
+        for name, case_id in re.findall(r"^caught\W+(\S+): (suites/\S+)", log.read_text(), re.MULTILINE):
+            offers[case_id].add(("mutant", name))
+
+
+def add_findings(offers: Offers, cases: list[Case]) -> None:
+    """Each name in an entry of a bundled expectations file."""
+    blanks = [CaseResult(c.id, c.suite, [k.id for k in c.clauses], Verdict.FAIL, 0) for c in cases]
+    for file in EXPECTED.glob("*.toml"):
+        entries = [e for e in load_expectations(file).entries if e.subject in (Subject.CASE, Subject.CLAUSE)]
+        for entry in entries:
+            if not {Verdict.PASS, Verdict.UNSUPPORTED}.issuperset(entry.verdicts):
+                # Where a pass is allowed too, only some of the named cases show the fault.
+                is_uncertain = Verdict.PASS in entry.verdicts
+                for blank in (blank for blank in blanks if entry.distance(blank) is not None):
+                    offers[blank.id].add(("finding", f"{file}:{entry.line} {blank.id * is_uncertain}"))
+
+
+def add_values(offers: Offers, cases: list[Case]) -> None:
+    """Each method with each value of each axis, on several ranks if it can; each clause at each world size."""
+    for case in cases:
+        address = case.address
+        values = grid_values(
+            getattr(getattr(sys.modules[address.module], address.class_name), address.method)
+        )
+        method = f"{address.file} {address.class_name} {written_name(case)}"
+        axes = {"", *(f"{axis}={value!r}" for axis, value in values.items() if axis != "world_size")}
+        shown = axes if case.world_size > 1 else {""}
+        offers[case.id] |= {("value", f"{method} {axis} {case.world_size > 1}") for axis in shown}
+        offers[case.id] |= {("value", f"{method} {axis}") for axis in axes}
+        offers[case.id] |= {("value", f"{clause.id} {case.world_size}") for clause in case.clauses}
+        offers[case.id] |= {("clause", clause.id) for clause in case.clauses if case.world_size > 1}
+
+
+def by_worth(offers: Offers, costs: dict[str, float]) -> list[str]:
+    worth = {item: float(WORTH[item[0]]) for items in offers.values() for item in items}
+    rates, order = dict.fromkeys(costs, float("inf")), []
+    while rates:
+        best = max(rates, key=rates.__getitem__)
+        rate = sum(map(worth.__getitem__, offers[best])) / costs[best]
+        if rate < rates[best]:  # Rates only fall, so the others need not be worked out again.
+            rates[best] = rate
+            continue
+        order.append(best)
+        del rates[best]
+        for item in offers[best]:
+            worth[item] *= WORTH_OF_A_REPEAT
+    return order
+
+
+def dispensable(offers: Offers, costs: dict[str, float]) -> set[str]:
+    """The dearest first: each whose items all have another case that stays."""
+    holders: dict[Item, int] = defaultdict(int)
+    for item in (item for case_id in costs for item in offers[case_id]):
+        holders[item] += 1
+    dropped = set()
+    for case_id in sorted(costs, key=lambda case_id: -costs[case_id]):
+        if all(holders[item] > 1 for item in offers[case_id]):
+            dropped.add(case_id)
+            for item in offers[case_id]:
+                holders[item] -= 1
+    return dropped
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("--caught", nargs="+", type=Path, default=[], metavar="LOG")
+    options = parser.parse_args()
+    runs = [{c.id: c for c in read_report(folder).cases if c.verdict.is_judged} for folder in options.folders]
+    cases = [case for case in suite_cases() if case.id in runs[0]]
+    offers: Offers = defaultdict(set)
+    add_runs(offers, options.folders)
+    add_catches(offers, options.caught)
+    written = [case for case in cases if case.program is None]
+    add_findings(offers, written)
+    add_values(offers, written)
+    seconds = {case.id: mean(run[case.id].seconds for run in runs if case.id in run) for case in cases}
+    costs = {case_id: each + OVERHEAD_SECONDS for case_id, each in seconds.items()}
+    dropped = dispensable(offers, {case.id: costs[case.id] for case in written})
+    kept = by_worth(offers, {case_id: cost for case_id, cost in costs.items() if case_id not in dropped})
+    declared = {case.id: set(map(str, case.features)) for case in written}
+    lines = []
+    for case_id in (*kept, *sorted(dropped)):
+        # A generated program adapts to the claims, and gradients are read only where they can be.
+        needs = (
+            set(runs[0][case_id].features) - declared[case_id] - {"full-grads"} if case_id in declared else ()
+        )
+        strength = "3" if case_id in dropped else "1"
+        name = case_id.removeprefix("suites/test_")
+        lines.append("\t".join([name, f"{costs[case_id]:.2f}", strength, *sorted(needs)]))
+    TABLE.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    saved = sum(map(costs.__getitem__, dropped)) / sum(costs[case.id] for case in written)
+    print(
+        f"{len(dropped)} of {len(written)} hand-written cases, {saved:.0%} of their time, run at strength 3."
+    )
+
+
+if __name__ == "__main__":
+    main()
