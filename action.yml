@@ -23,6 +23,11 @@ inputs:
   gate-arguments:
     description: More options for the gate, such as --allow-few-devices.
     default: ""
+  shard:
+    description: >-
+      I/N runs the I-th of N parts and keeps its reports, without the gate. In a later job, `gate` runs
+      nothing, fetches the reports of all parts, and gates them together.
+    default: ""
   report:
     description: The folder for the reports.
     default: fsdp-report
@@ -40,12 +45,19 @@ runs:
         EXTRAS: ${{ inputs.extras }}
       run: '"$GITHUB_ACTION_PATH/.github/action/install"'
     - name: Cache the simulated accelerator
-      if: inputs.device == 'sim'
-      uses: actions/cache@v4
+      if: inputs.device == 'sim' && inputs.shard != 'gate'
+      uses: actions/cache@v5
       with:
         path: ${{ runner.temp }}/fsdp-conformance
         key: fsdp-sim-${{ runner.os }}-${{ runner.arch }}-${{ steps.install.outputs.sim }}
+    - name: Fetch the reports of the shards
+      if: inputs.shard == 'gate'
+      uses: actions/download-artifact@v7
+      with:
+        pattern: ${{ inputs.artifact }}-shard-*
+        path: ${{ inputs.report }}
     - name: Run the suites and the gate
+      id: run
       shell: bash
       env:
         FSDP_CONFORMANCE_CACHE: ${{ runner.temp }}/fsdp-conformance
@@ -56,10 +68,11 @@ runs:
         RUN_ARGUMENTS: ${{ inputs.run-arguments }}
         GATE_ARGUMENTS: ${{ inputs.gate-arguments }}
         REPORT: ${{ inputs.report }}
+        SHARD: ${{ inputs.shard }}
       run: '"$GITHUB_ACTION_PATH/.github/action/run"'
     - name: Keep the reports
-      if: always() && inputs.artifact != ''
-      uses: actions/upload-artifact@v4
+      if: always() && inputs.artifact != '' && inputs.shard != 'gate'
+      uses: actions/upload-artifact@v6
       with:
-        name: ${{ inputs.artifact }}
+        name: ${{ inputs.artifact }}${{ steps.run.outputs.suffix }}
         path: ${{ inputs.report }}

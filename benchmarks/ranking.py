@@ -69,7 +69,7 @@ def add_findings(offers: Offers, cases: list[Case]) -> None:
 
 
 def add_values(offers: Offers, cases: list[Case]) -> None:
-    """Each method with each value of each axis, on several ranks if it can; each clause at each world size."""
+    """Each value of each axis of a method, on several ranks if it can; each clause at each world size."""
     for case in cases:
         address = case.address
         values = grid_values(

@@ -14,9 +14,13 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  gate:
+  suites:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 20
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: [1/2, 2/2]
     steps:
       - uses: actions/checkout@v5
         with:
@@ -28,3 +32,24 @@ jobs:
       - uses: ./
         with:
           expectations: reports/expected/reference.toml
+          shard: ${{ matrix.shard }}
+
+  gate:
+    needs: suites
+    # A job that is skipped would count as a success.
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: python -m pip install torch==2.13.0
+      - uses: ./
+        with:
+          expectations: reports/expected/reference.toml
+          extras: ""
+          shard: gate

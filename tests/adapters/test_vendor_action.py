@@ -8,7 +8,29 @@ from pathlib import Path
 
 import pytest
 
+from fsdp_conformance.report.storage import read_report
+
 SCRIPT = Path(__file__).parents[2] / ".github/action/run"
+REPORT = "a report; $(false)"
+
+
+def job(folder, **inputs):
+    usual = {
+        "IMPLEMENTATION": "reference",
+        "DEVICE": "sim",
+        "PROFILES": "streams",
+        "EXPECTATIONS": "",
+        "RUN_ARGUMENTS": "-x",
+        "GATE_ARGUMENTS": "--allow-few-devices --backend simccl",
+        "SHARD": "",
+        "REPORT": REPORT,
+        "GITHUB_STEP_SUMMARY": "page.md",
+        "GITHUB_OUTPUT": "outputs",
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    return subprocess.run(
+        [SCRIPT], cwd=folder, env=os.environ | usual | inputs, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -22,18 +44,17 @@ SCRIPT = Path(__file__).parents[2] / ".github/action/run"
     ],
 )
 def test_a_job(tmp_path, adapter, devices, status, words):
-    inputs = {
-        "IMPLEMENTATION": adapter,
-        "DEVICE": "sim",
-        "PROFILES": "streams",
-        "EXPECTATIONS": "",
-        "RUN_ARGUMENTS": "-x",
-        "GATE_ARGUMENTS": "--allow-few-devices --backend simccl",
-        "REPORT": "a report; $(false)",
-        "GITHUB_STEP_SUMMARY": "page.md",
-        "FSDP_SIM_DEVICES": str(devices),
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-    }
-    done = subprocess.run([SCRIPT], cwd=tmp_path, env=os.environ | inputs, capture_output=True, text=True)
+    done = job(tmp_path, IMPLEMENTATION=adapter, FSDP_SIM_DEVICES=str(devices))
     assert done.returncode == status and re.search(words, done.stdout), done.stdout + done.stderr
-    assert (tmp_path / "page.md").read_text() == (tmp_path / inputs["REPORT"] / "summary.md").read_text()
+    assert (tmp_path / "page.md").read_text() == (tmp_path / REPORT / "summary.md").read_text()
+
+
+def test_a_matrix_of_shards_passes_the_gate_only_together(tmp_path):
+    for part, status in ((1, 1), (2, 0)):
+        ran = job(tmp_path, PROFILES="clipping", SHARD=f"{part}/2", REPORT=f"{REPORT}/{part}")
+        assert ran.returncode == 0, ran.stdout + ran.stderr
+        gated = job(tmp_path, PROFILES="clipping", SHARD="gate")
+        assert gated.returncode == status, gated.stdout + gated.stderr
+    assert (tmp_path / "outputs").read_text() == "suffix=-shard-1-2\nsuffix=-shard-2-2\n"
+    first, second = ({case.id for case in read_report(tmp_path / REPORT / part).cases} for part in "12")
+    assert first and second and first.isdisjoint(second)

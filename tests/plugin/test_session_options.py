@@ -65,9 +65,11 @@ def test_isolate(read):
     assert read("--fsdp-isolate").settings.isolate
 
 
-@pytest.mark.parametrize("option", ["timeout=0", "timeout=nan", "timeout=5s", "seed=1.5"])
+@pytest.mark.parametrize(
+    "option", ["timeout=0", "timeout=nan", "timeout=5s", "seed=1.5", "shard=0/2", "shard=3/2", "shard=2"]
+)
 def test_bad_numbers(read, option):
-    with pytest.raises(SetupError, match=f"--fsdp-{option.partition('=')[0]} is .* Give a"):
+    with pytest.raises(SetupError, match=f"--fsdp-{option.partition('=')[0]} is .* Give "):
         read(f"--fsdp-{option}")
 
 

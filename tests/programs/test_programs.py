@@ -4,45 +4,76 @@ from itertools import combinations
 
 import pytest
 
-from fsdp_conformance.programs.covering import one_of_each, stored_programs, triples
-from fsdp_conformance.programs.exploration import Exploration, Explorer, pairs_of
+from fsdp_conformance.programs.covering import APIS, stored_programs
+from fsdp_conformance.programs.exploration import Exploration, Explorer, Knowledge
 from fsdp_conformance.programs.factors import CHOICES
 from fsdp_conformance.programs.own_model import adapted, given_program
-from fsdp_conformance.programs.program import Program, compatible
+from fsdp_conformance.programs.program import Program, compatible, pairs_of
+from fsdp_conformance.programs.rows import Offer, Rows
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.errors import SetupError
+from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.verdicts import Verdict
 
 ROW = Program.parse("clip=two extra=tiny hooks=forward mesh=three offload=on optimizer=adamw zero=discard")
 
 
-def explore(*faults, programs=(ROW,)):
+def explore(*faults, programs=(ROW,), suspects=()):
     def run(program, as_refusal):
         runs.append(program)
         fails = any(set(fault.split()) <= program.spelled_out for fault in faults)
         return CaseResult("", "", [], Verdict.FAIL if fails else Verdict.PASS, 0, silent=True)
         yield
 
-    runs, found, explorer = [], Exploration(), Explorer(run)
+    runs, found, explorer = [], Exploration(), Explorer(run, Knowledge(suspects))
     for program in programs:
-        list(explorer.explore(program, found))
+        list(explorer.explore(program, pairs_of(program), found))
     return found, runs
 
 
-def test_the_stored_rows_cover_every_pair():
-    covered = set().union(*map(pairs_of, stored_programs()))
-    missing = [pair for pair in combinations(sorted(CHOICES), 2) if compatible(*pair) and pair not in covered]
-    assert missing == [], "add rows as programs/covering.py says"
+EVERYTHING = Offer().features
+OFFERS = {
+    "everything": Offer(),
+    "fsdp2": Offer(EVERYTHING - {Feature.FSDP1_API.value}),
+    "fsdp1 on the CPU": Offer(EVERYTHING - {Feature.FSDP2_API.value}, has_device=False),
+    "no API": Offer(EVERYTHING - APIS, world_sizes={2, 4}),
+    "core": Offer(frozenset()),
+}
+
+
+def programs_of(rows, strength=2):
+    numbers = [n for n in range(1, len(stored_programs()) + 1) if (rows.strength(n) or 9) <= strength]
+    return [program for number in numbers for program, _ in rows.programs(number, strength)]
+
+
+@pytest.mark.parametrize("offer", OFFERS.values(), ids=OFFERS)
+def test_the_rows_have_every_pair_that_an_adapter_claims_and_nothing_else(offer):
+    programs = programs_of(Rows(offer, Program(), for_own_model=False))
+    assert all(offer.admitted(program) == program == Program.parse(str(program)) for program in programs)
+    pairs = [Program(frozenset(pair)) for pair in combinations(sorted(CHOICES), 2) if compatible(*pair)]
+    possible = {tuple(pair.words) for pair in pairs if offer.admitted(pair) == pair}
+    assert set().union(*map(pairs_of, programs)) == possible
+
+
+def test_a_pair_that_meets_only_where_nothing_is_sharded_does_not_count():
+    unsharded = {"mesh=one", "mesh=replicas", "reshard=no_shard"}
+    sharded = set().union(*(pairs_of(row) for row in stored_programs() if not row.choices & unsharded))
+    every = set().union(*map(pairs_of, stored_programs()))
+    assert all(unsharded.intersection(pair) for pair in every - sharded)
+
+
+def test_fewer_claims_take_fewer_rows():
+    assert len(programs_of(Rows(OFFERS["core"], Program(), False))) < len(stored_programs()) / 5
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_strength_three_covers_every_triple():
-    covered = {t for p in (*stored_programs(), *triples(0)) for t in combinations(sorted(p.choices), 3)}
-    possible = [
-        t for t in combinations(sorted(CHOICES), 3) if all(compatible(*p) for p in combinations(t, 2))
-    ]
-    assert set(possible) == covered
+    offer = OFFERS["fsdp2"]
+    programs = programs_of(Rows(offer, Program(), False), 3)
+    covered = {triple for program in programs for triple in combinations(sorted(program.choices), 3)}
+    pairs = set().union(*map(pairs_of, programs))
+    assert covered == {t for t in combinations(sorted(CHOICES), 3) if pairs.issuperset(combinations(t, 2))}
 
 
 def test_a_passing_program_runs_once():
@@ -72,6 +103,17 @@ def test_a_known_cause_is_not_run_again():
     assert [str(program) for program in runs if program["route"]] == ["route=twice units=root"]
 
 
+def test_an_expected_cause_is_not_shrunk_from_a_whole_program():
+    found, runs = explore("clip=two mesh=three", suspects=["CLIP=* mesh=three"])
+    assert [str(cause) for cause in found.causes] == ["clip=two mesh=three"]
+    assert ROW not in runs and len(runs) < len(explore("clip=two mesh=three")[1])
+
+
+def test_an_expected_cause_that_has_been_fixed_hides_nothing():
+    found, runs = explore("offload=on", suspects=["clip=* mesh=three"])
+    assert [str(cause) for cause in found.causes] == ["offload=on"] and ROW in runs
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -95,5 +137,10 @@ def test_a_program_for_an_own_model_keeps_what_suits_any_model_and_the_given_cho
 
 
 def test_strength_one_makes_every_choice():
-    assert set().union(*(program.choices for program in one_of_each())) == CHOICES.keys()
-    assert len(one_of_each()) < len(stored_programs()) / 8
+    programs = programs_of(Rows(Offer(), Program(), False), 1)
+    assert set().union(*(program.choices for program in programs)) == set(filter(is_admitted, CHOICES))
+    assert len(programs) < len(stored_programs()) / 8
+
+
+def is_admitted(name):
+    return Offer().admitted(Program.parse(name)).choices

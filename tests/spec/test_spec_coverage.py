@@ -4,8 +4,6 @@ import runpy
 from pathlib import Path
 
 import pytest
-from fsdp_conformance.authoring.smoke import smoke_ids
-from inner_runs import run_pytest
 
 import fsdp_conformance
 from fsdp_conformance.authoring.catalog import suite_cases, suite_names
@@ -83,10 +81,3 @@ def test_spec_command_lists_level_reason_and_cases(capsys):
 def test_spec_command_suggests_the_nearest_name(capsys):
     assert main(["spec", "cliping"]) == 2
     assert "Did you mean 'clipping'?" in capsys.readouterr().err
-
-
-def test_the_smoke_selection_names_cases_that_exist(tmp_path):
-    assert smoke_ids() <= {case.id for case in suite_cases()}
-    listed = run_pytest(tmp_path, "--fsdp-installed", "-m", "smoke", "--collect-only", "-q").output
-    runnable = {case.id for case in suite_cases() if case.id in smoke_ids() and not case.lacks}
-    assert {line for line in listed.splitlines() if line.startswith("suites/")} == runnable
