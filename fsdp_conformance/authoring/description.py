@@ -49,14 +49,14 @@ class Case:
     @property
     def row(self) -> int | None:
         """For a case of the `combinations` suite, which of the run's programs it takes."""
-        kind, _, number = getattr(self.program, "__name__", "").partition("_")
+        kind, _, number = getattr(self.program, "name", "").partition("_")
         return int(number) if kind == "row" and self.is_bundled else None
 
     def fitted(self, rows: Rows) -> "Case":
         """With the program that it runs for this implementation, if it is such a case."""
         if self.row is None or rows.strength(self.row) is None:
             return self
-        program = replace(rows.fitted(rows.programs(self.row, 2)[0][0]), __name__=f"row_{self.row}")
+        program = replace(rows.fitted(rows.programs(self.row, 2)[0][0]), name=f"row_{self.row}")
         return replace(self, program=program, world_size=program.world_size)
 
     @property

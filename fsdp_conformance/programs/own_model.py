@@ -37,4 +37,4 @@ def adapted(program: Program, given: Program, for_own_model: bool) -> Program:
         if (not for_own_model or {choice.factor, choice.name} & _ALWAYS)
         and all(compatible(choice.name, other) for other in given.choices)
     }
-    return Program(frozenset(kept | given.choices), given.sizes or program.sizes, program.__name__)
+    return Program(frozenset(kept | given.choices), given.sizes or program.sizes, program.name)

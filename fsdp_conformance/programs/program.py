@@ -23,8 +23,12 @@ Pair = tuple[str, ...]
 class Program:
     choices: frozenset[str] = frozenset()
     sizes: int = 0
-    #: What `grid` calls its case.
-    __name__: str = field(default="program", compare=False)
+    name: str = field(default="program", compare=False)
+
+    @property
+    def __name__(self) -> str:
+        """What `grid` calls its case."""
+        return self.name
 
     @classmethod
     def parse(cls, text: str, name: str = "program") -> "Program":

@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import sys
 import traceback
+from types import ModuleType
 
 import pytest
 import torch
@@ -31,9 +33,10 @@ def outline(text):
 
 
 @pytest.fixture
-def engine(tmp_path):
+def engine(tmp_path, monkeypatch):
     (path := tmp_path / "engine.py").write_text(SOURCE)
-    exec(marked_file(str(path))[1], names := {"__name__": "engine"})
+    monkeypatch.setitem(sys.modules, "marked_engine", module := ModuleType("marked_engine"))
+    exec(marked_file(str(path))[1], names := vars(module))
     take_marks()
     return names
 
