@@ -1,14 +1,16 @@
 """This checkout beside an earlier commit: time, busy cores, memory, and any verdict that differs.
 
-    python benchmarks/release.py COMMIT [ADAPTER...] [--keep DIR]
+    python benchmarks/release.py COMMIT [ADAPTER...] [--keep DIR] [--mutants N]
 
-Both run the cases of spec version 1, as whole processes, one after the other. Then this checkout runs
-`-m smoke`, and the whole default run.
+Both make their default run with their own expectations, as whole processes, one after the other. This
+checkout then runs `--fsdp-changed` and `-m smoke`. With `--mutants`, it also runs `-x` on that many random
+one-line changes to the core of the reference engine.
 """
 
 import argparse
-import json
+import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -20,39 +22,77 @@ from pathlib import Path
 from harness import MEGABYTE, memory_of_tree
 from harness_timer import cpu_seconds
 
+from fsdp_conformance.mutants.operators import changes_in, named, shuffled
+from fsdp_conformance.report.storage import read_report
+
 CHECKOUT = Path(__file__).resolve().parent.parent
-ONE_CASE = "suites/test_uneven.py::TestUneven::test_primes_w3"
+#: A mutant that lasts this part of the earlier default run counts as slow, whether or not it would be caught.
+PATIENCE = 1 / 20
 #: Reading every process's memory is itself work, so it is done rarely.
 SAMPLE_SECONDS = 5
 
 
 @dataclass
 class Run:
+    status: int
+    cases: int
     wall: float
     cpu: float
     peak_bytes: int
+    #: Of the hand-written cases.
     verdicts: dict[str, str]
 
     def __str__(self) -> str:
         busy = self.cpu / self.wall / len(os.sched_getaffinity(0))
-        return f"{self.wall:.0f} s, cores {busy:.0%} busy, at most {self.peak_bytes / MEGABYTE:.0f} MB"
+        load = f"cores {busy:.0%} busy, at most {self.peak_bytes / MEGABYTE:.0f} MB"
+        return f"{self.cases} cases, status {self.status}, {self.wall:.1f} s, {load}"
 
 
-def run(source: Path, report: Path, *arguments: str) -> Run:
+def run(source: Path, report: Path, adapter: str, *arguments: str, seconds: float = math.inf) -> Run:
     command = [sys.executable, "-m", "fsdp_conformance", "run", "-q", "--tb=no", "--fsdp-report", str(report)]
-    command += ["-p", "no:cacheprovider", *arguments]
+    command += ["-p", "no:cacheprovider", f"--fsdp-impl={adapter}", *arguments]
+    expected = source / "reports" / "expected" / f"{adapter}.toml"
+    command += [f"--fsdp-expect={expected}"] if expected.exists() else []
     report.mkdir(parents=True, exist_ok=True)
     wall, cpu, peak = time.perf_counter(), cpu_seconds(), 0
     environment = os.environ | {"PYTHONPATH": str(source)}
-    with subprocess.Popen(command, cwd=report, env=environment, stdout=subprocess.DEVNULL) as process:
+    with (
+        (report / "log.txt").open("w") as log,
+        subprocess.Popen(command, cwd=report, env=environment, stdout=log, stderr=log) as process,
+    ):
         while process.poll() is None:
             try:
                 process.wait(SAMPLE_SECONDS)
             except subprocess.TimeoutExpired:
                 peak = max(peak, memory_of_tree(process.pid))
+                if time.perf_counter() - wall > seconds:
+                    process.terminate()
     wall, cpu = time.perf_counter() - wall, cpu_seconds() - cpu
-    cases = json.loads((report / "report.json").read_text())["cases"]
-    return Run(wall, cpu, peak, {case["id"]: case["verdict"] for case in cases})
+    cases = read_report(report).cases if (report / "report.json").exists() else []
+    verdicts = {case.id: str(case.verdict) for case in cases if case.pairs is None}
+    return Run(process.returncode, len(cases), wall, cpu, peak, verdicts)
+
+
+def clone(commit: str, folder: Path) -> Path:
+    subprocess.run(["git", "clone", "-q", "--no-checkout", CHECKOUT, folder], check=True)
+    subprocess.run(["git", "checkout", "-q", commit], cwd=folder, check=True)
+    run(folder, folder / "warm-up", "reference", "-k", "test_primes_w3")  # It compiles the sources and `sim`.
+    return folder
+
+
+def first_failures(source: Path, reports: Path, count: int, seconds: float) -> list[float]:
+    """Infinity for a mutant that has not failed in time. Some are equivalent, or in code that never runs."""
+    files = sorted((source / "reference_impl" / "core").glob("*.py"))
+    changes = named(c for file in files for c in changes_in(str(file.relative_to(source)), file.read_text()))
+    times = []
+    for name in shuffled(changes, seed=0)[:count]:
+        file = source / changes[name].file
+        file.write_text(changes[name].apply(right := file.read_text()))
+        result = run(source, reports, "reference", "-x", seconds=seconds)
+        file.write_text(right)
+        times.append(result.wall if result.status == 1 else math.inf)
+        print(f"  {changes[name]}: {times[-1]:.1f} s", flush=True)
+    return times
 
 
 def main() -> None:
@@ -60,27 +100,30 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("adapters", nargs="*", default=["reference"])
     parser.add_argument("--keep", type=Path, help="where to leave the reports")
+    parser.add_argument("--mutants", type=int, default=0, metavar="N")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        earlier, reports = Path(scratch, "source"), (options.keep or Path(scratch)).resolve()
-        subprocess.run(["git", "clone", "-q", "--no-checkout", CHECKOUT, earlier], check=True)
-        subprocess.run(["git", "checkout", "-q", options.commit], cwd=earlier, check=True)
-        sources = {"then": earlier, "now": CHECKOUT}
-        # The first round compiles the sources.
-        rounds = [[run(s, reports / "one", ONE_CASE).wall for s in sources.values()] for _ in range(6)]
-        slow, fast = map(statistics.median, zip(*rounds[1:], strict=True))
-        print(f"one case: {slow:.2f} s then, {fast:.2f} s now: {slow / fast:.2f}×", flush=True)
+        reports = (options.keep or Path(scratch)).resolve()
+        head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=CHECKOUT, text=True).strip()
+        earlier, latest = clone(options.commit, Path(scratch, "then")), clone(head, Path(scratch, "now"))
         for adapter in options.adapters:
-            chosen = f"--fsdp-impl={adapter}"
-            then = run(earlier, reports / "then" / adapter, chosen)
-            now = run(CHECKOUT, reports / "now" / adapter, chosen, "--fsdp-spec=1")
-            print(f"{adapter}: then {then}; now {now}: {then.wall / now.wall:.2f}×", flush=True)
-            for case in sorted(then.verdicts | now.verdicts):
-                if then.verdicts.get(case) != now.verdicts.get(case):
-                    print(f"  {case}: {then.verdicts.get(case)} then, {now.verdicts.get(case)} now")
-            for name, options_of_run in (("smoke", ["-m", "smoke"]), ("default", [])):
-                result = run(CHECKOUT, reports / name / adapter, chosen, *options_of_run)
-                print(f"{adapter}, {name}: {result}: {result.wall / then.wall:.2f} of then", flush=True)
+            then = run(earlier, reports / adapter / "then", adapter)
+            print(f"{adapter}, then: {then}", flush=True)
+            for name, arguments in (
+                ("default", ()),
+                ("changed", ("--fsdp-changed",)),
+                ("smoke", ("-m", "smoke")),
+            ):
+                now = run(latest, reports / adapter / "now", adapter, *arguments)
+                shutil.copytree(reports / adapter / "now", reports / adapter / name, dirs_exist_ok=True)
+                print(f"{adapter}, {name}: {now}: {then.wall / now.wall:.2f}× faster", flush=True)
+                for case in sorted(then.verdicts.keys() & now.verdicts.keys()):
+                    if then.verdicts[case] != now.verdicts[case]:
+                        print(f"  {case}: {then.verdicts[case]} then, {now.verdicts[case]} now")
+            if options.mutants and adapter == "reference":
+                times = first_failures(latest, reports / "mutants", options.mutants, PATIENCE * then.wall)
+                median = statistics.median(times)
+                print(f"first failure: median {median:.1f} s: {then.wall / median:.1f}× faster", flush=True)
 
 
 if __name__ == "__main__":

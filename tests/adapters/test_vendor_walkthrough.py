@@ -118,5 +118,6 @@ def test_the_wheel_claims_only_its_own_names(wheel):
     names = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in names if not name.endswith(".dist-info")} == {
         "fsdp_conformance",
+        "fsdp_conformance_check.pth",
         "reference_impl",
     }
