@@ -12,8 +12,11 @@ from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.report.expectations.entry import Entry, Subject
 from fsdp_conformance.report.symptoms import LOUD, SILENT
+from fsdp_conformance.spec.releases import NEWEST_TORCH
 
 _REPORTS = Path(__file__).parent
+#: The releases of torch that some expectation file describes.
+_DESCRIBED = ("2.11", "2.13", "2.14", "2.15", NEWEST_TORCH)
 _CONFIRM = re.compile(r"\s*Confirm: (\w+)\.$")
 _REPRODUCTION = re.compile(r"^@reproduction\(.*\)\ndef (\w+)", re.MULTILINE)
 
@@ -116,6 +119,13 @@ def link(report: str | None) -> str:
     return f"[{report.partition('/')[2]}](https://github.com/{repository}/issues/{number})"
 
 
+def fixed_by(entries: list[Entry]) -> str:
+    """The release of torch from which on no entry expects the fault; empty if the newest still has it."""
+    bounds = [dict(entry.conditions.versions).get("torch") for entry in entries]
+    with_it = [r for r in _DESCRIBED if any(bound is None or bound.contains(r) for bound in bounds)]
+    return next(iter(_DESCRIBED[_DESCRIBED.index(with_it[-1]) + 1 :]), "")
+
+
 def rows(section: Section, reports: dict[str, str]) -> Iterator[str]:
     inherited = confirmed(section.builds_on) if section.builds_on else {}
     defined = reproductions(section.script)
@@ -133,6 +143,8 @@ def rows(section: Section, reports: dict[str, str]) -> Iterator[str]:
         report = reports.get(name)
         what = _CONFIRM.sub("", entries[0].reason).replace(f" ({report})", "").replace("_", r"\_")
         symptom = SILENT if any(SILENT in entry.symptoms for entry in entries) else LOUD
+        if release := fixed_by(entries):
+            what += f" **Fixed by torch {release}.**"
         yield f"| {symptom} | `{clause}` | {what} | `{case}` | `{name}` | {link(report)} |"
 
 
