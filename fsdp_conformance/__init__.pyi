@@ -20,6 +20,8 @@ from .authoring.marks import needs_api as needs_api
 from .authoring.marks import needs_devices as needs_devices
 from .authoring.marks import needs_extra as needs_extra
 from .authoring.marks import needs_features as needs_features
+from .devices.collectives import all_gather_single as all_gather_single
+from .devices.collectives import reduce_scatter_single as reduce_scatter_single
 from .devices.hooks import DeviceHooks as DeviceHooks
 from .observe.operators import record_operators as record_operators
 from .observe.records import Collective as Collective

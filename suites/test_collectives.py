@@ -9,7 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fsdp_conformance import FSDPTest, allow_time, conforms, grid, needs_devices
+from fsdp_conformance import (
+    FSDPTest,
+    all_gather_single,
+    allow_time,
+    conforms,
+    grid,
+    needs_devices,
+    reduce_scatter_single,
+)
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MOVED = (*FLOATS, torch.uint8, torch.int8, torch.int32, torch.int64)
@@ -56,7 +64,7 @@ class CollectiveTest(FSDPTest):
         due = torch.cat([tiled(row, size) for row in self.rows(dtype)])
         whole, own = torch.full_like(due, 99), due.view(self.world_size, size)[self.rank].clone()
         own = whole.view(self.world_size, size)[self.rank].copy_(own) if in_place else own
-        self.check("all-gather", dist.all_gather_into_tensor(whole, own, async_op=is_async), whole, due)
+        self.check("all-gather", all_gather_single(whole, own, async_op=is_async), whole, due)
 
     def broadcast(self, dtype: torch.dtype, size: int, in_place: bool = True, is_async: bool = False) -> None:
         rows, last = self.rows(dtype), self.world_size - 1
@@ -72,7 +80,7 @@ class CollectiveTest(FSDPTest):
             for row in (rows[self.rank], REDUCTIONS[op](rows).to(dtype))
         )
         own = whole[self.rank] if in_place else torch.full_like(whole[0], 99)
-        work = dist.reduce_scatter_tensor(own, whole.view(-1), self.reduction(op), async_op=is_async)
+        work = reduce_scatter_single(own, whole.view(-1), self.reduction(op), async_op=is_async)
         self.check(f"reduce-scatter by {op}", work, own, due[self.rank])
 
     def all_reduce(

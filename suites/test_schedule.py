@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
@@ -20,11 +19,13 @@ from fsdp_conformance import (
     FSDPTest,
     FullyShard,
     Precision,
+    all_gather_single,
     conforms,
     grid,
     needs_api,
     needs_devices,
     recipe,
+    reduce_scatter_single,
 )
 from fsdp_conformance.models import Stack
 
@@ -222,8 +223,8 @@ class Announced:
     ) -> Any:
         self.announce()
         if op is None:
-            return dist.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
-        return dist.reduce_scatter_tensor(output_tensor, input_tensor, op, group, async_op)
+            return all_gather_single(output_tensor, input_tensor, group, async_op)
+        return reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
 
 
 #: name -> two things that need not wait for each other, each as its kind, its layer and its turn in a step

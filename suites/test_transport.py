@@ -16,10 +16,12 @@ from fsdp_conformance import (
     FullyShard,
     PerRank,
     Precision,
+    all_gather_single,
     conforms,
     grid,
     needs_api,
     needs_devices,
+    reduce_scatter_single,
 )
 from fsdp_conformance.models import Stack, Summed
 
@@ -53,8 +55,8 @@ class Transport:
         self.inputs.add(input_tensor.untyped_storage())
         self.most_inputs = max(self.most_inputs, len(self.inputs))
         if op is None:
-            return dist.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
-        return dist.reduce_scatter_tensor(output_tensor, input_tensor, op, group, async_op)
+            return all_gather_single(output_tensor, input_tensor, group, async_op)
+        return reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
 
 
 def plugged(

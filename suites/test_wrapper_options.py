@@ -8,7 +8,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fsdp_conformance import UNIT_SGD, FSDPTest, PerRank, Precision, Wrapper, conforms, grid, needs_devices
+from fsdp_conformance import (
+    UNIT_SGD,
+    FSDPTest,
+    PerRank,
+    Precision,
+    Wrapper,
+    conforms,
+    grid,
+    needs_devices,
+    reduce_scatter_single,
+)
 from fsdp_conformance.models import MLP, Block, Buffered, ConvNet, Stack, Summed
 
 #: prefetch -> the gathers issued in backward when the last unit computes, and when it reduces
@@ -34,7 +44,7 @@ class TestWrapperOptions(WrapperTest):
     def test_communication_hook(self, strategy: str, dtype: torch.dtype) -> None:
         def sum_and_add(state: float, gradient: Tensor, shard: Tensor | None = None) -> None:
             gradient.add_(state * gradient.element_size())
-            dist.all_reduce(gradient) if shard is None else dist.reduce_scatter_tensor(shard, gradient)
+            dist.all_reduce(gradient) if shard is None else reduce_scatter_single(shard, gradient)
 
         through = Wrapper(
             {"sharding_strategy": self.api.ShardingStrategy[strategy]},

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from fsdp_conformance.authoring.bases import FSDPTest
 from fsdp_conformance.authoring.description import describe
+from fsdp_conformance.devices.collectives import all_gather_single, reduce_scatter_single
 from fsdp_conformance.judging.attempt import COULD_NOT_START
 from fsdp_conformance.models import Stack
 from fsdp_conformance.ranks.runner import Runner
@@ -24,8 +25,8 @@ class AdapterCheck(FSDPTest):
         """Only that the collectives end. The `collectives` suite judges their results."""
         own, whole = (torch.zeros(size, device=self.device) for size in (1, self.world_size))
         for group in (dist.group.WORLD, dist.new_group()):
-            dist.all_gather_into_tensor(whole, own, group)
-            dist.reduce_scatter_tensor(own, whole, group=group)
+            all_gather_single(whole, own, group)
+            reduce_scatter_single(own, whole, group=group)
             dist.all_reduce(own, group=group)
 
 

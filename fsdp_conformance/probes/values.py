@@ -6,6 +6,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from fsdp_conformance.devices.collectives import all_gather_single
 from fsdp_conformance.trial.rank import Rank
 
 #: A multiple of any allocator's granule, so that rounding does not count as a difference.
@@ -40,7 +41,7 @@ def _reduced(rank: Rank, op: object, dtype: torch.dtype = torch.float32, value: 
 def _gathered(rank: Rank, dtype: torch.dtype, surplus: int = 0, strided: bool = False) -> str:
     own = torch.empty(4, dtype=dtype, device=rank.device)[:: 1 + strided]
     whole = torch.empty(len(own) * rank.world_size + surplus, dtype=dtype, device=rank.device)
-    dist.all_gather_into_tensor(whole, own)
+    all_gather_single(whole, own)
     return "accepted"
 
 

@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 from fsdp_conformance.adapters.namespace import Namespace
+from fsdp_conformance.devices.collectives import all_gather_single, reduce_scatter_single
 from fsdp_conformance.programs.factors import FULLY_SHARD
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.trial.drive import Drive
@@ -76,8 +77,8 @@ class _Collective:
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any = None, async_op: bool = False
     ) -> Any:
         if op is None:
-            return dist.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
-        return dist.reduce_scatter_tensor(output_tensor, input_tensor, op, group, async_op)
+            return all_gather_single(output_tensor, input_tensor, group, async_op)
+        return reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
 
 
 def _units(model: nn.Module) -> list[Any]:
@@ -126,7 +127,7 @@ def _configure_wrapper(program: Program, model: Any) -> None:
         if shard is None:
             dist.all_reduce(gradient, group=group)
         else:
-            dist.reduce_scatter_tensor(shard, gradient, group=group)
+            reduce_scatter_single(shard, gradient, group=group)
 
     if program["transport"] == "comm_hook":
         model.register_comm_hook(model.process_group, average)
