@@ -16,7 +16,13 @@ from fsdp_conformance.plugin.debugging import terminal_of
 from fsdp_conformance.plugin.nodes import given_nodes
 from fsdp_conformance.plugin.options import Options
 from fsdp_conformance.plugin.recording import Recording
-from fsdp_conformance.plugin.run_info import describe_clauses, describe_run, repeat_command, spec_clauses
+from fsdp_conformance.plugin.run_info import (
+    describe_clauses,
+    describe_extras,
+    describe_run,
+    repeat_command,
+    spec_clauses,
+)
 from fsdp_conformance.plugin.selection import Selection
 from fsdp_conformance.plugin.stopping import stopping_on_bad_setup
 from fsdp_conformance.plugin.xfail import pass_on_xfail
@@ -146,7 +152,7 @@ class Execution:
 
     def pytest_report_collectionfinish(self) -> list[str]:
         lines = [] if self.run is None else header_lines(self.run)
-        for lack, count in Counter(case.lacks for case in self.left_out).items():
+        for lack, count in Counter(case.lacks for case in self.left_out if case.missing_api).items():
             lines.append(f"left out: {count} cases that need {lack}")
         return lines
 
@@ -205,6 +211,8 @@ class Execution:
                 if selection.is_own(case) and selection.wants(case)
             ],
             "selected": len(cases),
+            "uninstalled": [case.id for case in self.left_out],
+            "extras": [] if selection.suites or selection.profiles else describe_extras(self.left_out),
             "left_out": [to_json(self.runner.blank_result(case)) for case in left_out],
         }
         if not hasattr(self.config, "workerinput"):

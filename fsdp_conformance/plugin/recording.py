@@ -108,7 +108,8 @@ class Recording:
         if self.report is not None and self.folder is not None:
             terminalreporter.section("FSDP conformance")
             header = header_lines(self.report.run) if self.config.getoption("dist", "no") != "no" else []
-            for line in (*header, *summary_lines(self.report), f"reports: {self.folder}"):
+            summary = [*summary_lines(self.report, self._meta["uninstalled"]), *self._meta["extras"]]
+            for line in (*header, *summary, f"reports: {self.folder}"):
                 terminalreporter.write_line(line)
         for complaint in self.complaints:
             terminalreporter.write_line(complaint, red=True, bold=True)

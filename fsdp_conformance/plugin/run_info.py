@@ -1,9 +1,11 @@
 """Describes a run for its report, and a case for whoever wants to repeat it."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime, timezone
 
+from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.results import ClauseInfo, RunInfo
 from fsdp_conformance.spec.clause import Clause
@@ -34,6 +36,17 @@ def describe_run(runner: Runner) -> RunInfo:
         model=settings.model or "",
         given_choices=settings.given_choices,
     )
+
+
+def describe_extras(left_out: Iterable[Case]) -> list[str]:
+    """One line on the extras that would add these cases, or none."""
+    counts = Counter(
+        (case.missing_extra, str(case.extra_module).partition(".")[0])
+        for case in left_out
+        if case.missing_extra
+    )
+    parts = [f"[{extra}] {number} with {library}" for (extra, library), number in sorted(counts.items())]
+    return [f"extras would add cases: {', '.join(parts)}"] if parts else []
 
 
 def spec_clauses(version: int) -> dict[str, ClauseInfo]:

@@ -131,6 +131,15 @@ class ProfileStanding:
             return Status.INCOMPLETE
         return Status.CONFORMANT
 
+    def lacks_only(self, case_ids: Collection[str]) -> bool:
+        """Whether it is incomplete, and would be conformant if these absent cases had passed."""
+        return (
+            self.status is Status.INCOMPLETE
+            and all(name in case_ids for name in self.absent)
+            and all(clause.is_judged or clause.absent for clause in self.clauses)
+            and not any(case.verdict in (Verdict.NOT_RUN, Verdict.ERROR) for case in self.cases)
+        )
+
     @property
     def detail(self) -> str:
         cases, absent = self.cases, self.absent

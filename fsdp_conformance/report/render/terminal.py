@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import objected_ids
@@ -38,18 +38,22 @@ from fsdp_conformance.spec.verdicts import Verdict
 WIDTH = 110
 _MAX_PARAGRAPH = 12_000
 _MAX_LISTED = 40
+_AS_INSTALLED = "passed as far as installed"
 
 
 def header_lines(run: RunInfo) -> list[str]:
     return [f"fsdp {name}: {one_line(value, 400)}" for name, value in run_facts(run).items()]
 
 
-def summary_lines(report: Report) -> list[str]:
-    """The closing table by suite, the profile verdicts, the clauses that are broken, and the findings."""
+def summary_lines(report: Report, uninstalled: Collection[str] = ()) -> list[str]:
+    """The closing table by suite, the profile verdicts, the clauses that are broken, and the findings.
+
+    `uninstalled` has the ids of the cases that were left out because a library is missing.
+    """
     sections = [
         [line for fault in backend_faults(report) for line in _wrap(fault, "")],
         _suite_table(report.cases),
-        _profile_lines(report),
+        _profile_lines(report, uninstalled),
         _wrap(describe_pairs(report), ""),
         _broken_lines(clause_standings(report)),
         _finding_lines(report),
@@ -119,7 +123,7 @@ def _suite_table(cases: list[CaseResult]) -> list[str]:
     return table(rows, numeric=True)
 
 
-def _profile_lines(report: Report) -> list[str]:
+def _profile_lines(report: Report, uninstalled: Collection[str]) -> list[str]:
     own = own_cases(report)
     lines = [f"your own {'model' if report.run.model else 'cases'}: {describe_tally(own)}"] if own else []
     others = defaultdict(list)
@@ -129,8 +133,8 @@ def _profile_lines(report: Report) -> list[str]:
         if profile.name == CORE and profile.cases:
             lines.append(f"profile core: {profile.status} ({profile.detail})")
         elif profile.cases:
-            others[profile.status].append(profile.name)
-    for status in Status:
+            others[_AS_INSTALLED if profile.lacks_only(uninstalled) else profile.status].append(profile.name)
+    for status in (*Status, _AS_INSTALLED):
         if others[status]:
             lines += _wrap(f"{status}: {', '.join(others[status])}", "")
     return lines

@@ -1,0 +1,30 @@
+"""A run without extras ends clean and says what they would add. The gate still demands their cases."""
+
+import pytest
+from inner_runs import run_pytest
+
+from fsdp_conformance.cli import main
+
+HIDE_TRANSFORMERS = "import sys\nsys.modules['transformers'] = None\n"
+OPTIONS = ("--fsdp-installed", "--fsdp-device=sim", "--fsdp-report=out")
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "conftest.py").write_text(HIDE_TRANSFORMERS)
+    return tmp_path
+
+
+def test_the_summary_names_the_extra_and_the_gate_refuses(project, capsys):
+    run = run_pytest(project, *OPTIONS, "-k", "test_export.py and not test_save")
+    assert run.status == 0, run.output
+    assert "passed as far as installed: export\n" in run.output
+    assert "extras would add cases: [models] 2 with transformers\n" in run.output
+    assert main(["gate", str(project / "out"), "--profile", "export"]) == 1
+    assert "test_export.py" in capsys.readouterr().out
+
+
+def test_a_profile_that_lacks_other_cases_too_is_incomplete(project):
+    run = run_pytest(project, *OPTIONS, "-k", "test_offloaded_weights_for_inference or test_from_pretrained")
+    assert "\nincomplete: export\n" in run.output
+    assert "passed as far as installed" not in run.output
