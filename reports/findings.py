@@ -21,8 +21,8 @@ INTRODUCTION = """\
 # Findings
 
 Faults in other projects' implementations, with torch 2.13.0 on [`sim`](sim.md). Each fails a case of the
-suites, and each was confirmed by a few lines of ordinary code without the harness. None has been repeated on
-a GPU, and the races rest on `sim`'s model of streams. Some are limits that the library's manual states, but
+suites, and each was confirmed by a few lines of ordinary code without the harness. The races
+rest on `sim`'s model of streams. Some are limits that the library's manual states, but
 that it does not refuse.
 
 Each row is one fault, however many cases it fails. The silent ones come first: they give a wrong result
@@ -51,13 +51,13 @@ class Section:
 
 
 SECTIONS = (
-    Section("PyTorch 2.13.0 and 2.11.0: `fully_shard`", "torch-fsdp2", "torch_fsdp2"),
-    Section("PyTorch 2.13.0: `FullyShardedDataParallel`", "torch-fsdp1", "torch_fsdp1"),
+    Section("PyTorch 2.13.0 and 2.11.0: FSDP2", "torch-fsdp2", "torch_fsdp2"),
+    Section("PyTorch 2.13.0: FSDP1", "torch-fsdp1", "torch_fsdp1"),
     Section(
-        "The same with `use_orig_params=False`", "torch-fsdp1-flat", "torch_fsdp1", "torch-fsdp1", "FLAT=1 "
+        "FSDP1 with `use_orig_params=False`", "torch-fsdp1-flat", "torch_fsdp1", "torch-fsdp1", "FLAT=1 "
     ),
     Section(
-        "Accelerate 1.16.0 over `fully_shard`",
+        "Accelerate 1.16.0 with FSDP2",
         "accelerate-fsdp2",
         "hugging_face",
         "torch-fsdp2",
@@ -65,12 +65,12 @@ SECTIONS = (
         "(`callable_policy_is_ignored`). No case shows that, since the adapter names units by class. The "
         "`Trainer` of transformers 5.27.1 shares the faults about the root and T5, and has none of its own.",
     ),
-    Section("Accelerate 1.16.0 over the wrapper class", "accelerate-fsdp1", "hugging_face", "torch-fsdp1"),
+    Section("Accelerate 1.16.0 with FSDP1", "accelerate-fsdp1", "hugging_face", "torch-fsdp1"),
     Section("DeepSpeed 0.20.3: ZeRO stage 3", "deepspeed-zero3", "deepspeed_zero3"),
     Section("FairScale 0.4.13", "fairscale", "fairscale_fsdp"),
     Section("Megatron-FSDP 0.6.1", "megatron-fsdp", "megatron_sharding"),
     Section(
-        "The same with `fully_shard_optimizer`",
+        "Megatron-FSDP with `fully_shard_optimizer`",
         "megatron-fsdp-optimizer",
         "megatron_sharding",
         "megatron-fsdp",

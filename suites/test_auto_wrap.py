@@ -1,4 +1,4 @@
-"""The wrapper class's ways of choosing units, through the implementation's own API."""
+"""FSDP1's ways of choosing units, through the implementation's own API."""
 
 from functools import partial
 from typing import Any

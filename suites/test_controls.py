@@ -111,7 +111,7 @@ class TestGathers(FSDPTest):
         self.assertIsNone(layer.unshard())
         self.compare.identical("unsharded", {"weight": layer.weight}, {"weight": due})
         layer.reshard()
-        self.assertTrue(hasattr(layer.weight, "placements"), "the weight is still whole after `reshard`")
+        self.assertTrue(hasattr(layer.weight, "placements"), "the weight is still unsharded after `reshard`")
         trial.train(2)
 
     @conforms("controls.prefetch-lists")

@@ -150,7 +150,7 @@ class TestGathers(FSDPTest):
         for _ in range(2):
             forward = drive.forward()
             whole = [name for name, p in drive.model.named_parameters() if not hasattr(p, "placements")]
-            self.assertEqual(whole, [], "parameters that are whole after the forward")
+            self.assertEqual(whole, [], "parameters that are unsharded after the forward")
             with self.collectives() as seen:
                 drive.backward(forward)
             visits = 3 if route.count(1) > 1 else 2
@@ -173,7 +173,7 @@ class TestGathers(FSDPTest):
         drive.accumulate(last=False, sync=sync)
         note()
         due = [[1, 2] if listed and index in (1, 2) else [index] for index in range(len(layers))]
-        self.assertEqual(found, [*due, *due[::-1], []], "whole layers when each computes, and at the end")
+        self.assertEqual(found, [*due, *due[::-1], []], "unsharded layers when each computes, and at the end")
 
     def check_prefetches(self, drive: Drive, per_unit: int = 1) -> None:
         """In two steps of two microbatches, since what records the order has to be reset in between."""

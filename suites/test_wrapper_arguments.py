@@ -1,4 +1,4 @@
-"""The arguments and calls that the wrapper class refuses."""
+"""The arguments and calls that FSDP1 refuses."""
 
 from collections.abc import Callable
 from functools import partial

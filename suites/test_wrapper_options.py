@@ -1,4 +1,4 @@
-"""What each option and method of the wrapper class changes."""
+"""What each option and method of FSDP1 changes."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""The wrapper class's state-dict types, and its functions on optimizer state."""
+"""FSDP1's state-dict types, and its functions on optimizer state."""
 
 import copy
 import math
@@ -32,7 +32,7 @@ OPTIMIZERS = {
     "fused": recipe(torch.optim.AdamW, lr=0.02, eps=0.25, fused=True),
 }
 Call = Callable[..., Any]
-#: name -> the state-dict type, and how to save and to load, given the wrapper class, model and optimizer
+#: name -> the state-dict type, and how to save and to load, given the FSDP1 class, model and optimizer
 PAIRS: dict[str, tuple[str, Call, Call]] = {
     "full": (
         TYPES[0],

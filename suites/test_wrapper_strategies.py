@@ -1,4 +1,4 @@
-"""Each sharding strategy of the wrapper class, under everything else that the class does."""
+"""Each sharding strategy of FSDP1, under everything else that the class does."""
 
 import math
 from functools import partial

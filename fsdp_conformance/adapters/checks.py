@@ -63,7 +63,7 @@ def check_sharded(adapter: Adapter, sharded: object) -> Sharded:
         )
     who = type(sharded).__name__
     if not _overrides(sharded, Sharded, "full_state"):
-        raise SetupError(f"{who} has no `full_state`. Define it to return whole tensors by original name.")
+        raise SetupError(f"{who} has no `full_state`. Define it to return full tensors by original name.")
     for feature in sorted(adapter.features):
         for choices in _NEEDED_METHODS.get(feature, ()):
             if not any(_overrides(sharded, Sharded, name) for name in choices):

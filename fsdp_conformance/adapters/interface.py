@@ -20,6 +20,16 @@ from fsdp_conformance.spec.refusals import Refusal
 
 @dataclass(frozen=True)
 class RankContext:
+    """What `Adapter.setup` is told about its process.
+
+    Attributes:
+        rank: This process's rank in the default process group.
+        world_size: The number of ranks in that group.
+        local_rank: Its number among the ranks on this node.
+        device: This rank's device, which is already the current one.
+        backend: The name of the default process group's backend.
+    """
+
     rank: int
     world_size: int
     local_rank: int
@@ -32,6 +42,11 @@ class Sharded:
 
     Every rank of the plan's mesh calls each method. Only `full_state` is required; a method whose
     docstring starts with a feature is needed when the adapter claims that feature.
+
+    Args:
+        module: The sharded model, or its wrapper if the implementation makes one.
+        optimizer: The optimizer that `make_optimizer` returned, or the implementation's wrapper of it.
+        plan: The plan that `Adapter.shard` was given.
     """
 
     def __init__(self, module: nn.Module, optimizer: torch.optim.Optimizer, plan: Plan) -> None:
@@ -41,16 +56,22 @@ class Sharded:
         self.scaler = None if plan.loss_scale is None else self.make_scaler(plan.loss_scale)
 
     def microbatch(self, *, last: bool, sync: bool) -> AbstractContextManager[object]:
-        """A context around one forward and backward. `last`: the optimizer steps next.
+        """A context around one forward and backward.
 
         Where a case runs several forwards before a backward, it is around the backward alone.
+
+        Args:
+            last: Whether the optimizer steps after this microbatch.
+            sync: Whether gradients are reduced across ranks. It is `False` only with `NO_SYNC`.
         """
         return nullcontext() if sync else self.no_sync()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run a forward, and return the model's output."""
         return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor, *, retain_graph: bool = False) -> None:
+        """Run backward from this rank's unscaled `loss`. `retain_graph` is as in `Tensor.backward`."""
         scaled = loss if self.scaler is None else self.scaler.scale(loss)
         scaled.backward(retain_graph=retain_graph)
 
@@ -67,9 +88,11 @@ class Sharded:
         return norm
 
     def zero_grad(self, *, set_to_none: bool = True) -> None:
+        """Clear the gradients: to `None`, or with `set_to_none=False` to zero."""
         self.optimizer.zero_grad(set_to_none=set_to_none)
 
     def train(self, mode: bool) -> None:
+        """Switch to training mode, or with `False` to evaluation mode."""
         self.module.train(mode)
 
     def full_state(self) -> Mapping[str, Tensor]:
@@ -94,7 +117,7 @@ class Sharded:
         return float(self.scaler.get_scale())
 
     def full_grads(self) -> Mapping[str, Tensor | None]:
-        """`FULL_GRADS`: whole, reduced gradients by original name; `None` for a parameter without one."""
+        """`FULL_GRADS`: full, reduced gradients by original name; `None` for a parameter without one."""
         raise NotImplementedError
 
     def set_requires_grad(self, name: str, requires_grad: bool) -> None:
@@ -118,7 +141,7 @@ class Sharded:
         raise NotImplementedError
 
     def full_optimizer_state(self) -> Mapping[str, Any]:
-        """`OPTIMIZER_STATE`: like `optimizer.state_dict()`, with whole tensors keyed by original name.
+        """`OPTIMIZER_STATE`: like `optimizer.state_dict()`, with full tensors keyed by original name.
 
         May be empty on all ranks but the first.
         """
@@ -164,12 +187,17 @@ class Sharded:
 
 
 class Adapter:
-    """Describes one implementation and shards models with it. Each rank process has one instance."""
+    """Describes one implementation and shards models with it. Each rank process has one instance.
+
+    A subclass defines `shard`, and sets those of the attributes below whose defaults do not fit. The harness
+    creates it with no arguments. It calls `preload` once, `setup` on each rank, and `shard` for each model.
+    """
 
     #: The name in reports; by default the name that the adapter was loaded by.
     name: str = ""
     #: Distributions whose versions reports record. The first is the implementation's own.
     libraries: tuple[str, ...] = ()
+    #: The optional features that the implementation offers. A case that needs another is `unsupported`.
     features: frozenset[Feature] = BEHAVIOURS
     #: The low-precision dtypes that `MIXED_PRECISION` covers.
     dtypes: frozenset[torch.dtype] = frozenset({torch.bfloat16, torch.float16})
@@ -195,6 +223,7 @@ class Adapter:
     log_switch: Mapping[str, str] = {}
 
     def versions(self) -> dict[str, str]:
+        """The versions that reports record, by library. The first is the implementation's own."""
         return {library: metadata.version(library) for library in self.libraries}
 
     def preload(self) -> None:
@@ -204,6 +233,13 @@ class Adapter:
         """Prepare a rank's process. The default process group is ready."""
 
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
+        """Shard `model` as a user of the implementation would. Every rank of `plan.mesh` calls it.
+
+        Args:
+            model: The unsharded model, placed as `plan.placement` says. It may be changed in place.
+            plan: The mesh, the units and the settings to shard with.
+            make_optimizer: Call it once, with the wrapped module or its named parameters.
+        """
         raise NotImplementedError
 
     def lightning_strategy(self, plan: Plan, **options: Any) -> Any:

@@ -35,23 +35,32 @@ class Wrapping(Enum):
 
 @dataclass(frozen=True)
 class Plan:
+    """How to shard one model. A field keeps its default unless the adapter claims the feature for it."""
+
+    #: This rank's device.
     device: torch.device
-    #: The data-parallel ranks, with dimensions `("shard",)` or `("replicate", "shard")`.
+    #: The data-parallel ranks, with dimensions `("shard",)`, or `("replicate", "shard")` for HSDP.
     mesh: DeviceMesh
     #: The submodules that are gathered one at a time, innermost first. The root is a unit as well.
     units: tuple[nn.Module, ...] = ()
+    #: How a user would have named the units.
     wrapping: Wrapping = Wrapping.MANUAL
+    #: With `Wrapping.SIZE`, the least number of parameter elements in a unit.
     min_unit_numel: int = 0
+    #: With `False`, parameters stay unsharded from forward to backward.
     reshard_after_forward: bool = True
+    #: The mixed-precision policy.
     precision: Precision = Precision()
     #: Units that depart from `precision`.
     unit_precision: Mapping[nn.Module, Precision] = field(default_factory=dict)
     #: Keep parameters, gradients and optimizer state on the CPU between uses.
     offload: bool = False
+    #: Where the model is when the adapter receives it.
     placement: Placement = Placement.DEVICE
     #: Only the mesh's first rank holds the right parameters and buffers. With `Placement.META`, that
     #: rank's model is on the CPU and only the others' are on the meta device.
     broadcast: bool = False
+    #: How `Sharded.step` clips the gradients, if at all.
     clip: Clip | None = None
     #: The first scale of a dynamic loss scaler that halves on overflow and does not grow within a case.
     loss_scale: float | None = None
@@ -64,6 +73,7 @@ class Plan:
     expert_mesh: DeviceMesh | None = None
 
     def precision_of(self, unit: nn.Module) -> Precision:
+        """The policy for `unit`: its own if it has one, and otherwise the model's."""
         return self.unit_precision.get(unit, self.precision)
 
 

@@ -34,7 +34,15 @@ D = TypeVar("D", bound=Drive)
 
 
 class FSDPTest(RankTestCase):
-    """Each test method runs in `world_size` processes, with the default process group ready."""
+    """Each test method runs in `world_size` processes, with the default process group ready.
+
+    Attributes:
+        world_size: The number of ranks. Set it on the class, or for one method with `grid`. The default is 2.
+        rank: This process's rank. Like the attributes below, it is known in `setUp` and in test methods.
+        device: This rank's device.
+        process_group: The default process group.
+        adapter: The adapter that `--fsdp-impl` names.
+    """
 
     @property
     def adapter(self) -> Adapter:
@@ -60,7 +68,12 @@ class FSDPTest(RankTestCase):
         self.context.require(*features)
 
     def start(self, model: ModelFactory, **setup: Any) -> Trial:
-        """Shard a new model, beside the oracle. The keywords are the fields of `Setup`."""
+        """Shard a new model, and return a trial that trains it beside the oracle.
+
+        Args:
+            model: A function that returns a `Model` or a `Workload`.
+            setup: The fields of `Setup`. One whose feature is not claimed makes the case `unsupported`.
+        """
         return self._closing(Trial(self.context, model, Setup(**setup)))
 
     def start_wrapped(

@@ -17,7 +17,7 @@ class Rule(Enum):
     )
     COLLECTIVES = (
         "All ranks of a group issue the same collectives in the same order, each on a device of its own.",
-        "NCCL hangs on a mismatch, or mixes unrelated data without a word.",
+        "NCCL hangs on a mismatch, or silently mixes unrelated data.",
     )
     RACES = (
         "No two streams, and no stream and the host, use the same memory without waiting for each other.",
@@ -25,12 +25,12 @@ class Rule(Enum):
     )
     MEMORY = (
         "Device memory does not grow from step to step.",
-        "The run would end with an out-of-memory error, hours in.",
+        "The run would end with an out-of-memory error after hours of training.",
     )
     START = (
         "The ranks that shard a parameter together start from the same values or from unseeded random ones, "
         "and keep them.",
-        "Each rank keeps only its own piece, so the model is one that no rank built.",
+        "Each rank keeps only its own shard, so the model would be a mixture of the ranks' models.",
     )
     REPLICAS = (
         "Ranks that hold the same piece of a parameter hold the same values.",
@@ -60,7 +60,7 @@ class Rule(Enum):
     FINITE = ("The weights stay finite.", "One NaN spreads to the whole model.")
     GRADIENTS = (
         "Backward gives the gradients that it gives with unsharded parameters.",
-        "This is the engine's whole promise.",
+        "Sharding must not change the gradients.",
     )
     CLIPPING = (
         "What the script does to gradients before a step is what it would do to unsharded gradients.",

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     print_lines(["", *_unreached(found), "", *_summary(found), f"Each statement's cases: {args.output}"])
     if status in _FINISHED:
         return 0
-    print("The run ended early, so this is only what its cases had reached by then.")
+    print("The run ended early, so this is only what its cases had covered by then.")
     return status
 
 
@@ -78,7 +78,7 @@ def _as_json(package: str, found: dict[str, list[Statement]]) -> dict[str, objec
 
 
 def _unreached(found: dict[str, list[Statement]]) -> Iterator[str]:
-    yield "Not reached, raises and asserts aside:"
+    yield "Not covered, apart from raises and asserts:"
     for file, statements in found.items():
         lines = defaultdict(list)
         for statement in statements:
@@ -97,4 +97,4 @@ def _summary(found: dict[str, list[Statement]]) -> list[str]:
         [name, share(statements), share([each for each in statements if not each.is_guard])]
         for name, statements in (*found.items(), ("total", everything))
     ]
-    return table([["file", "reached", "raises and asserts aside"], *rows], numeric=True)
+    return table([["file", "covered", "without raises and asserts"], *rows], numeric=True)

@@ -25,7 +25,11 @@ class RaceLog(Protocol):
 
 
 class DeviceHooks:
-    """One device type. A vendor overrides what differs and sets `Adapter.device_hooks`."""
+    """One device type. A vendor overrides what differs and sets `Adapter.device_hooks`.
+
+    Args:
+        device_type: The name that `torch.device` takes, such as "npu".
+    """
 
     #: Allocations are rounded up to a multiple of this many bytes.
     allocation_granularity: int = 512
@@ -41,10 +45,12 @@ class DeviceHooks:
         """Register the device type with PyTorch. Runs before ranks are forked: do not open the device."""
 
     def count(self) -> int:
+        """The number of devices on this node."""
         module = torch.get_device_module(self.type)
         return int(module.device_count()) if module.is_available() else 0
 
     def name(self) -> str:
+        """The device's model, for reports."""
         module = torch.get_device_module(self.type)
         return str(module.get_device_name(0)) if hasattr(module, "get_device_name") else self.type
 
@@ -68,6 +74,7 @@ class DeviceHooks:
         torch.backends.cuda.enable_cudnn_sdp(False)
 
     def synchronize(self) -> None:
+        """Wait for all streams of the current device."""
         torch.get_device_module(self.type).synchronize()
 
     def memory_allocated(self) -> int:

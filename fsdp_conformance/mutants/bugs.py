@@ -1,4 +1,4 @@
-"""The public bug reports in `bugs.toml`, each brought about in a real implementation."""
+"""The public bug reports in `bugs.toml`, each reproduced in a real implementation."""
 
 import time
 from collections.abc import Sequence

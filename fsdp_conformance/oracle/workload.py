@@ -54,10 +54,13 @@ def regression_loss(output: Any, phase: float) -> Tensor:
 class Workload:
     """What a `--fsdp-model` factory returns."""
 
+    #: The unsharded model, on the CPU.
     model: nn.Module
+    #: Draws one batch from the given generator: a tensor, a tuple of arguments or a dict of keywords.
     inputs: Inputs
     #: Names of the submodules to shard separately. By default, the members of each `ModuleList`.
     units: Sequence[str] | None = None
+    #: Maps the output and a number that differs for each batch to a scalar.
     loss: Loss = regression_loss
 
     def unit_names(self) -> tuple[str, ...]:
@@ -119,8 +122,10 @@ def load_model_factory(target: str) -> ModelFactory:
 
 
 def floats(*shape: int) -> Inputs:
+    """Inputs of this shape from the standard normal distribution."""
     return lambda generator: torch.randn(shape, generator=generator)
 
 
 def tokens(vocabulary: int, *shape: int) -> Inputs:
+    """Inputs of this shape that are token ids below `vocabulary`."""
     return lambda generator: torch.randint(vocabulary, shape, generator=generator)

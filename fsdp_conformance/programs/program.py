@@ -19,6 +19,13 @@ SIZES = "sizes"
 
 @dataclass(frozen=True)
 class Program:
+    """A generated model and training loop. `Program.parse("route=twice mesh=four")` makes one.
+
+    Args:
+        choices: Words of the form `factor=value`. A factor that is not named keeps its default.
+        sizes: Another number gives the model other sizes.
+    """
+
     choices: frozenset[str] = frozenset()
     sizes: int = 0
     #: What `grid` calls its case.

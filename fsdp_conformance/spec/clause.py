@@ -7,6 +7,8 @@ from fsdp_conformance.spec.features import CORE, Feature
 
 
 class Level(str, Enum):
+    """Missing a MUST fails, and missing a SHOULD warns. CORRECT-OR-REFUSED also accepts a refusal."""
+
     MUST = "MUST"
     CORRECT_OR_REFUSED = "CORRECT-OR-REFUSED"
     SHOULD = "SHOULD"
@@ -17,7 +19,15 @@ class Level(str, Enum):
 
 @dataclass(frozen=True)
 class Clause:
-    """A rule with a stable id. Without a `feature` it belongs to the `core` profile."""
+    """A rule with a stable id. Pass it to `conforms`.
+
+    Args:
+        id: The name in reports and expectation files, such as "acme.local-numel".
+        text: What the implementation must do.
+        reason: What goes wrong otherwise.
+        level: What it means to miss the rule.
+        feature: The profile that it belongs to. Without one it belongs to `core`.
+    """
 
     id: str
     text: str

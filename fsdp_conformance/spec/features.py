@@ -25,32 +25,47 @@ class Feature(str, Enum):
     FROZEN = "frozen", "Parameters with `requires_grad=False`."
     TIED = "tied", "Parameters and modules that are used in several places."
     RECOMPUTE = "recompute", "Activation checkpointing."
-    BOUNDED_MEMORY = "bounded-memory", "Only a few units are whole at a time."
+    BOUNDED_MEMORY = "bounded-memory", "Only a few units are unsharded at a time."
     STREAMS = "streams", "Results do not depend on the timing of device streams."
-    COMMUNICATION = "communication", "ZeRO-3's traffic, in one order on all ranks."
+    COMMUNICATION = (
+        "communication",
+        "Traffic stays within ZeRO-3's, and all ranks issue collectives in the same order.",
+    )
     BACKEND = "backend", "Work stays on the device that the model is on."
-    COMBINATIONS = "combinations", "Any two claimed features at once."
+    COMBINATIONS = "combinations", "Any two claimed features work together."
     MODELS = "models", "Real architectures from `transformers`."
 
     # Settings of the `Plan`, and optional methods of `Sharded`.
-    NO_RESHARD = "no-reshard", "`plan.reshard_after_forward=False`."
+    NO_RESHARD = "no-reshard", "No reshard after forward, as in ZeRO-2: `plan.reshard_after_forward=False`."
     NO_SYNC = "no-sync", "Microbatches whose gradients stay local."
-    FULL_GRADS = "full-grads", "Reading whole gradients."
-    CPU_OFFLOAD = "cpu-offload", "`plan.offload`."
-    MIXED_PRECISION = "mixed-precision", "`plan.precision.param`, for each of the adapter's `dtypes`."
-    REDUCE_DTYPE = "reduce-dtype", "`plan.precision.reduce` other than the parameter dtype."
-    BUFFER_DTYPE = "buffer-dtype", "`plan.precision.buffer`."
-    OUTPUT_DTYPE = "output-dtype", "`plan.precision.output`."
+    FULL_GRADS = "full-grads", "Reading full gradients."
+    CPU_OFFLOAD = (
+        "cpu-offload",
+        "Parameters, gradients and optimizer state are kept on the CPU: `plan.offload`.",
+    )
+    MIXED_PRECISION = (
+        "mixed-precision",
+        "Mixed precision with `plan.precision.param`, for each of the adapter's `dtypes`.",
+    )
+    REDUCE_DTYPE = (
+        "reduce-dtype",
+        "Gradients are reduced in another dtype than the parameters': `plan.precision.reduce`.",
+    )
+    BUFFER_DTYPE = "buffer-dtype", "Buffers are cast to `plan.precision.buffer`."
+    OUTPUT_DTYPE = "output-dtype", "Outputs are cast to `plan.precision.output`."
     INPUT_CAST = "input-cast", "Floating-point inputs are cast to the parameter dtype."
-    UNIT_PRECISION = "unit-precision", "`plan.unit_precision`."
-    LOSS_SCALING = "loss-scaling", "`plan.loss_scale`."
-    CLIPPING = "clipping", "`plan.clip`."
+    UNIT_PRECISION = "unit-precision", "Units can have their own precision policy: `plan.unit_precision`."
+    LOSS_SCALING = "loss-scaling", "Dynamic loss scaling for float16: `plan.loss_scale`."
+    CLIPPING = "clipping", "Gradients are clipped by their global norm: `plan.clip`."
     HOST_INIT = "host-init", "A model that arrives on the CPU: `Placement.HOST`."
     META_INIT = "meta-init", "A model that arrives on the meta device: `Placement.META`."
-    BROADCAST_INIT = "broadcast-init", "`plan.broadcast`."
+    BROADCAST_INIT = "broadcast-init", "The initial state is broadcast from the first rank: `plan.broadcast`."
     LATE_CHANGES = "late-changes", "Moves, casts and forwards between wrapping and building the optimizer."
     REFREEZE = "refreeze", "Changing `requires_grad` after wrapping."
-    FORWARD_METHODS = "forward-methods", "`plan.forward_methods`."
+    FORWARD_METHODS = (
+        "forward-methods",
+        "Methods other than `forward` can run the model: `plan.forward_methods`.",
+    )
     PARAMETER_HOOKS = "parameter-hooks", "Hooks on the parameters that the optimizer holds."
     PARAM_GROUPS = "param-groups", "Optimizer groups chosen by parameter name."
     LOAD_STATE = "load-state", "Loading a full state into a sharded model."
@@ -58,7 +73,7 @@ class Feature(str, Enum):
     OPTIMIZER_STATE = "optimizer-state", "Reading and loading the full optimizer state."
     SHARDED_CHECKPOINT = "sharded-checkpoint", "Saving model and optimizer to a folder, and resuming."
     RESHARDING = "resharding", "Loading such a folder at another world size."
-    HYBRID = "hybrid", "`plan.mesh` with a `replicate` dimension."
+    HYBRID = "hybrid", "HSDP: `plan.mesh` has a `replicate` dimension."
     SUBGROUPS = "subgroups", "`plan.mesh` over some of the ranks."
     TENSOR_PARALLEL = "tensor-parallel", "A model whose parameters are already split as DTensors."
     COMPILE = "compile", "Units compiled with `torch.compile`."
@@ -66,20 +81,23 @@ class Feature(str, Enum):
     FAKE_WORLD = "fake-world", "One rank of a fake process group."
 
     # Since version 2 of the spec.
-    EXPERTS = "experts", "`plan.expert_units`, on `plan.expert_mesh`."
+    EXPERTS = "experts", "Expert parallelism: `plan.expert_units` are sharded on `plan.expert_mesh`."
     TOKEN_LOSS = "token-loss", "A loss averaged over the tokens of all ranks: `Sharded.step_on_tokens`."
     FINETUNING = "finetuning", "Low-rank adapters over a frozen base of any dtype, and copies of a model."
-    EXPORT = "export", "The full state, as it is returned, serves other programs."
-    ASYNC_SAVE = "async-save", "Saving to a folder while training goes on: `Sharded.start_save`."
-    WHOLE_SHAPES = "whole-shapes", "Between passes, parameters compute like whole tensors, as DTensors do."
+    EXPORT = "export", "Other programs can save or use the full state as it is returned."
+    ASYNC_SAVE = "async-save", "Saving to a folder while training continues: `Sharded.start_save`."
+    WHOLE_SHAPES = "whole-shapes", "Between passes, parameters compute like full tensors, as DTensors do."
     PIPELINE = "pipeline", "`Sharded.module` as a stage of `torch.distributed.pipelining`."
     CONTEXT_PARALLEL = "context-parallel", "`plan.mesh` flattened from data- and context-parallel ranks."
 
     # Drop-in APIs, called directly.
-    FSDP1_API = "fsdp1-api", "A drop-in for the `FullyShardedDataParallel` wrapper class."
-    FSDP2_API = "fsdp2-api", "A drop-in for `fully_shard`."
+    FSDP1_API = "fsdp1-api", "A drop-in for FSDP1, `FullyShardedDataParallel`."
+    FSDP2_API = "fsdp2-api", "A drop-in for FSDP2, `fully_shard`."
     LIGHTNING = "lightning", "A strategy for Lightning's `Trainer`."
-    LIGHTNING_OPTIONS = "lightning-options", "That strategy takes the keywords of Lightning's `FSDPStrategy`."
+    LIGHTNING_OPTIONS = (
+        "lightning-options",
+        "The Lightning strategy takes the keywords of Lightning's `FSDPStrategy`.",
+    )
 
 
 def features_in_spec(version: int) -> frozenset[Feature]:

@@ -16,6 +16,8 @@ def _folded(text: str) -> str:
 
 @dataclass(frozen=True)
 class Refusal:
+    """An exception that the implementation raises on purpose. List it in `Adapter.refusals`."""
+
     #: A class, or its name. Subclasses count.
     type: "type[BaseException] | str"
     #: A part of the exception's text, in which `*` stands for anything.

@@ -21,6 +21,8 @@ from fsdp_conformance.trial.trial import Trial
 
 
 class Format(Enum):
+    """The ways in which a `Checkpoint` can save a trial, named by the methods of `Sharded`."""
+
     #: `full_state` alone; the optimizer goes on as it is.
     FULL = "full"
     #: `full_state` and `full_optimizer_state`.
@@ -47,6 +49,8 @@ _LONGEST_HOLD_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A saved point of a trial. Make it with `Checkpoint.of`, and go back to it with `restore`."""
+
     format: Format
     #: What the implementation saved, besides the full state.
     payload: Any
@@ -58,6 +62,7 @@ class Checkpoint:
 
     @classmethod
     def of(cls, trial: Trial, format: Format) -> "Checkpoint":
+        """Save `trial` in `format`, and check that its weights are right."""
         trial.rank.require(*_FEATURES[format])
         payload: Any = None
         finish = None

@@ -31,6 +31,16 @@ _WRAPPER_PREFIX = "_checkpoint_wrapped_module."
 
 
 class Drive:
+    """Shards a model and trains it. A case gets one from `FSDPTest.drive`.
+
+    Args:
+        rank: The rank that the case runs on, `FSDPTest.context`.
+        factory: Builds the model, which gets the same initial weights on every rank.
+        setup: The units, mesh, precision, optimizer and other settings.
+        adapter: Shards the model in place of the adapter under test.
+        observer: Is told of every forward, backward and step.
+    """
+
     def __init__(
         self,
         rank: Rank,
@@ -77,7 +87,15 @@ class Drive:
         input_grad: bool = False,
         **kwargs: Any,
     ) -> Forward:
-        """Run the next batch. Other keywords go to the model; any of them may be `PerRank`."""
+        """Run the next batch. The result has its output and loss.
+
+        Args:
+            method: Call this one of the setup's `forward_methods` in place of `forward`.
+            loss: Replaces the workload's loss.
+            weight: A factor for the loss.
+            input_grad: Make the floating-point inputs require gradients.
+            kwargs: More keywords for the model. Any of them may be `PerRank`.
+        """
         batch = _with_arguments(self._next_batch(), self.layout.place, weight, kwargs)
         batch = batch.requiring_grad() if input_grad else batch
         with self.observer.seeded_for(batch):
@@ -287,7 +305,7 @@ def _on_host(method: str, found: Any) -> dict[str, Tensor]:
     for name, tensor in found.items():
         if isinstance(tensor, DTensor):
             raise HarnessError(
-                f"{method} gave a DTensor for {name!r}. Return whole tensors: call full_tensor()."
+                f"{method} gave a DTensor for {name!r}. Return full tensors: call full_tensor()."
             )
         if isinstance(tensor, Tensor) and tensor.is_meta:
             raise Mismatch(f"{name} was never materialised: in {method} it is still on the meta device")

@@ -40,6 +40,8 @@ class DropIn:
 
 @dataclass(frozen=True)
 class FullyShard(DropIn):
+    """For `through=`: shards with FSDP2's API. `keywords` go to every call of `fully_shard`."""
+
     #: The names of units that go to `fully_shard` together, as a list.
     lists: Sequence[Sequence[str]] = ()
 
@@ -51,6 +53,8 @@ class FullyShard(DropIn):
 
 @dataclass(frozen=True)
 class Wrapper(DropIn):
+    """For `through=`: shards with FSDP1's API. `keywords` go to every `FullyShardedDataParallel`."""
+
     feature = Feature.FSDP1_API
 
     def _driver(self, own: Adapter) -> Adapter:

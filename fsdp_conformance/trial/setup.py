@@ -26,9 +26,9 @@ class Units(Enum):
 
 @dataclass(frozen=True)
 class Setup:
-    """Fields without a comment go into the adapter's `Plan` as they are."""
+    """The keywords of `FSDPTest.start`. Fields without a comment go into the adapter's `Plan` as they are."""
 
-    #: A way, the names of submodules, or the least number of parameters in a unit.
+    #: One of `Units`, the names of submodules, or the least number of parameters in a unit.
     units: Units | Sequence[str] | int = Units.NESTED
     reshard_after_forward: bool = True
     precision: Precision = Precision()

@@ -22,7 +22,12 @@ from fsdp_conformance.trial.setup import Setup
 
 
 class Trial(Drive):
-    """Every forward's output is compared at once; gradients and weights when the case asks."""
+    """An implementation and the oracle, trained in lockstep.
+
+    Every forward's output is compared at once; gradients and weights when the case asks.
+
+    A case gets one from `FSDPTest.start`. The arguments are those of `Drive`, and the observer is the oracle.
+    """
 
     observer: Lockstep
 
@@ -48,6 +53,11 @@ class Trial(Drive):
         """Reads gradients and weights in the first step, and weights after the last.
 
         The steps between go unread on purpose: a read can make an engine refresh a stale copy.
+
+        Args:
+            steps: The number of optimizer steps.
+            syncs: One entry for each microbatch of a step, which says whether it syncs gradients.
+            forward: Keywords for `forward`.
         """
         reads_early = not self.rank.job.reads_last
         for index in range(steps):
@@ -84,6 +94,7 @@ class Trial(Drive):
         self.zero_grad()
 
     def load(self, state: Mapping[str, Tensor]) -> None:
+        """Load this full state into the implementation and the oracle."""
         self.rank.require(Feature.LOAD_STATE)
         with self.loading(state):
             self.sharded.load_full_state({name: tensor.clone() for name, tensor in state.items()})
@@ -114,6 +125,7 @@ class Trial(Drive):
         self.observer.look_at_gradients()
 
     def check_input_gradients(self, forward: Forward) -> None:
+        """Compare the gradients of the inputs of a `forward(input_grad=True)`, after its backward."""
         self.observer.look_at_input_gradients(forward)
 
     def check_weights(self, state: Mapping[str, Tensor] | None = None) -> None:

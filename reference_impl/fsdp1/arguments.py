@@ -22,7 +22,7 @@ _node_groups: WeakKeyDictionary[dist.ProcessGroup, dict[int, Groups]] = WeakKeyD
 
 
 def choose_groups(groups: Groups | None, mesh: DeviceMesh | None, strategy: ShardingStrategy) -> Groups:
-    """One group, or for hybrid sharding the pair of the shard group and the replicate group."""
+    """One group, or for HSDP the pair of the shard group and the replicate group."""
     if mesh is not None:
         if groups is not None:
             raise ValueError("Cannot pass both process_group and device_mesh. Pass one of them.")
@@ -33,7 +33,7 @@ def choose_groups(groups: Groups | None, mesh: DeviceMesh | None, strategy: Shar
         groups = _within_and_across_nodes() if strategy in _HYBRID else dist.group.WORLD
     if isinstance(groups, tuple) != (strategy in _HYBRID):
         raise ValueError(
-            "Hybrid sharding needs a 2-D device_mesh or a (shard, replicate) pair as process_group, "
+            "HSDP needs a 2-D device_mesh or a (shard, replicate) pair as process_group, "
             f"and the other strategies need one group; got {strategy} with {groups}."
         )
     assert groups is not None

@@ -125,7 +125,7 @@ class TestEngineState(FSDPTest):
             "must be positive": lambda: self.shard(known_model()).clip_grad_norm_(1.0, norm_type=0),
             "assign=True": lambda: wrapper(known_model()).load_state_dict({}, assign=True),
             "not have a method": lambda: fsdp.register_fsdp_forward_method(self.shard(known_model()), "run"),
-            "Hybrid sharding needs": lambda: wrapper(known_model(), dist.group.WORLD, hybrid),
+            "HSDP needs": lambda: wrapper(known_model(), dist.group.WORLD, hybrid),
             "must be callable": lambda: wrapper(known_model(), auto_wrap_policy={nn.Linear}),
             "ignored_modules expects": lambda: wrapper(known_model(), ignored_modules=["0"]),
         }

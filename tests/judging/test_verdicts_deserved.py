@@ -33,7 +33,7 @@ def judge(cpu_runner):
         ("WrongKeyword", "error", False, "TypeError"),
         ("WrongMethod", "error", False, "clip_grad_nrom"),
         ("SlipInAHelper", "error", False, "lenght"),
-        ("Slips", "fail", False, "no refusal, but a slip"),
+        ("Slips", "fail", False, "an accidental exception"),
         ("Declared", "refused", True, "not supported"),
         ("Undeclared", "refused", False, "not supported"),
         ("DeclaresAnotherType", "refused", False, "not supported"),

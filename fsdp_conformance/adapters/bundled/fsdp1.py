@@ -22,6 +22,8 @@ _WRAPPER_PREFIXES = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.")
 
 
 class FSDP1Adapter(Adapter):
+    """An adapter for FSDP1's API. For a fork, subclass it and set `libraries` and `api_modules`."""
+
     libraries: tuple[str, ...] = ("torch",)
     api_modules: tuple[str, ...] = (
         "torch.distributed.fsdp",
@@ -103,7 +105,7 @@ class FSDP1Adapter(Adapter):
 
 
 class TorchFSDP1Adapter(FSDP1Adapter):
-    """What `torch-fsdp1` names: with those features of the newest spec that the wrapper has."""
+    """What `torch-fsdp1` names: with those features of the newest spec that FSDP1 has."""
 
     features = FSDP1Adapter.features | {
         Feature.TOKEN_LOSS,

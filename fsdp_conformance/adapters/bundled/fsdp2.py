@@ -25,6 +25,8 @@ _FULL = torch_state.StateDictOptions(full_state_dict=True)
 
 
 class FSDP2Adapter(Adapter):
+    """An adapter for FSDP2's API. For a fork, subclass it and set `libraries` and `api_modules`."""
+
     libraries: tuple[str, ...] = ("torch",)
     api_modules: tuple[str, ...] = ("torch.distributed.fsdp",)
     log_switch: Mapping[str, str] = {"TORCH_LOGS": "+fsdp"}

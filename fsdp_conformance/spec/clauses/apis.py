@@ -13,21 +13,22 @@ CLAUSES = (
     ),
     Clause(
         "auto_wrap.every-module",
-        "With threshold 0 every module is a unit with the root's settings, and the model trains correctly.",
+        "With a size threshold of 0, every module is a unit with the root's settings, and the model trains "
+        "correctly.",
         "Settings must reach units that the user never sees.",
         feature=Feature.FSDP1_API,
     ),
     Clause(
         "auto_wrap.policies",
-        "Policies by class and by callable wrap exactly the modules that they select. A policy for a model "
-        "that has wrappers already raises `ValueError`.",
+        "Policies by class and by callable wrap exactly the modules that they select. Giving a policy for a "
+        "model that already has FSDP1 units raises `ValueError`.",
         "Transformers are wrapped by block class.",
         feature=Feature.FSDP1_API,
     ),
     Clause(
         "auto_wrap.manual",
         "`wrap` makes a unit with the settings of `enable_wrap`, or its own overrides, and does nothing "
-        "outside it.",
+        "outside that context.",
         "Model code calls it whether or not FSDP is on.",
         feature=Feature.FSDP1_API,
     ),
@@ -45,7 +46,7 @@ CLAUSES = (
     ),
     Clause(
         "auto_wrap.state-dict",
-        "The wrapper's `state_dict()` has the unwrapped model's names, shapes and dtypes, whatever its "
+        "FSDP1's `state_dict()` has the unwrapped model's names, shapes and dtypes, whatever its "
         "`MixedPrecision`, and with ignored modules.",
         "A checkpoint must not depend on how the model was trained.",
         feature=Feature.FSDP1_API,
@@ -53,44 +54,45 @@ CLAUSES = (
     Clause(
         "auto_wrap.tuning",
         "The options on prefetching and on limiting gathers change no result, and cause no race.",
-        "Each takes another path through the streams, and only the defaults are widely used.",
+        "Each takes a different path through the streams, and only the defaults are widely used.",
         feature=Feature.FSDP1_API,
     ),
     Clause(
         "auto_wrap.scaler",
-        "`ShardedGradScaler` raises its scale after `growth_interval` good steps, and counts anew after an "
-        "overflow on any rank.",
+        "`ShardedGradScaler` raises its scale after `growth_interval` good steps, and restarts its count "
+        "after an overflow on any rank.",
         "A scale that only falls lets small gradients underflow for the rest of the run.",
         feature=Feature.FSDP1_API,
     ),
     Clause(
         "summon.parameters",
-        "`summon_full_params` shows whole parameters under their original names, on rank 0 alone if asked, "
-        "and without nested units if asked.",
+        "`summon_full_params` shows unsharded parameters under their original names, on rank 0 alone if "
+        "asked, and without nested units if asked.",
         "It is how users inspect a sharded model.",
         feature=Feature.FSDP1_API,
     ),
     Clause(
         "summon.gradients",
-        "With `with_grads`, it shows whole, reduced gradients.",
-        "It is the only way to see them.",
+        "With `with_grads`, `summon_full_params` shows full, reduced gradients.",
+        "It is the only way to see full gradients under FSDP1.",
         feature=Feature.FSDP1_API,
     ),
     Clause(
         "summon.writeback",
-        "Changes made inside it persist with `writeback` and are discarded without.",
+        "Changes made inside `summon_full_params` persist with `writeback` and are discarded without.",
         "Edits that vanish, or leak, corrupt the model silently.",
         feature=Feature.FSDP1_API,
     ),
     Clause(
         "summon.resharded",
-        "Afterwards, also after an exception, the model is sharded again and trains on.",
-        "Otherwise the whole model stays in memory.",
+        "After `summon_full_params`, even if it ends in an exception, the model is sharded again and "
+        "continues to train.",
+        "Otherwise the unsharded model stays in memory.",
         feature=Feature.FSDP1_API,
     ),
     Clause(
         "summon.misuse",
-        "`rank0_only` with `writeback` raises NotImplementedError.",
+        "`summon_full_params` with both `rank0_only` and `writeback` raises NotImplementedError.",
         "The other ranks have nothing to write back.",
         feature=Feature.FSDP1_API,
     ),
@@ -103,7 +105,7 @@ CLAUSES = (
     Clause(
         "state_api.once",
         "A second `fully_shard` on a module raises AssertionError.",
-        "It would shard the shards.",
+        "A second call would shard parameters that are already sharded.",
         feature=Feature.FSDP2_API,
     ),
     Clause(
@@ -116,7 +118,7 @@ CLAUSES = (
     Clause(
         "state_api.containers",
         "`fully_shard` on a ModuleList or ModuleDict raises ValueError.",
-        "They have no forward in which to gather.",
+        "These containers have no forward in which to gather parameters.",
         feature=Feature.FSDP2_API,
     ),
     Clause(
@@ -128,7 +130,7 @@ CLAUSES = (
     Clause(
         "state_api.methods",
         "A model trains correctly with the default arguments, after `unshard` and `reshard`, and when "
-        "`set_reshard_after_forward` changes between steps. `ignored_params` stay whole and unreduced.",
+        "`set_reshard_after_forward` changes between steps. `ignored_params` stay unsharded and unreduced.",
         "The defaults treat the root specially, and these methods change state behind the hooks' back.",
         feature=Feature.FSDP2_API,
     ),
@@ -137,12 +139,12 @@ CLAUSES = (
         "Grouping modules, sharding along another dimension, resharding over fewer ranks, explicit "
         "prefetching and deferring work to the last microbatch change no result, and cause no race. A "
         "gradient divide factor takes the place of the number of ranks.",
-        "Each takes another path through the engine, and only the defaults are widely used.",
+        "Each takes a different path through the engine, and only the defaults are widely used.",
         feature=Feature.FSDP2_API,
     ),
     Clause(
         "state_api.wording",
-        "Those errors contain PyTorch's key words.",
+        "The errors of the `state_api` clauses contain the key words of PyTorch's messages.",
         "Callers and search engines match on them.",
         Level.SHOULD,
         feature=Feature.FSDP2_API,
@@ -156,9 +158,9 @@ CLAUSES = (
     ),
     Clause(
         "logging.silent",
-        "With the switch off, nothing is logged. With no group or mesh given, `fully_shard` creates both "
-        "from the environment.",
-        "A script under `torchrun` needs no more than the call.",
+        "With the log switched off, nothing is logged. With no group or mesh given, `fully_shard` creates "
+        "both from the environment.",
+        "A script under `torchrun` should need no set-up besides the call to `fully_shard`.",
         feature=Feature.FSDP2_API,
     ),
 )

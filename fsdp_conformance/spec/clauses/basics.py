@@ -18,7 +18,7 @@ CLAUSES = (
     Clause(
         "parity.buffers",
         "Buffers are updated as in the unwrapped model, and evaluation uses them.",
-        "Running statistics are no parameters, so sharding code tends to forget them.",
+        "Running statistics are not parameters, so sharding code tends to forget them.",
     ),
     Clause(
         "parity.gradient-range",
@@ -33,26 +33,26 @@ CLAUSES = (
     ),
     Clause(
         "parity.no-reshard",
-        "Keeping parameters whole between forward and backward changes no result.",
+        "Keeping parameters unsharded between forward and backward changes no result.",
         "The kept copy goes stale if the step does not invalidate it.",
         feature=Feature.NO_RESHARD,
     ),
     Clause(
         "parity.full-grads",
-        "Whole gradients can also be read when they are offloaded or replicated.",
+        "Full gradients can also be read when they are offloaded or replicated.",
         "Debugging and logging depend on reading what the optimizer will use.",
         feature=Feature.FULL_GRADS,
     ),
     Clause(
         "sharding.parameters",
-        "Between steps a rank holds about 1/N of the parameters, also after the full state was read. "
-        "An evaluation may leave two units whole besides.",
+        "Between steps a rank holds about 1/N of the parameters, also after the full state was read. An "
+        "evaluation may leave up to two units unsharded.",
         "This is what sets FSDP apart from DDP, which passes every parity check.",
     ),
     Clause(
         "sharding.gradients",
-        "After a synced backward a rank holds about 1/N of the gradients.",
-        "A shard that is a view of the whole gradient keeps all of it alive.",
+        "After a backward with gradient sync, a rank holds about 1/N of the gradients.",
+        "A shard that is a view of the full gradient keeps all of it alive.",
     ),
     Clause(
         "sharding.optimizer-state",
@@ -67,8 +67,8 @@ CLAUSES = (
     ),
     Clause(
         "uneven.padding",
-        "Padding never shows: the model sees its own shapes, and neither full state nor gradients contain "
-        "it.",
+        "Padding is never visible: the model sees its own shapes, and neither full state nor gradients "
+        "contain it.",
         "Padding that leaks changes shapes, sums and norms.",
     ),
     Clause(
@@ -102,13 +102,13 @@ CLAUSES = (
     Clause(
         "optimizer.after-forward",
         "An optimizer built after a first forward trains the model.",
-        "It may be handed temporary whole parameters, which never get gradients.",
+        "It may be handed temporary unsharded parameters, which never get gradients.",
         Level.CORRECT_OR_REFUSED,
         feature=Feature.LATE_CHANGES,
     ),
     Clause(
         "optimizer.state",
-        "The full optimizer state equals one process's, by original name, and training goes on correctly "
+        "The full optimizer state equals one process's, by original name, and training continues correctly "
         "after it is loaded, at any world size.",
         "Momentum that is lost or misplaced on resume shows only as a slightly worse model.",
         feature=Feature.OPTIMIZER_STATE,

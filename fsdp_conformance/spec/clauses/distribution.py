@@ -6,14 +6,14 @@ from fsdp_conformance.spec.features import Feature
 CLAUSES = (
     Clause(
         "hybrid.parity",
-        "Every split of the world into replicas and shards trains as one process does, and replicas stay "
-        "bit-identical.",
+        "HSDP trains as one process does for every split of the ranks into replicas and shards, and "
+        "replicas stay bit-identical.",
         "The mean is over both dimensions, and either can have size one.",
         feature=Feature.HYBRID,
     ),
     Clause(
         "hybrid.combined",
-        "Hybrid sharding also holds with accumulation, clipping and mixed precision.",
+        "HSDP also trains correctly with accumulation, clipping and mixed precision.",
         "The second reduction has its own buffers, dtype and timing.",
         feature=Feature.HYBRID,
     ),
@@ -26,8 +26,8 @@ CLAUSES = (
     ),
     Clause(
         "hybrid.subgroup-state",
-        "Optimizer state and checkpoints work within such a group.",
-        "They often gather to global rank 0.",
+        "Optimizer state and checkpoints work when a model is sharded over only some ranks.",
+        "Saving code often gathers to global rank 0, which may not be in the group.",
         feature=Feature.SUBGROUPS,
     ),
     Clause(
@@ -52,14 +52,14 @@ CLAUSES = (
     Clause(
         "communication.no-reshard",
         "Without resharding after forward, parameters are gathered once a step.",
-        "Saving that gather is what the memory is spent on.",
+        "Skipping the second gather is the only reason to keep the parameters in memory.",
         Level.SHOULD,
         feature=Feature.NO_RESHARD,
     ),
     Clause(
         "communication.no-sync",
         "A microbatch without sync sends no gradients.",
-        "Saving that traffic is its only purpose.",
+        "Avoiding that traffic is the only purpose of turning off gradient sync.",
         feature=Feature.NO_SYNC,
     ),
     Clause(
@@ -77,8 +77,9 @@ CLAUSES = (
     ),
     Clause(
         "communication.large-world",
-        "At 1,024 ranks, a rank holds about 1/N of the model, and traffic stays within the same bound.",
-        "Padding and bookkeeping can grow with the world.",
+        "At 1,024 ranks, a rank holds about 1/N of the model, and traffic stays within the bound of "
+        "`communication.volume`.",
+        "Padding and bookkeeping can grow with the world size.",
         feature=Feature.FAKE_WORLD,
     ),
 )

@@ -10,14 +10,14 @@ _clause = partial(Clause, feature=Feature.FSDP2_API)
 CLAUSES = (
     _clause(
         "dtensors.placements",
-        "Parameters, gradients and the entries of `state_dict()` are DTensors of the whole shape on the "
-        "given mesh: replicated over its first dimension if it has two, sharded by rows over its last, "
-        "and over the tensor-parallel mesh as before.",
-        "Optimizers, clipping and checkpoints know where a shard belongs only from that.",
+        "Parameters, gradients and the entries of `state_dict()` are DTensors of the full shape on the "
+        "given mesh: replicated over its first dimension if it has two, sharded by rows over its last, and "
+        "over the tensor-parallel mesh as before.",
+        "Optimizers, clipping and checkpoints rely on these placements to know where a shard belongs.",
     ),
     _clause(
         "dtensors.live-state",
-        "The entries of `state_dict()` go on sharing memory with the shards, however early it was called.",
+        "The entries of `state_dict()` keep sharing memory with the shards, however early it was called.",
         "Trainers take the state dict once and save it again and again. A stale one saves the first weights.",
     ),
     _clause(
@@ -47,14 +47,15 @@ CLAUSES = (
     ),
     _clause(
         "dtensors.moves",
-        "A model that is moved to the host between steps leaves the device, and trains on once it is back.",
+        "A model that is moved to the host between steps leaves the device, and continues to train once it "
+        "is back.",
         "Reinforcement learning frees the device this way while it generates.",
     ),
     _clause(
         "dtensors.recipes",
         "`torch.distributed.checkpoint`, `torch.amp.GradScaler`, `torch.nn.utils.clip_grad_norm_`, and "
         "foreach and fused optimizers give plain PyTorch's results.",
-        "Given plain shards, each of them runs and is silently wrong.",
+        "If shards are plain tensors, each of these runs without an error and gives a wrong result.",
     ),
     _clause(
         "unit_lists.one-unit",
@@ -69,9 +70,9 @@ CLAUSES = (
     ),
     _clause(
         "extensions.protocol",
-        "For a tensor subclass with `fsdp_pre_all_gather` and `fsdp_post_all_gather`, what the first "
-        "returns is gathered, and what the second returns is computed with, in every step. Both get the "
-        "documented arguments, and what they made is freed with the unit.",
+        "For a tensor subclass with `fsdp_pre_all_gather` and `fsdp_post_all_gather`, every step gathers "
+        "the result of the first method and computes with the result of the second. Both get the documented "
+        "arguments, and the tensors that they made are freed with the unit.",
         "Float8 training sends quantized weights this way.",
     ),
     _clause(
@@ -88,7 +89,7 @@ CLAUSES = (
     ),
     _clause(
         "controls.reshard-group",
-        "With a number as `reshard_after_forward`, backward gathers among that many neighbours.",
+        "With a number as `reshard_after_forward`, backward gathers among that many neighbouring ranks.",
         "It keeps the second gather inside a node.",
     ),
     _clause(
@@ -96,7 +97,7 @@ CLAUSES = (
         "After `set_reshard_after_backward(False)` the next microbatch gathers nothing, and after "
         "`set_reshard_after_forward(False)` the backward does not. `recurse=False` confines a setter to "
         "one unit.",
-        "They trade memory for traffic.",
+        "These settings use more memory to save traffic.",
     ),
     _clause(
         "controls.deferred-all-reduce",
@@ -108,17 +109,17 @@ CLAUSES = (
         "controls.divide-factor",
         "A gradient divide factor takes the place of the number of ranks, at every size of the shard and "
         "replica groups, in every dtype.",
-        "Each size takes another path.",
+        "Each group size takes a different code path.",
     ),
     _clause(
         "controls.unused",
-        "With `set_reduce_scatter_unused_params`, ranks may use different parameters, and one that none "
-        "used gets a zero gradient.",
-        "Experts depend on it.",
+        "With `set_reduce_scatter_unused_params`, ranks may use different parameters, and a parameter that "
+        "no rank used gets a zero gradient.",
+        "Mixture-of-experts models depend on it.",
     ),
     _clause(
         "controls.unshard",
-        "`unshard(async_op=True)` starts the gather, `wait()` shows the whole parameters, and the next "
+        "`unshard(async_op=True)` starts the gather, `wait()` shows the unsharded parameters, and the next "
         "forward does not gather them again.",
         "It hides the first gather of a step.",
     ),
@@ -136,30 +137,31 @@ CLAUSES = (
         "modes.input-cast",
         "The root's inputs are moved to its device, and floating-point inputs are cast unless "
         "`cast_forward_inputs=False`. Shards are pinned as `CPUOffloadPolicy` says.",
-        "Some inputs need their precision.",
+        "Some inputs, such as positions and timestamps, must keep their precision.",
     ),
     _clause(
         "modes.autograd",
         "A model gives the right results under `torch.inference_mode`, with forward-mode autograd, and "
-        "after `reset_iter_state`, and trains on afterwards.",
-        "Each leaves other state behind than a training step.",
+        "after `reset_iter_state`, and continues to train afterwards.",
+        "Each leaves the engine in a different state than a training step does.",
     ),
     _clause(
         "modes.hooks",
-        "Forward hooks that a module had before it was sharded see its whole parameters.",
+        "Forward hooks that a module had before it was sharded see its unsharded parameters.",
         "Weight normalisation, pruning and quantization compute with them there.",
     ),
     _clause(
         "modes.gradient-dtype",
         "A parameter's own `grad_dtype` is the dtype in which its gradient is accumulated.",
-        "It is how a model in 16 bits asks for sums in 32, and dropping it only makes training worse.",
+        "It is how a model in 16 bits asks for 32-bit sums. Ignoring it makes training worse and raises no "
+        "error.",
         Level.CORRECT_OR_REFUSED,
     ),
     _clause(
         "modes.ignored",
-        "A model trains correctly with a whole layer in `ignored_params`, and with modules that define "
+        "A model trains correctly with an entire layer in `ignored_params`, and with modules that define "
         "`__setattr__`.",
-        "Both take another path when the engine finds and swaps parameters.",
+        "Both take a different path when the engine finds and swaps parameters.",
     ),
     _clause(
         "arguments.refused",
@@ -168,35 +170,35 @@ CLAUSES = (
     ),
     _clause(
         "schedule.root",
-        "By default the root stays whole from forward to backward and the other units do not. "
+        "By default the root stays unsharded from forward to backward and the other units do not. "
         "`reshard_after_forward`, as an argument or set later, decides for the root too.",
         "The root's parameters are the first that backward needs, and often the largest.",
     ),
     _clause(
         "schedule.once",
-        "A pass gathers a unit once for each time that it runs, a recomputed one too, and a forward leaves "
-        "every list of modules sharded.",
-        "Another gather changes no result, and only shows in the bill.",
+        "A pass gathers a unit once for each time that it runs, also under activation checkpointing, and a "
+        "forward leaves every list of modules sharded.",
+        "An extra gather changes no result, but costs time and traffic.",
         Level.SHOULD,
     ),
     _clause(
         "schedule.in-turn",
         "A unit or list that reshards is sharded again before the next one computes, in forward and in "
         "backward, with or without gradient sync.",
-        "Otherwise the whole model is in memory at the end of a pass.",
+        "Otherwise the unsharded model is in memory at the end of a pass.",
         Level.SHOULD,
     ),
     _clause(
         "schedule.next-unit",
         "When a unit computes its gradients, the gathers of exactly the next unit have been issued.",
-        "Less leaves the device idle, and more holds memory.",
+        "Prefetching less leaves the device idle, and prefetching more holds memory.",
         Level.SHOULD,
     ),
     _clause(
         "schedule.overlap",
         "The next unit's gather and the last unit's reduction wait neither for this unit's computation nor "
         "for each other, and the computation does not wait for them.",
-        "One wait too many, or the wrong stream, puts all communication into the step's time.",
+        "One wait too many, or the wrong stream, adds all communication to the step's time.",
         Level.SHOULD,
     ),
     _clause(
@@ -215,8 +217,8 @@ CLAUSES = (
     _clause(
         "transport.all-reduce-hook",
         "The all-reduce hook gets each unit's reduced gradients, on the given stream if any, and its "
-        "changes count.",
-        "Users build their own hybrid sharding with it.",
+        "changes to them take effect.",
+        "Users build their own HSDP with it.",
     ),
     _clause(
         "transport.reductions",
@@ -228,17 +230,18 @@ CLAUSES = (
         "transport.overlap",
         "After `set_post_optim_event` the first gather does not wait for work issued after the event, and "
         "after `set_is_last_backward(False)` computation does not wait for the last reduction.",
-        "Overlap is all that these two are for.",
+        "These two settings exist only to allow that overlap.",
         Level.SHOULD,
     ),
     _clause(
         "transport.sums",
         "With `set_force_sum_reduction_for_comms` every reduce-scatter is a plain sum.",
-        "Some transports can do nothing else.",
+        "Some transports support no other reduction.",
     ),
     _clause(
         "transport.event",
-        "Gathers wait for the event of `set_post_optim_event`, and for computation again once none is given.",
+        "Gathers wait for the event of `set_post_optim_event`, and wait for the computation again in a step "
+        "that has no such event.",
         "The event replaces the wait that protects the weights.",
     ),
 )

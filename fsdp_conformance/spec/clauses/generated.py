@@ -7,8 +7,8 @@ CLAUSES = (
     Clause(
         "combinations.any",
         "Any program made of claimed features gives the oracle's results, has no race, sends no more than "
-        "its passes need, and gains neither memory nor process groups from step to step. It may be "
-        "refused only for something that another clause lets an engine refuse.",
+        "its passes need, and gains neither memory nor process groups from step to step. An engine may "
+        "refuse it only where another clause allows a refusal.",
         "Real bugs live where two features meet.",
         feature=Feature.COMBINATIONS,
     ),
@@ -16,14 +16,14 @@ CLAUSES = (
         "scale.size",
         "Units of hundreds of tensors, tensors of millions of elements and models of many units give "
         "every element its own gradient.",
-        "Batched kernels and chunked buffers take another path past a limit.",
+        "Batched kernels and chunked buffers take a different path past a limit.",
         feature=Feature.COMBINATIONS,
     ),
     Clause(
         "scale.range",
         "Gradients near either end of their dtype's range are averaged exactly, and their norm is taken "
         "in at least float32.",
-        "A detour through a narrower dtype, or a factor too many, overflows or flushes them.",
+        "A cast to a narrower dtype, or an extra scaling factor, makes them overflow or flush to zero.",
         feature=Feature.COMBINATIONS,
     ),
     Clause(

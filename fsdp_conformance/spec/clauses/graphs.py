@@ -80,7 +80,7 @@ CLAUSES = (
     Clause(
         "control_flow.order",
         "Units may run in another order in every step.",
-        "Prefetching follows the recorded order, and a copy fetched in vain goes stale.",
+        "Prefetching follows the recorded order, and a prefetched copy that is not used goes stale.",
         feature=Feature.CONTROL_FLOW,
     ),
     Clause(
@@ -92,7 +92,7 @@ CLAUSES = (
     ),
     Clause(
         "control_flow.divergent-units",
-        "Ranks that call different units still get the right result.",
+        "Ranks that call different units get the right result.",
         "Gathers of equal size pair up silently, and others hang or abort.",
         Level.CORRECT_OR_REFUSED,
         feature=Feature.CONTROL_FLOW,
@@ -105,14 +105,14 @@ CLAUSES = (
     ),
     Clause(
         "control_flow.exceptions",
-        "After an exception on every rank in forward or backward, training goes on correctly.",
-        "Loops skip a batch that ran out of memory.",
+        "After an exception on every rank in forward or backward, training continues correctly.",
+        "Training loops commonly skip a batch that ran out of memory.",
         Level.SHOULD,
         feature=Feature.CONTROL_FLOW,
     ),
     Clause(
         "control_flow.after-exception",
-        "A step that follows such an exception is correct.",
+        "A step that follows an exception in forward or backward is correct.",
         "Half-finished state must not leak into the next step's gradients.",
         Level.CORRECT_OR_REFUSED,
         feature=Feature.CONTROL_FLOW,
@@ -151,13 +151,13 @@ CLAUSES = (
     Clause(
         "autograd.retained-graph",
         "A retained graph may be run backward again.",
-        "One-shot hooks do not gather a second time.",
+        "Hooks that fire only once would not gather the parameters for the second backward.",
         feature=Feature.AUTOGRAD,
     ),
     Clause(
         "autograd.in-place",
         "A unit's output may be changed in place, even if it is a view.",
-        "That rewrites the graph and drops hooks on the output.",
+        "An in-place change rewrites the graph and drops hooks on the output.",
         feature=Feature.AUTOGRAD,
     ),
     Clause(
@@ -175,7 +175,7 @@ CLAUSES = (
     ),
     Clause(
         "autograd.methods",
-        "A registered method other than `forward` sees whole parameters and trains them.",
+        "A registered method other than `forward` sees unsharded parameters and trains them.",
         "`generate` and `encode` bypass forward hooks.",
         feature=Feature.FORWARD_METHODS,
     ),
@@ -193,13 +193,14 @@ CLAUSES = (
     ),
     Clause(
         "recompute.by-class",
-        "Checkpoint wrappers applied by layer class change no result.",
+        "Activation checkpointing that is applied by layer class changes no result.",
         "This is how trainers turn it on.",
         feature=Feature.RECOMPUTE,
     ),
     Clause(
         "recompute.combined",
-        "Checkpointing also holds with frozen units, units called twice, mixed precision and accumulation.",
+        "Activation checkpointing also changes no result with frozen units, units called twice, mixed "
+        "precision and accumulation.",
         "Each of them changes when the engine believes that a unit is done.",
         feature=Feature.RECOMPUTE,
     ),

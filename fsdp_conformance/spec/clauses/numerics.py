@@ -11,12 +11,13 @@ CLAUSES = (
     ),
     Clause(
         "accumulation.zeroing",
-        "Both ways of zeroing clear all gradients, also those that no step has used.",
+        "`zero_grad`, with or without `set_to_none`, clears all gradients, also those that no step has used.",
         "An engine's own gradient buffers can outlive `zero_grad`.",
     ),
     Clause(
         "accumulation.no-sync",
-        "Microbatches without sync, in any mix with synced ones, give the same sum.",
+        "Microbatches without gradient sync, in any mix with synced ones, give the same sum as synced ones "
+        "alone.",
         "Local and reduced gradients live in different buffers, and one is easily dropped.",
         feature=Feature.NO_SYNC,
     ),
@@ -43,7 +44,7 @@ CLAUSES = (
     Clause(
         "precision.param-dtype",
         "Every unit computes in the parameter dtype, in training and in evaluation.",
-        "A unit that misses the policy costs memory and time without any sign.",
+        "A unit that ignores the policy costs memory and time without any sign.",
         feature=Feature.MIXED_PRECISION,
     ),
     Clause(
@@ -56,13 +57,13 @@ CLAUSES = (
         "precision.reduction-range",
         "A float16 reduction over four ranks gives the exact mean of gradients from the smallest normal "
         "value up to three eighths of the largest.",
-        "Summing before dividing overflows as the world grows.",
+        "Summing before dividing overflows as the world size grows.",
         feature=Feature.MIXED_PRECISION,
     ),
     Clause(
         "precision.wire-dtype",
-        "Parameters travel in the parameter dtype, and gradients in the reduce dtype.",
-        "Halving the traffic is half the point of mixed precision.",
+        "Parameters are communicated in the parameter dtype, and gradients in the reduce dtype.",
+        "Halving the traffic is one of the main reasons to use mixed precision.",
         Level.SHOULD,
         feature=Feature.MIXED_PRECISION,
     ),
@@ -75,13 +76,13 @@ CLAUSES = (
     Clause(
         "precision.buffer-dtype",
         "Buffers take the buffer dtype, and keep full precision when none is set.",
-        "Running statistics in 16 bits stop moving.",
+        "Running statistics in 16 bits stop changing, because small updates are rounded away.",
         feature=Feature.BUFFER_DTYPE,
     ),
     Clause(
         "precision.output-dtype",
         "Floating-point outputs have the output dtype.",
-        "Losses are computed from them.",
+        "The loss is computed from the outputs, so their dtype limits its accuracy.",
         feature=Feature.OUTPUT_DTYPE,
     ),
     Clause(
@@ -113,20 +114,20 @@ CLAUSES = (
     Clause(
         "clipping.infinity-norm",
         "The infinity norm is the largest magnitude on any rank.",
-        "It needs a maximum where the others need a sum, and empty shards have none.",
+        "This norm needs a maximum where the others need a sum, and an empty shard has no maximum.",
         Level.CORRECT_OR_REFUSED,
         feature=Feature.CLIPPING,
     ),
     Clause(
         "clipping.non-finite",
         "A non-finite gradient on one rank gives a non-finite norm on every rank.",
-        "Loops skip bad steps by this value, and must all skip alike.",
+        "Training loops use the norm to skip bad steps, and all ranks must skip the same ones.",
         feature=Feature.CLIPPING,
     ),
     Clause(
         "clipping.error-if-nonfinite",
         "When an error is asked for, a non-finite norm raises on every rank and no weight changes.",
-        "Otherwise the step poisons the weights.",
+        "Otherwise the step writes non-finite values into the weights.",
         feature=Feature.CLIPPING,
     ),
 )

@@ -32,7 +32,7 @@ CLAUSES = (
         "token_loss.large-batch",
         "With unequal numbers of tokens over ranks and microbatches, none included, the update is that of "
         "one large batch.",
-        "A mean of means weights the tokens of short batches more.",
+        "A mean of per-batch means gives too much weight to the tokens of short batches.",
         feature=Feature.TOKEN_LOSS,
     ),
     Clause(
@@ -57,14 +57,15 @@ CLAUSES = (
     ),
     Clause(
         "finetuning.merging",
-        "Merging the adapters into the base, in a copy or where shapes allow in place, keeps the function.",
-        "It writes to frozen weights, of which an engine may keep a gathered copy.",
+        "Merging the adapters into the base, in a copy or where shapes allow in place, does not change the "
+        "model's outputs.",
+        "Merging writes to frozen weights, of which an engine may keep a gathered copy.",
         feature=Feature.FINETUNING,
     ),
     Clause(
         "finetuning.average",
         "A second sharded model that averages the first one's parameters in place computes with the average.",
-        "It has no backward and no step, at which an engine would refresh its copies.",
+        "The averaged model has no backward and no step, which is when an engine would refresh its copies.",
         feature=Feature.FINETUNING,
     ),
     Clause(
@@ -87,14 +88,14 @@ CLAUSES = (
     ),
     Clause(
         "optimizer.whole-matrices",
-        "Optimizers that multiply whole matrices, or keep statistics of rows and columns, update as in one "
+        "Optimizers that multiply full matrices, or keep statistics of rows and columns, update as in one "
         "process.",
         "On a piece of a matrix they compute something else, and raise nothing.",
         feature=Feature.WHOLE_SHAPES,
     ),
     Clause(
         "hybrid.pipeline",
-        "Sharded stages under a pipeline schedule train as the whole model does in one process.",
+        "Sharded stages under a pipeline schedule train as the unsplit model does in one process.",
         "Several forwards are open at once, and their backwards come in between later forwards.",
         feature=Feature.PIPELINE,
     ),
@@ -115,18 +116,19 @@ CLAUSES = (
         "collectives.copies",
         "The backend's all-gather and broadcast copy every dtype exactly: in place, asynchronously, and at "
         "any size.",
-        "No engine is right on a backend that is wrong.",
+        "No engine can give correct results on a faulty backend.",
         feature=Feature.BACKEND,
     ),
     Clause(
         "collectives.reductions",
-        "Its reduce-scatter and all-reduce give the exact sum, average, maximum and minimum, likewise.",
+        "The backend's reduce-scatter and all-reduce give the exact sum, average, maximum and minimum: in "
+        "place, asynchronously, and at any size.",
         "Backends change algorithm with the size, and one of them may be wrong.",
         feature=Feature.BACKEND,
     ),
     Clause(
         "collectives.scaled-sum",
-        "They also take `PREMUL_SUM`.",
+        "The backend's reduce-scatter and all-reduce support `PREMUL_SUM`.",
         "`fully_shard` uses it for a custom divide factor, unless it is told to sum.",
         Level.SHOULD,
         feature=Feature.BACKEND,

@@ -7,19 +7,19 @@ CLAUSES = (
     Clause(
         "initialization.meta",
         "A model built on the meta device is initialised fully, buffers included, and then trains correctly.",
-        "Whatever is missed holds uninitialised memory.",
+        "Any tensor that is missed holds uninitialised memory.",
         feature=Feature.META_INIT,
     ),
     Clause(
         "initialization.meta-memory",
-        "Initialising from the meta device never holds the whole model on one rank's device.",
-        "That is the reason for using it.",
+        "Initialising from the meta device never holds the unsharded model on one rank's device.",
+        "The meta device is used for models that do not fit on one device.",
         feature=Feature.META_INIT,
     ),
     Clause(
         "initialization.random",
         "Random initialisation gives different values to different shards and layers.",
-        "Ranks with one seed draw the same shard, which cuts the weight's rank by N.",
+        "Ranks with one seed draw the same shard, which divides the weight's matrix rank by N.",
         feature=Feature.META_INIT,
     ),
     Clause(
@@ -38,7 +38,7 @@ CLAUSES = (
     Clause(
         "checkpoint.full-state",
         "The full state has the unwrapped model's keys, shapes and dtypes, and loads into it strictly.",
-        "It is what leaves the training job.",
+        "The full state is what other programs load after training.",
     ),
     Clause(
         "checkpoint.snapshot",
@@ -54,14 +54,15 @@ CLAUSES = (
     ),
     Clause(
         "checkpoint.load",
-        "A loaded full state, with buffers and frozen weights, takes effect bit for bit and trains on.",
+        "A loaded full state, with buffers and frozen weights, takes effect bit for bit, and training "
+        "continues from it.",
         "A part that is not loaded keeps its random values.",
         feature=Feature.LOAD_STATE,
     ),
     Clause(
         "checkpoint.load-anytime",
         "A load between a forward and the next step takes effect.",
-        "Whole copies from that forward would be used again.",
+        "Unsharded copies from that forward would be used again.",
         Level.CORRECT_OR_REFUSED,
         feature=Feature.LOAD_STATE,
     ),
@@ -80,20 +81,20 @@ CLAUSES = (
     Clause(
         "checkpoint.local-anytime",
         "Each rank's own state, loaded after a forward with no backward, takes effect.",
-        "The load can land in a whole copy that is then thrown away.",
+        "The load can land in an unsharded copy that is then thrown away.",
         Level.CORRECT_OR_REFUSED,
         feature=Feature.LOCAL_STATE,
     ),
     Clause(
         "checkpoint.resume",
         "A run that resumes from a saved folder equals the uninterrupted run, bit for bit.",
-        "Anything less makes failures impossible to reproduce.",
+        "Otherwise a failure after a restart cannot be reproduced.",
         feature=Feature.SHARDED_CHECKPOINT,
     ),
     Clause(
         "checkpoint.reshard",
-        "A saved folder loads at another world size, or with replicas, and training goes on correctly.",
-        "Jobs restart on the machines that are left.",
+        "A saved folder loads at another world size, or with replicas, and training continues correctly.",
+        "A job may have to restart on a different number of machines.",
         feature=Feature.RESHARDING,
     ),
 )

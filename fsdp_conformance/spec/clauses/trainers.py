@@ -33,7 +33,7 @@ CLAUSES = (
     Clause(
         "trainer.lightning-sync-batchnorm",
         "With `Trainer(sync_batchnorm=True)`, batch norms normalise over all ranks' batches.",
-        "A strategy that ignores the flag trains a different model without a word.",
+        "A strategy that ignores the flag silently trains a different model.",
         Level.CORRECT_OR_REFUSED,
         feature=Feature.LIGHTNING,
     ),

@@ -10,10 +10,10 @@ _clause = partial(Clause, feature=Feature.FSDP1_API)
 CLAUSES = (
     _clause(
         "wrapper_state.types",
-        "Under each state-dict type, a state loads back exactly. A full state has whole tensors; the "
-        "others hold only this rank's part. The type is the same for all units, and its context restores "
-        "the one before.",
-        "Each type is another code path to a checkpoint.",
+        "Under each state-dict type, a state loads back exactly. A full state has full tensors; the others "
+        "hold only this rank's part. The type is the same for all units, and its context restores the one "
+        "before.",
+        "Each type is a different code path to a checkpoint.",
     ),
     _clause(
         "wrapper_state.configs",
@@ -25,7 +25,7 @@ CLAUSES = (
         "wrapper_state.optimizer",
         "Every pair of functions that saves and loads optimizer state resumes training exactly, in a new "
         "optimizer.",
-        "Lost momentum shows only as a worse model.",
+        "Lost momentum raises no error, and only makes the model worse.",
     ),
     _clause(
         "wrapper_state.rekey",
@@ -46,7 +46,7 @@ CLAUSES = (
     ),
     _clause(
         "wrapper_options.apply",
-        "`apply` shows its function whole parameters, and keeps the changes.",
+        "`apply` gives its function unsharded parameters, and keeps the changes.",
         "Models are initialised with it.",
     ),
     _clause(
@@ -59,24 +59,24 @@ CLAUSES = (
         "wrapper_options.precision",
         "Under a wrapping policy, batch norms compute in float32. `keep_low_precision_grads` leaves "
         "gradients in the low precision, and the two options on inputs decide which units cast theirs.",
-        "Statistics in 16 bits are too coarse.",
+        "Batch statistics are too inaccurate in 16 bits.",
     ),
     _clause(
         "wrapper_options.own-groups",
-        "Hybrid sharding without groups or a mesh shards within a node and averages over all ranks.",
-        "It is the default way to ask for it.",
+        "HSDP without groups or a mesh shards within a node and averages over all ranks.",
+        "This is the default way to ask for HSDP.",
     ),
     _clause(
         "wrapper_options.selection",
         "`CustomPolicy` wraps the modules that it selects, with their own arguments, and `ignored_states` "
-        "stay whole and unreduced. `fsdp_modules` and `check_is_root` tell the units apart.",
+        "stay unsharded and unreduced. `fsdp_modules` and `check_is_root` tell the units apart.",
         "They decide what is sharded, and how.",
     ),
     _clause(
         "wrapper_options.order-check",
         "At the debug level `DETAIL`, ranks that run different units raise in the first forward. An order "
         "that changes on all ranks alike still trains correctly.",
-        "Units of one size would otherwise exchange their weights in silence.",
+        "Units of one size would otherwise silently exchange their weights.",
     ),
     _clause(
         "wrapper_options.scaler",
@@ -86,8 +86,9 @@ CLAUSES = (
     ),
     _clause(
         "wrapper_strategies.results",
-        "Under each sharding strategy, with flat or original parameters, accumulation, clipping, summoning "
-        "and full states give plain PyTorch's results. An ignored parameter counts once in the norm.",
+        "Under each sharding strategy, with flat or original parameters, accumulation, clipping, "
+        "`summon_full_params` and full states give plain PyTorch's results. An ignored parameter counts "
+        "once in the norm.",
         "Each strategy takes its own path through all of them.",
     ),
     _clause(
@@ -99,8 +100,8 @@ CLAUSES = (
     ),
     _clause(
         "wrapper_strategies.freed",
-        "After wrapping, a last backward, summoning, saving or loading, the device holds only shards and "
-        "their gradients.",
+        "After wrapping, a last backward, `summon_full_params`, saving or loading, the device holds only "
+        "shards and their gradients.",
         "One forgotten buffer is as large as a unit.",
         Level.SHOULD,
     ),
