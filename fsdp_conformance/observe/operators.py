@@ -36,6 +36,7 @@ def _described(value: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
 
 @contextmanager
 def record_operators() -> Iterator[list[DispatchedOperator]]:
+    """Yields a list of the operators that PyTorch dispatches inside the block."""
     recorder = _Recorder()
     with recorder:
         yield recorder.operations

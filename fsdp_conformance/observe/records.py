@@ -8,13 +8,15 @@ from fsdp_conformance.report.results import MemoryChart
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective that this rank issued: its kind, such as "all_gather", and its process group."""
+
     kind: str
     group: str
     ranks: tuple[int, ...]
     #: How many collectives this rank had issued on the group before, in this case.
     index: int
     dtype: str
-    #: The size of the whole data: a gather's output, a reduce-scatter's input.
+    #: The size of the full data: a gather's output, a reduce-scatter's input.
     nbytes: int
     #: Issuing it did not make the rank wait.
     is_async: bool = field(default=False, compare=False)

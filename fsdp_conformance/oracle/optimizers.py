@@ -11,6 +11,7 @@ OptimizerRecipe = Callable[[NamedParameters], torch.optim.Optimizer]
 
 
 def recipe(optimizer: Callable[..., torch.optim.Optimizer], **options: Any) -> OptimizerRecipe:
+    """For `optimizer=` in a setup: builds this optimizer class over all parameters, with `options`."""
     return lambda named: optimizer([parameter for _, parameter in named], **options)
 
 

@@ -4,6 +4,8 @@ from enum import Enum
 
 
 class Verdict(str, Enum):
+    """The outcome of a case. docs/running.md explains each."""
+
     PASS = "pass"
     REFUSED = "refused"
     WARN = "warn"

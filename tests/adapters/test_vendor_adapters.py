@@ -16,6 +16,7 @@ from fsdp_conformance.spec.errors import SetupError
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "adapters.md").read_text()
+GUIDE = (ROOT / "docs" / "for-vendors.md").read_text()
 THIRD_PARTY = [name for name, bundled in BUNDLED.items() if bundled.library]
 
 
@@ -112,7 +113,7 @@ def test_a_slip_in_what_shard_returns_names_the_remedy(sharded, features, words)
 
 
 def test_the_page_lists_every_feature():
-    rows = re.findall(r"^\| (`[^|]+)\|", PAGE.partition("### Features")[2], re.MULTILINE)
+    rows = re.findall(r"^\| (`[^|]+)\|", PAGE.partition("## Features")[2], re.MULTILINE)
     names = [re.findall(r"`([\w-]+)`", row) for row in rows]
     assert sorted(name for row in names for name in row) == sorted(feature.value for feature in Feature)
     assert set(names[0]) == {feature.value for feature in BEHAVIOURS}
@@ -126,5 +127,5 @@ def test_the_page_names_every_member(base):
 
 def test_the_page_shows_the_example_as_it_is():
     example = ROOT / "examples" / "acme-fsdp"
-    assert (example / "acme_fsdp" / "adapter.py").read_text() in PAGE
-    assert re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1] in (example / "pyproject.toml").read_text()
+    assert (example / "acme_fsdp" / "adapter.py").read_text() in GUIDE
+    assert re.search(r"```toml\n(.*?)```", GUIDE, re.DOTALL)[1] in (example / "pyproject.toml").read_text()

@@ -1,4 +1,4 @@
-"""Follows docs/adapters.md as a new user would: in an empty folder, with the project installed."""
+"""Follows the vendor's guide as a new user would: in an empty folder, with the project installed."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "adapters.md").read_text()
+PAGE = "".join((ROOT / "docs" / name).read_text() for name in ("for-vendors.md", "own-model.md"))
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGE, flags=re.DOTALL | re.MULTILINE)
 COMMANDS = [line for language, text in BLOCKS if language == "sh" for line in text.splitlines()]
 LONG_RUN = "suites/test_parity.py::TestParity::test_long_run"
