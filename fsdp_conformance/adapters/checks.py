@@ -85,7 +85,7 @@ def _check_spelling(adapter: Adapter) -> None:
     unset = Adapter.__annotations__.keys() - own
     for name in sorted(own - vars(Adapter).keys()):
         if not name.startswith("_") and (meant := get_close_matches(name, unset, n=1, cutoff=0.9)):
-            raise SetupError(f"{type(adapter).__name__}.{name} is no setting. Did you mean {meant[0]!r}?")
+            raise SetupError(f"{type(adapter).__name__}.{name} is not a setting. Did you mean {meant[0]!r}?")
 
 
 def _parse_features(who: str, claimed: Any) -> frozenset[Feature]:

@@ -37,7 +37,7 @@ def missing_evidence(run: Run, device: str) -> Iterator[Unchecked]:
     absent = {
         Rule.START: ("no rank gave the engine weights of its own", any(step.origins for step in steps)),
         Rule.REPLICAS: (
-            "no two ranks hold the same piece of a parameter",
+            "no two ranks hold the same shard of a parameter",
             max(holders.values(), default=0) > 1,
         ),
         Rule.TIES: ("the model has no tied weights", run.saw(Evidence.TIE)),

@@ -12,8 +12,8 @@ from fsdp_conformance.report.text import abridge, count
 UNMANAGED = "No sharded unit holds them, so nothing averages their gradients."
 LOCAL_NORM = "Gradients are clipped by each rank's local norm, not by the global one."
 LOCAL_NORM_REMEDY = (
-    "With `fully_shard`, give the parameters themselves to `torch.nn.utils.clip_grad_norm_`, without "
-    "`to_local()`. With `FullyShardedDataParallel`, call `model.clip_grad_norm_`."
+    "Under FSDP2, give the parameters themselves to `torch.nn.utils.clip_grad_norm_`, without "
+    "`to_local()`. Under FSDP1, call `model.clip_grad_norm_`."
 )
 
 
@@ -62,7 +62,7 @@ def unequal_starts(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
         yield Finding(
             Rule.START,
             Blame.SCRIPT,
-            f"The ranks started from different weights: {name_some(list(unequal))} had other values on each "
+            f"The ranks started from different weights: {name_some(list(unequal))} differed between them "
             "when the model was sharded.",
             "Set the same seed on every rank before the model is built, and a seed for each rank only after "
             "that. Or load or broadcast one set of weights; FSDP1 has `sync_module_states=True`.",
@@ -153,7 +153,7 @@ def _learning_rates(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
         if len(set(by_rank.values())) > 1 and not waivers.cover(Rule.UPDATES, name):
             listed = ", ".join(f"{rate:.4g} on rank {rank}" for rank, rate in by_rank.items())
             remedy = "Step the scheduler on every rank, and give it only values that all ranks agree on."
-            what = f"The pieces of {name} are stepped with different learning rates: {listed}."
+            what = f"The shards of {name} are stepped with different learning rates: {listed}."
             yield Finding(Rule.UPDATES, Blame.SCRIPT, what, remedy, number, tuple(by_rank), line)
             return
 

@@ -33,7 +33,7 @@ class Rule(Enum):
         "Each rank keeps only its own shard, so the model would be a mixture of the ranks' models.",
     )
     REPLICAS = (
-        "Ranks that hold the same piece of a parameter hold the same values.",
+        "Ranks that hold the same shard of a parameter hold the same values.",
         "Otherwise they train different models, and a checkpoint has only one of them.",
     )
     BATCHES = (
@@ -101,7 +101,9 @@ class Waivers:
             name, _, pattern = (part.strip() for part in word.partition(":"))
             rule = rules.get(name.lower().removeprefix(f"{SCRIPT}."))
             if rule is None:
-                raise SetupError(f"--waive: {name!r} is no rule that can be waived. {nearest(name, rules)}")
+                raise SetupError(
+                    f"--waive: {name!r} is not a rule that can be waived. {nearest(name, rules)}"
+                )
             if pattern and rule not in _ABOUT_PARAMETERS:
                 raise SetupError(f"--waive: {rule} is not about single parameters. Give just `{rule}`.")
             entries.append((rule, pattern))

@@ -100,7 +100,7 @@ class ScriptRunner:
             return Run(logs, failure=answer.failure, was_interrupted=self.is_interrupted)
         if notice.is_own_launcher:
             if job.line.own_launcher is not None:
-                return Run([RankLog(0)], failure="The command starts its ranks in another way each time.")
+                return Run([RankLog(0)], failure="The command starts its ranks differently each time.")
             program = hand_over.program_of(notice.words)
             return replace(job.line, own_launcher=(program, notice.nodes, notice.per_node))
         variables = dict.fromkeys(os.environ) | notice.variables

@@ -35,11 +35,11 @@ def why_unrepeatable(first: Run, again: Run, finding: Finding) -> str:
         if (other := theirs.get((step, rank, optimizer, name))) is None:
             return f"{_UNREPEATABLE}: run again, it did not reach step {step}. {again.failure}"
         if piece.before != other.before:
-            what, cause = "value", "It starts from other weights, or changes them by chance"
+            what, cause = "value", "It starts from other weights, or changes them at random"
         elif piece.raw_gradient != other.raw_gradient:
-            what, cause = "gradient", "It does not feed the same batches, or draws numbers that no seed fixes"
+            what, cause = "gradient", "It does not feed the same batches, or draws unseeded random numbers"
         elif finding.rule is not Rule.GRADIENTS and piece.after != other.after:
-            what, cause = "update", "Its step depends on the clock, or on numbers that no seed fixes"
+            what, cause = "update", "Its step depends on the clock, or on unseeded random numbers"
         else:
             continue
         return f"{_UNREPEATABLE}: run again, {name} gets another {what} in step {step}. {cause}"

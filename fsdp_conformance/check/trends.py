@@ -129,7 +129,7 @@ def _memory(run: Run) -> Finding | Unchecked | None:
     steps = {log.rank: [step for step in log.steps if step.optimizer == 0] for log in run.logs}
     series = {rank: [step.memory for step in own if step.memory] for rank, own in steps.items()}
     if not any(series.values()):
-        return Unchecked((Rule.MEMORY,), "the device keeps no figures of its memory")
+        return Unchecked((Rule.MEMORY,), "the device has no memory statistics")
     if (taken := max(map(len, series.values()))) < _STEPS_FOR_LEAK:
         return Unchecked((Rule.MEMORY,), f"it takes {_STEPS_FOR_LEAK} steps, and there were {taken}")
     if not (growing := [rank for rank, own in series.items() if growth(own)]):

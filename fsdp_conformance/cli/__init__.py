@@ -11,7 +11,7 @@ from fsdp_conformance.spec.errors import INTERRUPTED, SetupError
 
 #: Each has a module in this folder, which is loaded on use: most import torch.
 _COMMANDS = {
-    "doctor": "say what this machine can judge, and how to get the rest",
+    "doctor": "say which cases this machine can run, and how to run the rest",
     "probe": "run small programs on a real device and on sim, and list where they differ",
     "spec": "list the clauses with their levels, reasons and cases",
     "new-adapter": "write an adapter file to start from",

@@ -28,9 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-devices", type=whole_number, metavar="N", help="the fewest devices that the run may have had")
     add("--spec", type=whole_number, metavar="N", help="the version of the spec that the run must have used")
     add("--expect", type=Path, metavar="FILE", help="demand the verdicts of this expectations file")
-    add("--require-declared-refusals", action="store_true", help="reject a refusal that may be a crash")
+    add(
+        "--require-declared-refusals",
+        action="store_true",
+        help="reject undeclared refusals, which may be crashes",
+    )
     add("--allow-shared-devices", action="store_true", help="accept ranks that shared a device")
-    add("--allow-few-devices", action="store_true", help="that, and the lack of cases that need more devices")
+    add("--allow-few-devices", action="store_true", help="accept shared devices and cases that need more")
     add("--annotate", action="store_true", help="also print annotations for a GitHub job")
     add("--allow-redirected-cuda", action="store_true", help="accept torch.cuda standing for another device")
 

@@ -61,9 +61,7 @@ def _check_options(args: argparse.Namespace) -> None:
     if bool(args.package) != bool(args.fsdp_impl):
         raise SetupError("--package and --fsdp-impl go together. Give both.")
     if args.package and (args.quick or args.assertions):
-        raise SetupError(
-            "--quick and --assertions are about the planted mutants. Leave them out, or --package."
-        )
+        raise SetupError("--quick and --assertions are about the planted mutants. Drop them or --package.")
     if not args.package and (given := given_package_options(args)):
         raise SetupError(f"{given[0]} has no effect without --package. Leave it out.")
 

@@ -34,7 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _path_for(given: str) -> Path:
     path = Path(re.sub(r"\.py$", "", given.strip(), flags=re.IGNORECASE)).expanduser()
     if not _NAME.fullmatch(path.name):
-        raise SetupError(f"{given!r} is no adapter name. Start with a letter; use letters, digits, _ and -.")
+        raise SetupError(
+            f"{given!r} is not a valid adapter name. Start with a letter; use letters, digits, _ and -."
+        )
     target = path.with_name(f"{path.name}.py")
     if not target.exists() and find_spec(path.name) is not None:
         raise SetupError(f"{target} would hide the module {path.name}. Name it {path.name}_adapter.")

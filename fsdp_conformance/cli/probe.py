@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     print_lines([*table([["probe", "sim", name], *rows]), ""] if rows else [])
     print_lines([f"{len(differing)} of {len(modelled)} probes differ between sim and {name}, on {ranks}."])
     if world_size == 1:
-        print_lines(["With one rank a backend may take short cuts. Two devices say more about collectives."])
+        print_lines(["With one rank a backend may skip work. Use two devices to test collectives."])
     return int(bool(differing))
 
 

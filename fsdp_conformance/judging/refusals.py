@@ -64,9 +64,7 @@ def _disqualified(attempt: Attempt, raised: list[Raised], result: CaseResult) ->
         message = f"{attempt.hang}, after every rank had raised: {result.message}"
         return replace(result, verdict=Verdict.TIMEOUT, message=message)
     if any(event.phase is Phase.READING for event in raised):
-        return replace(
-            result, message=f"not a refusal, because only reading the state raises: {result.message}"
-        )
+        return replace(result, message=f"no refusal, as only reading the state raises: {result.message}")
     if any(event.is_slip and not event.declared for event in raised):
-        return replace(result, message=f"an accidental exception, not a refusal: {result.message}")
+        return replace(result, message=f"no refusal, but an accidental exception: {result.message}")
     return None

@@ -10,7 +10,7 @@ from fsdp_conformance.spec.difference import Difference
 from fsdp_conformance.spec.verdicts import Verdict
 
 COLLECTIVES = "collectives"
-UNDECLARED_ADVICE = "Each may be a crash. If it is meant, declare it in the adapter or in the expectations."
+UNDECLARED_ADVICE = "Each may be a crash. If it is intended, declare it in the adapter or expectations."
 
 
 @dataclass

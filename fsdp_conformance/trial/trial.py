@@ -121,7 +121,7 @@ class Trial(Drive):
             return
         self.rank.require(Feature.FULL_GRADS)
         if Feature.FULL_GRADS not in self.adapter.features:
-            raise NotRun("this trial goes past the adapter, so it cannot read gradients. Pass them in")
+            raise NotRun("this trial bypasses the adapter, so it cannot read gradients. Pass them in")
         self.observer.look_at_gradients()
 
     def check_input_gradients(self, forward: Forward) -> None:

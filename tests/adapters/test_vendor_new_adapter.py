@@ -35,9 +35,9 @@ def test_writes_a_short_adapter_that_loads(tmp_path, name, file, class_name):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("", "no adapter name"),
-        ("3d", "no adapter name"),
-        ("a.b", "no adapter name"),
+        ("", "not a valid adapter name"),
+        ("3d", "not a valid adapter name"),
+        ("a.b", "not a valid adapter name"),
         ("torch", "Name it torch_adapter"),
         ("absent/my_fsdp", "No such file or directory"),
     ],

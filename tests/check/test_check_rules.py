@@ -37,7 +37,7 @@ def test_a_correct_script_passes_every_rule(tmp_path, words):
         row("seed-per-rank", "start", "different weights", "fully_shard("),
         row("local-clip", "clipping", "local norm", "scaler.step"),
         row("fsdp1 plain-clip", "clipping", "local norm", "clip_grad_norm_(parameters", marks=slow),
-        row("fsdp1 decay-by-shape", "updates", "otherwise than it moves whole", "AdamW(groups"),
+        row("fsdp1 decay-by-shape", "updates", "differently from whole", "AdamW(groups"),
         row("fsdp1 evaluate-on-rank-0", "collectives", "not issue the same", "    model(ids)"),
         row("fsdp1 meta tied", "ties", "tokens.weight, head.weight", "self.head.weight = ", marks=slow),
         row("meta unset-buffer", "finite", "frequencies held no values", "to_empty"),

@@ -112,7 +112,7 @@ class Practices:
             if all(name in separate for name in names) and not waived:
                 self._find(
                     Rule.TIES,
-                    f"{name_some(names)} were tied when the model was built, and are now trained apart.",
+                    f"{name_some(names)} were tied when the model was built, and now train separately.",
                     "Keep both in one unit, and tie them again after `to_empty` or an assigning load.",
                     line,
                 )
@@ -143,7 +143,7 @@ class Practices:
         if not parameters:
             self._find(
                 Rule.CLIPPING,
-                "The clipping is given no parameters, and does nothing.",
+                "The clipping call gets no parameters, so it does nothing.",
                 "`model.parameters()` can be iterated only once. Make a list of it, or call it again.",
             )
         elif (

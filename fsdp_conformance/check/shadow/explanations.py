@@ -29,7 +29,7 @@ def wrong_gradients(
     apart: list[Deviation], theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]
 ) -> Account:
     name = apart[0].name
-    what = f"Backward gives other gradients than with unsharded parameters, for {_extent(apart)}."
+    what = f"Backward's gradients differ from the unsharded ones for {_extent(apart)}."
     if name not in theirs:
         what += f" {name} has none at all."
     elif name in ours and apart[0].size:
@@ -57,7 +57,7 @@ def factors_by_rank(reference: Reference, key: Key) -> dict[int, float]:
 
 
 def handled_differently(apart: list[Deviation], factors: dict[int, float], communicated: bool) -> Account:
-    what = f"Between backward and the step, the gradients of {_extent(apart)} depart from unsharded ones."
+    what = f"Between backward and the step, the gradients of {_extent(apart)} differ from unsharded ones."
     if factors and differ(list(factors.values())):
         listed = ", ".join(f"rank {rank} by {factor:.4g}" for rank, factor in list(factors.items())[:4])
         what = f"{LOCAL_NORM} The ranks scaled theirs by different factors: {listed}."
@@ -73,10 +73,10 @@ def handled_differently(apart: list[Deviation], factors: dict[int, float], commu
 
 def other_update(apart: list[Deviation], communicated: bool) -> Account:
     if communicated:
-        return "the optimizer communicates, and so computes in another way with unsharded parameters"
+        return "the optimizer communicates, and so computes differently with unsharded parameters"
     return (
         Blame.SCRIPT,
-        f"From equal weights and gradients, the optimizer moves {_extent(apart)} otherwise than it moves "
+        f"From equal weights and gradients, the optimizer moves {_extent(apart)} differently from "
         "unsharded parameters.",
         "Under FSDP1 parameters are flat, so choose weight decay and parameter groups by name before "
         "wrapping, with `use_orig_params=True`. An optimizer that uses norms or matrices must gather them.",
@@ -86,7 +86,7 @@ def other_update(apart: list[Deviation], communicated: bool) -> Account:
 def edited_between_steps(apart: list[Deviation]) -> Account:
     return (
         Blame.SCRIPT,
-        f"Outside the optimizer, the script changes {_extent(apart)} otherwise than unsharded parameters.",
+        f"Outside the optimizer, the script changes {_extent(apart)} differently from unsharded parameters.",
         "Change weights while they are sharded and through their DTensors, or inside `summon_full_params`. "
         "What is written to a gathered copy is lost.",
     )
