@@ -16,7 +16,7 @@ _REPORT_IT = (
     "and report it to its authors."
 )
 _UNSEEDED = (
-    "The script sets no seed before it builds the model, so each rank keeps its shard of its own random draw. "
+    "The script sets no seed before it builds the model, so each rank keeps a shard of its own random draw. "
     "Together they are a valid model, but no run can be repeated."
 )
 _NETWORK_ERROR = re.compile(r"(?i)resolution|gaierror|unreachable|offline|ConnectError|ConnectionError")
