@@ -1,4 +1,7 @@
-"""The pytest entry point. It imports no torch, and does nothing until an option or a case calls for it."""
+"""The pytest entry point. It imports no torch, and does nothing until an option or a case calls for it.
+
+PYTEST_DONT_REWRITE: `fsdp-conformance run` imports this file before pytest starts, which would warn of that.
+"""
 
 import os
 import sys

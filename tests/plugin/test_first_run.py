@@ -1,5 +1,8 @@
 """A run without extras ends clean and says what they would add. The gate still demands their cases."""
 
+import subprocess
+import sys
+
 import pytest
 from inner_runs import run_pytest
 
@@ -28,3 +31,10 @@ def test_a_profile_that_lacks_other_cases_too_is_incomplete(project):
     run = run_pytest(project, *OPTIONS, "-k", "test_offloaded_weights_for_inference or test_from_pretrained")
     assert "\nincomplete: export\n" in run.output
     assert "passed as far as installed" not in run.output
+
+
+def test_the_command_runs_without_a_warning(project):
+    command = [sys.executable, "-m", "fsdp_conformance", "run", "-k", "test_forms_all_gather_w1"]
+    done = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout + done.stderr
+    assert "warning" not in done.stdout.splitlines()[-1], done.stdout
