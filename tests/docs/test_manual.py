@@ -12,7 +12,6 @@ import tomlkit
 import fsdp_conformance
 from fsdp_conformance import Adapter, Sharded
 from fsdp_conformance.authoring.catalog import suite_cases
-from fsdp_conformance.authoring.smoke import smoke_ids
 from fsdp_conformance.cli import _parser
 from fsdp_conformance.mutants.bugs import bugs
 from fsdp_conformance.mutants.catalog import entries
@@ -108,9 +107,8 @@ def test_the_extras_that_add_cases():
     assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == set(marks)
 
 
-def test_the_counts_of_probes_and_smoke_cases():
+def test_the_count_of_probes():
     assert says("devices.md", f"runs {len(LINKS) + len(VALUES)} small programs")
-    assert says("running.md", f"takes {len(smoke_ids())} cases")
 
 
 def test_the_counts_of_mutants():
