@@ -11,13 +11,13 @@ from fsdp_conformance.spec.errors import INTERRUPTED, SetupError
 
 #: Each has a module in this folder, which is loaded on use: most import torch.
 _COMMANDS = {
-    "doctor": "say what this machine can judge, and how to get the rest",
+    "doctor": "say which cases this machine can run, and how to run the rest",
     "probe": "run small programs on a real device and on sim, and list where they differ",
     "spec": "list the clauses with their levels, reasons and cases",
     "new-adapter": "write an adapter file to start from",
     "mutants": "prove that the suites catch broken engines and accept correct ones",
-    "bugs": "bring publicly reported bugs about in real engines, and say which case catches each",
-    "reach": "list the statements of an implementation that the suites run",
+    "bugs": "reproduce publicly reported bugs in real engines, and say which case catches each",
+    "reach": "measure which statements of an implementation the suites cover",
     "fuzz": "compare random models and training loops with the oracle",
     "report": "show, merge or render stored reports",
     "compare": "compare implementations, or runs of one",
