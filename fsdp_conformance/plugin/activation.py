@@ -27,6 +27,7 @@ def activate(config: pytest.Config) -> Recording:
         config.pluginmanager.register(Termination(config), "fsdp-conformance-termination")
     if not config.pluginmanager.hasplugin("dsession"):
         execution = Execution(config, options, expectations, recording)
+        config.pluginmanager.register(execution.collection, "fsdp-conformance-collection")
         config.pluginmanager.register(execution, "fsdp-conformance-execution")
     elif promises_cases(config):
         _check_for_workers(config, options)

@@ -1,20 +1,18 @@
-"""The part of the plugin that selects cases and runs them on ranks."""
+"""The part of the plugin that runs the selected cases on ranks."""
 
 from collections import Counter
-from collections.abc import Collection, Generator
+from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import pytest
 
-from fsdp_conformance.authoring.description import Case, describe, is_abstract
-from fsdp_conformance.authoring.ranking import lowest_strength, smoke
+from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.imports.footprint import Footprint
-from fsdp_conformance.plugin.arrangement import in_order, in_shard
-from fsdp_conformance.plugin.changes import Record
+from fsdp_conformance.plugin.collection import CASE, CaseCollection
 from fsdp_conformance.plugin.debugging import terminal_of
 from fsdp_conformance.plugin.nodes import given_nodes
 from fsdp_conformance.plugin.options import Options
@@ -22,18 +20,15 @@ from fsdp_conformance.plugin.recording import Recording
 from fsdp_conformance.plugin.run_info import (
     describe_clauses,
     describe_extras,
-    describe_run,
     repeat_command,
     spec_clauses,
 )
-from fsdp_conformance.plugin.selection import Selection, is_named
+from fsdp_conformance.plugin.selection import Selection
 from fsdp_conformance.plugin.source import source_digest
 from fsdp_conformance.plugin.stopping import stopping_on_bad_setup
 from fsdp_conformance.plugin.xfail import pass_on_xfail
-from fsdp_conformance.programs.rows import Offer, Rows
 from fsdp_conformance.ranks.node import NodeLost
 from fsdp_conformance.ranks.processes import imports_frozen
-from fsdp_conformance.ranks.programs import rows_for
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.encoding import to_json
 from fsdp_conformance.report.expectations import Expectations, objection
@@ -43,11 +38,9 @@ from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.settings import DEFAULT_ADAPTER
 
-_CASE = pytest.StashKey[Case]()
 #: The cases from this one on that may run side by side.
 _STRETCH = pytest.StashKey[tuple[list[Case], int]]()
 _RESULT = pytest.StashKey[CaseResult]()
-_ATTEMPTS_TO_SHRINK = 500
 
 
 class Execution:
@@ -63,133 +56,35 @@ class Execution:
         self.expectations = expectations
         self.recording = recording
         self.clauses = spec_clauses(options.settings.spec)
-        self.deselected: list[Case] = []
-        #: Deselected for want of an extra, or of a newer torch.
-        self.left_out: list[Case] = []
         self.run: RunInfo | None = None
-        self.selection: Selection | None = None
         self._unsent_meta: dict[str, Any] | None = None
-        self._bad_case: SetupError | None = None
-        self._unchanged: list[Case] = []
         self._unsent_code = Footprint()
-        self._abstract: set[pytest.Item] = set()
-        config.addinivalue_line("markers", "smoke: the few cases that catch most faults, for every commit")
         self._collecting = ExitStack()
         self._collecting.enter_context(imports_frozen())
         config.add_cleanup(self._collecting.close)
         # What `--collect-only` lists depends on an adapter's claims. The default adapter claims everything.
         is_default = options.settings.adapter == DEFAULT_ADAPTER and not options.only_changed
-        self._has_runner = not (config.getoption("collectonly") and is_default)
-        if self._has_runner:
+        has_runner = not (config.getoption("collectonly") and is_default)
+        if has_runner:
             # Started now, so that it imports torch while pytest collects.
             self.runner = Runner(options.settings, given_nodes(config), self._say)
             config.add_cleanup(self.runner.close)
             self.runner.terminal = partial(terminal_of, config)
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        from fsdp_conformance.authoring.testcase import RankTestCase
-
-        if isinstance(item, pytest.Function) and item.cls is not None and issubclass(item.cls, RankTestCase):
-            try:
-                if is_abstract(item.cls):
-                    self._abstract.add(item)
-                    return
-                case = describe(item.cls, item.name, item.nodeid)
-            except SetupError as error:
-                self._bad_case = error
-                return
-            if not case.is_bundled:
-                modules = self.config.pluginmanager._getconftestmodules(item.path)
-                conftests = tuple((module.__name__, str(module.__file__)) for module in modules)
-                case = replace(case, address=replace(case.address, conftests=conftests))
-            item.stash[_CASE] = case
-            if case.suite:
-                _rename(item, case.id)
-                item.extra_keyword_matches.add("suites")
-            if self.config.pluginmanager.hasplugin("timeout") and not item.get_closest_marker("timeout"):
-                # The backstop: time for the case and for its control, each on new workers.
-                attempts = 2 if case.program is None else _ATTEMPTS_TO_SHRINK
-                item.add_marker(
-                    pytest.mark.timeout(attempts * self.options.settings.timeout * case.slowness + 120)
-                )
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
-        with stopping_on_bad_setup(self.config, items):
-            if self._bad_case is not None:
-                raise self._bad_case
-            items[:] = [item for item in items if item not in self._abstract]
-            if "smoke" in self.config.option.markexpr:
-                self._mark_smoke(items)
-        yield  # pytest applies -k and -m
-        with stopping_on_bad_setup(self.config, items):
-            self._select(items)
-
-    @cached_property
-    def _rows(self) -> Rows:
-        """It waits for the adapter's claims."""
-        return self.runner.rows if self._has_runner else rows_for(self.options.settings, Offer())
-
-    def _mark_smoke(self, items: list[pytest.Item]) -> None:
-        from fsdp_conformance.authoring.catalog import suite_cases
-
-        if installed := [item for item in items if _CASE in item.stash and item.stash[_CASE].is_bundled]:
-            chosen = smoke(suite_cases(), self._rows)
-            for item in installed:
-                if item.stash[_CASE].id in chosen:
-                    item.add_marker("smoke")
-
-    def _select(self, items: list[pytest.Item]) -> None:
-        from fsdp_conformance.authoring.catalog import suite_names
-
-        tests = {item: item.stash.get(_CASE, None) for item in items}
-        collected_suites = {case.suite for case in tests.values() if case and case.suite}
-        selection = Selection(self.options, {*suite_names(), *collected_suites})
-        self.left_out = [case for case in tests.values() if case and case.lacks and not selection.wants(case)]
-
-        def keep(wanted: Collection[pytest.Item]) -> None:
-            if others := [item for item in tests if item not in wanted]:
-                self.config.hook.pytest_deselected(items=others)
-            for item in others:
-                del tests[item]
-
-        keep({item for item, case in tests.items() if selection.wants(case) and self._suits_strength(case)})
-        for item, case in tests.items():
-            if case is not None and case.row is not None:
-                tests[item] = item.stash[_CASE] = case.fitted(self._rows)
-        has_cases = any(tests.values())
-        if self.options.shard is not None:
-            keep(in_shard(tests, self.options.shard, self._rows.offer if has_cases else Offer()))
-        earlier = self.recording.earlier(self._run) if has_cases and self._has_runner else Record("")
-        if self.options.only_changed:
-            self._unchanged = [case for case in tests.values() if case and case.id in earlier.settled]
-            keep({item for item, case in tests.items() if not (case and case.id in earlier.settled)})
-        items[:] = in_order(tests, earlier.failed)
-        self.selection = selection
-
-    def _suits_strength(self, case: Case | None) -> bool:
-        if case is None or not case.is_bundled:
-            return True
-        strength = lowest_strength(case, self._rows)
-        return strength is not None and (
-            strength <= self.options.settings.strength or is_named(case, self.config)
-        )
-
-    @cached_property
-    def _run(self) -> RunInfo:
-        return replace(describe_run(self.runner), expectations=str(self.options.expect or ""))
-
-    def pytest_deselected(self, items: list[pytest.Item]) -> None:
-        self.deselected += [item.stash[_CASE] for item in items if _CASE in item.stash]
+        self.collection = CaseCollection(config, options, self.runner if has_runner else None, recording)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._collecting.close()
-        cases = [item.stash[_CASE] for item in session.items if _CASE in item.stash]
+        cases = [item.stash[CASE] for item in session.items if CASE in item.stash]
         # pytest calls this hook even when the selection has failed.
-        if (cases or self._unchanged) and self.selection is not None and not self.config.option.collectonly:
+        selection = self.collection.selection
+        if (
+            (cases or self.collection.unchanged)
+            and selection is not None
+            and not self.config.option.collectonly
+        ):
             with stopping_on_bad_setup(self.config, session.items):
-                self._begin(cases, self.selection)
+                self._begin(cases, selection)
             self._find_stretches(session.items)
             terminal = self.config.pluginmanager.get_plugin("terminalreporter")
             if terminal and any(case.is_bundled for case in cases):
@@ -200,41 +95,45 @@ class Execution:
             return
         for may_start_early, group in groupby(items, self._may_start_early):
             members = list(group) if may_start_early else []
-            cases = [item.stash[_CASE] for item in members]
+            cases = [item.stash[CASE] for item in members]
             for position, item in enumerate(members):
                 item.stash[_STRETCH] = cases, position
 
     def _may_start_early(self, item: pytest.Item) -> bool:
         """Someone's own tests may rest on their order, or on what a fixture does just before them."""
-        case = item.stash.get(_CASE, None)
+        case = item.stash.get(CASE, None)
         may_be_skipped = any(map(item.get_closest_marker, ("skip", "skipif", "xfail")))
         return case is not None and (case.is_bundled or self.options.jobs_chosen) and not may_be_skipped
 
     def pytest_report_collectionfinish(self) -> list[str]:
         lines = [] if self.run is None else header_lines(self.run)
-        for lack, count in Counter(case.lacks for case in self.left_out if case.missing_api).items():
+        for lack, count in Counter(
+            case.lacks for case in self.collection.left_out if case.missing_api
+        ).items():
             lines.append(f"left out: {count} cases that need {lack}")
         if self.options.only_changed:
-            lines.append(f"left out: {len(self._unchanged)} cases that passed with the code as it is now")
+            lines.append(
+                f"left out: {len(self.collection.unchanged)} cases that passed with the code as it is now"
+            )
         return lines
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if isinstance(item, pytest.Function) and _CASE in item.stash:
+        if isinstance(item, pytest.Function) and CASE in item.stash:
             item.instance._dispatch = partial(self._dispatch, item)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
         report = yield
-        if _CASE not in item.stash or self.run is None:
+        if CASE not in item.stash or self.run is None:
             return report
         if _RESULT in item.stash and call.when == "call":
             call.excinfo = None  # or `--pdb` would open here, after it has on the ranks
         if self._unsent_meta is not None:
             report.fsdp_meta, self._unsent_meta = self._unsent_meta, None
         if report.when == "call" or (report.when == "setup" and not report.passed):
-            result = item.stash.get(_RESULT, None) or _never_dispatched(item.stash[_CASE], report)
+            result = item.stash.get(_RESULT, None) or _never_dispatched(item.stash[CASE], report)
             report.fsdp_case = to_json(result)
             report.fsdp_functions = sorted(self.runner.functions.pop(result.id, ()))
             report.fsdp_common = to_json(self._unsent_code | Footprint(files=self.runner.files))
@@ -245,25 +144,27 @@ class Execution:
     def _begin(self, cases: list[Case], selection: Selection) -> None:
         from fsdp_conformance.authoring.catalog import suite_cases
 
-        is_conformance_run = any(case.clauses for case in (*cases, *self._unchanged))
+        is_conformance_run = any(case.clauses for case in (*cases, *self.collection.unchanged))
         if not hasattr(self.config, "workerinput"):
             self.recording.prepare(is_conformance_run)
-        self.run, self._unsent_code = self._run, self.runner.machine.footprint
-        self.recording.unchanged = len(self._unchanged)
+        self.run, self._unsent_code = self.collection.run, self.runner.machine.footprint
+        self.recording.unchanged = len(self.collection.unchanged)
         self.runner.preload(cases)
         self.clauses |= describe_clauses(clause for case in cases for clause in case.clauses)
         installed = suite_cases() if is_conformance_run else ()
-        catalog = [case for case in installed if self._is_demanded(case)]
-        newer = [case for case in installed if not self._is_demanded(case)]
+        catalog = [case for case in installed if self.collection.is_demanded(case)]
+        newer = [case for case in installed if not self.collection.is_demanded(case)]
         absent = {case.id: case for case in catalog}
         for case in cases:
             absent.pop(case.id, None)
-        own_cases_narrowed = not is_conformance_run and (self.deselected or self.config.option.file_or_dir)
+        own_cases_narrowed = not is_conformance_run and (
+            self.collection.deselected or self.config.option.file_or_dir
+        )
         if own_cases_narrowed or any(case.lacks is None for case in absent.values()):
             self.run.selection = selection.describe(self.config)
         self.expectations = self.expectations and self.expectations.for_run(self.run)
         # Only a full run looks for stale expectations, and an entry for one of these is not stale.
-        left_out = [] if self.run.selection else [*absent.values(), *newer, *self.deselected]
+        left_out = [] if self.run.selection else [*absent.values(), *newer, *self.collection.deselected]
         of_spec = spec_clauses(selection.spec)
         self._unsent_meta = {
             "run": to_json(self.run),
@@ -272,23 +173,20 @@ class Execution:
             "newer_cases": _clause_ids(newer),
             "own": [
                 case.id
-                for case in (*cases, *self.deselected)
-                if selection.is_own(case) and selection.wants(case)
+                for case in (*cases, *self.collection.deselected)
+                if selection.is_own(case) and self.collection.is_wanted(case)
             ],
             "selected": len(cases),
-            "uninstalled": [case.id for case in self.left_out],
-            "extras": [] if selection.suites or selection.profiles else describe_extras(self.left_out),
+            "uninstalled": [case.id for case in self.collection.left_out],
+            "extras": []
+            if selection.suites or selection.profiles
+            else describe_extras(self.collection.left_out),
             "left_out": [to_json(self.runner.blank_result(case)) for case in left_out],
         }
         if not hasattr(self.config, "workerinput"):
             self.recording.begin(self._unsent_meta)
         if is_conformance_run and cases:
             self._check_adapter(self._unsent_meta["run"])
-
-    def _is_demanded(self, case: Case) -> bool:
-        """Whether the gate asks for it. Strength 1 proves no less than strength 2 must."""
-        settings, strength = self.options.settings, lowest_strength(case, self._rows)
-        return case.in_spec(settings.spec) and strength is not None and strength <= max(settings.strength, 2)
 
     def _check_adapter(self, unsent_run: dict[str, Any]) -> None:
         from fsdp_conformance.plugin.preflight import preflight
@@ -297,10 +195,8 @@ class Execution:
         if fault:
             self.recording.add(result)
             raise SetupError(fault)
-        machine, step = (
-            self.runner.machine,
-            Footprint(self.runner.functions.pop(result.id, frozenset()), self.runner.files),
-        )
+        machine = self.runner.machine
+        step = Footprint(self.runner.functions.pop(result.id, frozenset()), self.runner.files)
         unsent_run["source"] = source_digest(machine.footprint, step, machine.libraries)
         if self.recording.report is not None:
             self.recording.report.run.source = unsent_run["source"]
@@ -309,7 +205,7 @@ class Execution:
         __tracebackhide__ = True
         from fsdp_conformance.ranks.standalone import repeat_output
 
-        case = item.stash[_CASE]
+        case = item.stash[CASE]
         try:
             if _STRETCH in item.stash:
                 cases, position = item.stash[_STRETCH]
@@ -341,14 +237,6 @@ class Execution:
 
 def _clause_ids(cases: list[Case]) -> dict[str, list[str]]:
     return {case.id: [clause.id for clause in case.clauses] for case in cases}
-
-
-def _rename(item: Any, node_id: str) -> None:
-    """pytest has no public way to do this, and its private one changed in 9.2."""
-    if hasattr(item, "_id"):
-        item._id = item._id.parse(node_id)
-    else:
-        item._nodeid = node_id
 
 
 def _never_dispatched(case: Case, report: pytest.TestReport) -> CaseResult:
