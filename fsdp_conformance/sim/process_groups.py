@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +13,8 @@ from fsdp_conformance.sim.collectives import end_of_group_stream
 from fsdp_conformance.sim.names import BACKEND, DEVICE_TYPE
 
 _BACKENDS_FOR_ANY_DEVICE = ("gloo", "fake", "threaded")
+#: By process, since a fork has none of the threads.
+_gloo_devices: dict[int, list[Any]] = {}
 
 
 class _Capabilities(dict[str, list[str]]):
@@ -35,7 +38,15 @@ def register() -> None:
 
 
 def _create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    return dist.ProcessGroupGloo(store, rank, size, timeout=timeout)
+    """Each of gloo's devices has a thread that wakes 100 times a second, so all groups share the first's."""
+    gloo: Any = dist.ProcessGroupGloo
+    if (devices := _gloo_devices.get(os.getpid())) is None:
+        backend = gloo(store, rank, size, timeout=timeout)
+        _gloo_devices[os.getpid()] = backend.options._devices
+        return backend
+    options = gloo._Options()
+    options._devices, options._timeout = devices, timeout
+    return gloo(store, rank, size, options)
 
 
 def _make_default_in_its_groups() -> None:
