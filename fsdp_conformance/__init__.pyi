@@ -2,8 +2,6 @@
 
 from .adapters.bundled.fsdp1 import FSDP1Adapter as FSDP1Adapter
 from .adapters.bundled.fsdp2 import FSDP2Adapter as FSDP2Adapter
-from .adapters.installed_torch import all_gather_single as all_gather_single
-from .adapters.installed_torch import reduce_scatter_single as reduce_scatter_single
 from .adapters.interface import Adapter as Adapter
 from .adapters.interface import RankContext as RankContext
 from .adapters.interface import Sharded as Sharded
@@ -23,6 +21,8 @@ from .authoring.marks import needs_api as needs_api
 from .authoring.marks import needs_devices as needs_devices
 from .authoring.marks import needs_extra as needs_extra
 from .authoring.marks import needs_features as needs_features
+from .devices.collectives import all_gather_single as all_gather_single
+from .devices.collectives import reduce_scatter_single as reduce_scatter_single
 from .devices.hooks import DeviceHooks as DeviceHooks
 from .observe.operators import record_operators as record_operators
 from .observe.records import Collective as Collective

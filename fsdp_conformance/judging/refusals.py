@@ -66,5 +66,5 @@ def _disqualified(attempt: Attempt, raised: list[Raised], result: CaseResult) ->
     if any(event.phase is Phase.READING for event in raised):
         return replace(result, message=f"no refusal, as only reading the state raises: {result.message}")
     if any(event.is_slip and not event.declared for event in raised):
-        return replace(result, message=f"no refusal, but a slip in the code: {result.message}")
+        return replace(result, message=f"no refusal, but an accidental exception: {result.message}")
     return None

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from fsdp_conformance.adapters.installed_torch import all_gather_single, reduce_scatter_single
 from fsdp_conformance.authoring.bases import FSDPTest
 from fsdp_conformance.authoring.description import describe
+from fsdp_conformance.devices.collectives import all_gather_single, reduce_scatter_single
 from fsdp_conformance.judging.attempt import COULD_NOT_START
 from fsdp_conformance.models import Stack
 from fsdp_conformance.ranks.runner import Runner

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from fsdp_conformance.adapters.installed_torch import all_gather_single
+from fsdp_conformance.devices.collectives import all_gather_single
 from fsdp_conformance.trial.rank import Rank
 
 #: A multiple of any allocator's granule, so that rounding does not count as a difference.

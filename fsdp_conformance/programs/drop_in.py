@@ -17,8 +17,8 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
-from fsdp_conformance.adapters.installed_torch import all_gather_single, reduce_scatter_single
 from fsdp_conformance.adapters.namespace import Namespace
+from fsdp_conformance.devices.collectives import all_gather_single, reduce_scatter_single
 from fsdp_conformance.programs.factors import FULLY_SHARD
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.trial.drive import Drive

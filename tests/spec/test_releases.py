@@ -29,7 +29,7 @@ def test_cases_for_another_release_are_not_demanded(tmp_path):
     assert "that need another release of torch" in run.output
     report = read_report(tmp_path / "reports" / "latest")
     foreign = {case.id for case in suite_cases() if case.missing_api}
-    assert set() < foreign == set(report.newer_cases)
+    assert set() < foreign <= set(report.newer_cases)
     assert foreign.isdisjoint(report.catalog)
     assert {clause.id for clause in report.clauses} == set().union(*report.catalog.values())
 

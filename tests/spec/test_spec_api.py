@@ -14,7 +14,7 @@ import torch.distributed.fsdp
 from inner_runs import InnerRun
 
 import reference_impl as ours
-from fsdp_conformance.adapters.installed_torch import public_api, undescribed_api
+from fsdp_conformance.adapters.public_api import public_api, undescribed_api
 from fsdp_conformance.spec.releases import NEWEST_TORCH
 
 HERE = Path(__file__).parent

@@ -1,4 +1,4 @@
-"""What the installed release of PyTorch offers."""
+"""The public API of the installed PyTorch's FSDP, by introspection."""
 
 import enum
 import importlib
@@ -8,23 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 _PUBLIC_MODULES = ("torch.distributed.fsdp", "torch.distributed.fsdp.experimental")
 
 
-def all_gather_single(*args: Any, **kwargs: Any) -> Any:
-    """Under the name that the release prefers. torch 2.13 renamed it, and warns of the old name."""
-    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
-
-
-def reduce_scatter_single(*args: Any, **kwargs: Any) -> Any:
-    """Likewise."""
-    return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)
-
-
 def public_api() -> Iterator[str]:
-    """Each name of its FSDP, each `Class.member`, and each `function(optional_argument)`."""
+    """Each name, each `Class.member`, and each `function(optional_argument)`."""
     for module in map(importlib.import_module, filter(find_spec, _PUBLIC_MODULES)):
         for name in module.__all__:
             yield from _items(name, getattr(module, name))
