@@ -181,7 +181,7 @@ class Practices:
                 Rule.GRADIENTS,
                 f"On GPUs, torch {torch.__version__} gives NCCL a wrong factor for a PREMUL_SUM in bfloat16, "
                 "which FSDP2 uses for a gradient divide factor. For a power of two, the result is zero.",
-                "Upgrade to torch 2.14, reduce in float32, or call `set_force_sum_reduction_for_comms(True)`.",
+                "Use torch 2.14, reduce in float32, or call `set_force_sum_reduction_for_comms(True)`.",
                 blame=Blame.ENGINE,
             )
         return contribute()
