@@ -95,12 +95,19 @@ class Choosy(Model):
         return x
 
 
-class InPlace(Stack):
-    """On an input with three dimensions, a linear layer returns a view."""
+class Viewing(nn.Linear):
+    """Returns a view, as `nn.Linear` does for three dimensions on some releases of torch."""
 
+    def forward(self, x: Tensor) -> Tensor:
+        return (output := super().forward(x)).view_as(output)
+
+
+class InPlace(Stack):
     def __init__(self, view: bool) -> None:
         super().__init__((5, 7, 11, 3))
         self.inputs = floats(2, 3, 5) if view else floats(6, 5)
+        for layer in self.layers if view else ():
+            layer.__class__ = Viewing
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
@@ -108,7 +115,7 @@ class InPlace(Stack):
         return x
 
 
-class LoneLinear(nn.Linear, Model):
+class LoneLinear(Viewing, Model):
     def __init__(self) -> None:
         super().__init__(5, 7)
         self.inputs = floats(2, 3, 5)

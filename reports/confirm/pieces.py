@@ -52,6 +52,11 @@ def evaluate_inside_a_step(model: Any, optimizer: Any) -> None:
     step(model, optimizer)
 
 
+class Viewing(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x).view(-1)
+
+
 class RecomputedTwice(nn.Sequential):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self[0](x)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from launcher import reproduction
 from pieces import (
     Routed,
+    Viewing,
     data,
     device,
     distance,
@@ -42,7 +43,7 @@ def retained_graph() -> None:
 
 @reproduction()
 def in_place_on_a_view() -> None:
-    wrap(layers()[0])(data(2, 3, 4)).add_(1).sum().backward()
+    wrap(Viewing(layers()[0]), nested=False)(data()).add_(1).sum().backward()
 
 
 @reproduction()

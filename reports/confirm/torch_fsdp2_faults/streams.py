@@ -50,7 +50,7 @@ def unused_prefetch_is_freed_in_flight() -> str:
 
 @reproduction(accelerator=True)
 def reduce_hook_output_is_freed_in_flight() -> str:
-    model, x = shard(layers(), mp_policy=MixedPrecisionPolicy(torch.bfloat16)), data()
+    model, x = shard(layers(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)), data()
     for layer in model:
         layer.set_all_reduce_hook(lambda mean: None)
     return races_in(lambda: model(x).sum().backward())
@@ -61,7 +61,9 @@ def hybrid_keeps_every_reduced_buffer() -> str:
     mesh = init_device_mesh("sim", (2, 2), mesh_dim_names=("replicate", "shard"))
     beyond = []
     for depth in (4, 16):
-        model = shard(layers(depth, 128), mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        model = shard(
+            layers(depth, 128), mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)
+        )
         loss = model(data(1, 128)).sum()
         torch.accelerator.reset_peak_memory_stats()
         loss.backward()

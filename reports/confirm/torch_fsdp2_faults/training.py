@@ -13,6 +13,7 @@ from launcher import reproduction
 from pieces import (
     RecomputedTwice,
     Routed,
+    Viewing,
     data,
     distance,
     layer_in_two_blocks,
@@ -51,7 +52,7 @@ def in_place_on_a_view() -> str:
         model(data(2, 3, 4)).add_(1).sum().backward()
         optimizer.step()
 
-    return beside_plain(loop, layers()[0])
+    return beside_plain(loop, Viewing(layers()[0]), units=())
 
 
 @reproduction()
