@@ -124,3 +124,9 @@ def test_a_field_that_a_newer_release_adds_is_refused_only_when_it_is_set():
     api.check_fields(newer(offload_params=True))
     with pytest.raises(CannotFollow, match=r"CPUOffload\.bits"):
         api.check_fields(newer(bits=8))
+
+
+def test_private_stand_ins_take_all_of_the_releases_parameters():
+    held = {key: each for key, each in composable.members().items() if hasattr(each, "taken")}
+    theirs = {key: set(inspect.signature(getattr(fsdp.FSDPModule, key)).parameters) for key in held}
+    assert [key for key, each in held.items() if not theirs[key] <= each.taken] == []

@@ -25,7 +25,7 @@ def test_only_a_later_minor_release_is_undescribed():
 
 def test_cases_for_another_release_are_not_demanded(tmp_path):
     """Every release has some: the suite `arguments` has one for old releases, and `finalization` for new."""
-    run = run_pytest(tmp_path, "--fsdp-installed", "--fsdp-device=cpu", "-k", "default_of_the_reduction")
+    run = run_pytest(tmp_path, "--fsdp-installed", "--fsdp-device=cpu", "--fsdp-suite=dtypes")
     assert "that need another release of torch" in run.output
     report = read_report(tmp_path / "reports" / "latest")
     foreign = {case.id for case in suite_cases() if case.missing_api}

@@ -83,11 +83,11 @@ class Methods:
     def _get_fsdp_state(self: Any) -> Any:
         return self._shadow_unit.state
 
-    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self: Any, fn: Any, recurse: bool = True) -> Any:
         self._shadow_unit.reshard()
         for weight in self._shadow_unit.weights:
             weight.note_grad_dtype(weight.shown)
-        return super(fsdp.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
+        return super(fsdp.FSDPModule, self)._apply(fn, recurse)  # type: ignore[misc]
 
 
 @functools.cache
