@@ -10,14 +10,13 @@ from pathlib import Path
 
 from fsdp_conformance.cli.arguments import print_lines
 from fsdp_conformance.cli.run import run_suites
-from fsdp_conformance.mutants.reach import Statement, read_reach, source_files
+from fsdp_conformance.mutants.reach import Statement, collect_reach, source_files
 from fsdp_conformance.observe.statements import VARIABLE
 from fsdp_conformance.plugin.time_left import TimeLeft
-from fsdp_conformance.report.files import write_text
+from fsdp_conformance.report.files import write_json
 from fsdp_conformance.report.render.terminal import table
 from fsdp_conformance.spec.errors import SetupError
 
-_FORMAT = 1
 #: pytest's statuses for a run that went to its end, whatever the verdicts.
 _FINISHED = (0, 1)
 
@@ -44,14 +43,11 @@ def run(args: argparse.Namespace) -> int:
             status = run_suites(args.options, TimeLeft())
         finally:
             del os.environ[VARIABLE]
-        found = {
-            str(file.relative_to(root)): each
-            for file, each in read_reach(Path(folder), files).items()
-            if each
-        }
+        reach = collect_reach(args.package.strip(), Path(folder))
+    found = reach.files
     if not any(statement.cases for statements in found.values() for statement in statements):
         raise SetupError(f"No case ran a statement of {args.package}. Is it what --fsdp-impl uses?")
-    write_text(args.output, json.dumps(_as_json(args.package, found)) + "\n")
+    write_json(args.output, reach)
     print_lines(["", *_unreached(found), "", *_summary(found), f"Each statement's cases: {args.output}"])
     if status in _FINISHED:
         return 0
@@ -59,30 +55,12 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _as_json(package: str, found: dict[str, list[Statement]]) -> dict[str, object]:
-    cases = sorted({case for statements in found.values() for each in statements for case in each.cases})
-    numbers = {case: number for number, case in enumerate(cases)}
-    files = {
-        file: [
-            {
-                "line": s.line,
-                "function": s.function,
-                "guard": s.is_guard,
-                "cases": [numbers[c] for c in s.cases],
-            }
-            for s in statements
-        ]
-        for file, statements in found.items()
-    }
-    return {"format": _FORMAT, "package": package, "cases": cases, "files": files}
-
-
 def _unreached(found: dict[str, list[Statement]]) -> Iterator[str]:
     yield "Not reached, raises and asserts aside:"
     for file, statements in found.items():
         lines = defaultdict(list)
         for statement in statements:
-            if not statement.cases and not statement.is_guard:
+            if not statement.cases and not statement.guard:
                 lines[statement.function].append(str(statement.line))
         yield from (f"  {file} {function}: {', '.join(numbers)}" for function, numbers in lines.items())
 
@@ -94,7 +72,7 @@ def _summary(found: dict[str, list[Statement]]) -> list[str]:
 
     everything = [statement for statements in found.values() for statement in statements]
     rows = [
-        [name, share(statements), share([each for each in statements if not each.is_guard])]
+        [name, share(statements), share([each for each in statements if not each.guard])]
         for name, statements in (*found.items(), ("total", everything))
     ]
     return table([["file", "reached", "raises and asserts aside"], *rows], numeric=True)

@@ -1,32 +1,29 @@
 """What is known about each mechanical change: how far the cases have got, and why none should catch it."""
 
-import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, Literal
 
+import msgspec
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from fsdp_conformance.report.files import read_text, write_text
+from fsdp_conformance.report.files import MEBIBYTE, read_json, read_text, write_json
 from fsdp_conformance.spec.errors import SetupError
 
-_STATE_FORMAT = 1
-_EXPLAINED = ("equivalent", "unspecified")
+_Reasons = dict[Literal["equivalent", "unspecified"], dict[str, Annotated[str, msgspec.Meta(pattern=r"\S")]]]
 
 
 def explanations(file: Path) -> dict[str, tuple[str, str]]:
     """For each change that no case should catch, its outcome and the reason."""
     try:
-        tables = tomlkit.parse(read_text(file, "file of reasons", 1 << 20)).unwrap()
-    except TOMLKitError as error:
-        raise SetupError(f"{file} is not TOML: {error}") from None
-    for outcome, table in tables.items():
-        is_table = isinstance(table, dict) and all(isinstance(w, str) and w.strip() for w in table.values())
-        if outcome not in _EXPLAINED or not is_table:
-            raise SetupError(
-                f'{file}, at {outcome!r}: write NAME = "reason" under [equivalent] or [unspecified].'
-            )
+        tables = msgspec.convert(
+            tomlkit.parse(read_text(file, "a file of reasons", MEBIBYTE)).unwrap(), _Reasons
+        )
+    except (TOMLKitError, msgspec.ValidationError) as error:
+        remedy = 'Write NAME = "reason" under [equivalent] or [unspecified].'
+        raise SetupError(f"{file}: {error}. {remedy}") from None
     return {name: (outcome, why) for outcome, table in tables.items() for name, why in table.items()}
 
 
@@ -44,20 +41,17 @@ class Pursuit:
         return (explained or "survived") if set(case_ids) <= set(self.passed) else "undecided"
 
 
+@dataclass
+class _State:
+    format: Literal[1]
+    attempts: dict[str, Pursuit]
+
+
 def load_attempts(path: Path) -> dict[str, Pursuit]:
     if not path.exists():
         return {}
-    try:
-        state = json.loads(read_text(path, "state file", 1 << 28))
-        if state["format"] != _STATE_FORMAT:
-            raise ValueError(f"its format is {state['format']}, not {_STATE_FORMAT}")
-        return {name: Pursuit(**fields) for name, fields in state["attempts"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise SetupError(
-            f"{path} is not the state of a mutation run ({error}). Delete it to start anew."
-        ) from None
+    return read_json(path, _State, "the state of a mutation run", "Delete it to start anew.").attempts
 
 
 def save_attempts(path: Path, attempts: dict[str, Pursuit]) -> None:
-    state = {"format": _STATE_FORMAT, "attempts": {name: asdict(a) for name, a in attempts.items()}}
-    write_text(path, json.dumps(state))
+    write_json(path, _State(1, attempts))

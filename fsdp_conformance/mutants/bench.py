@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.ranks.runner import Runner
@@ -11,6 +12,17 @@ from fsdp_conformance.spec.verdicts import Verdict
 
 #: `error` is no catch: it blames the harness or the adapter. `warn` is how a case of a SHOULD fails.
 CATCHES = (Verdict.FAIL, Verdict.TIMEOUT, Verdict.CRASH, Verdict.WARN)
+
+
+def load_engine(
+    runner: Runner, adapter: str, files: tuple[tuple[str, str], ...] = (), choices: str = ""
+) -> None:
+    """Have `runner` use this adapter, with `files` changed. Raises `SetupError` if that does not load."""
+    settings = runner.settings
+    if (settings.adapter, settings.changed_files, settings.given_choices) != (adapter, files, choices):
+        runner.settings = replace(settings, given_choices=choices)
+        runner.use_adapter(adapter, files)
+    runner.machines  # noqa: B018 - it waits for the fork server
 
 
 class Bench:
@@ -23,10 +35,8 @@ class Bench:
 
     def run(self, adapter: str, case: Case, later: Sequence[Case] = ()) -> CaseResult:
         """The `later` cases will be asked for next, and may start early."""
-        if self._runner.settings.adapter != adapter:
-            self._runner.use_adapter(adapter)
+        load_engine(self._runner, adapter)
         if later:
-            self._runner.machines  # noqa: B018 - raises if the engine does not load
             self._runner.plan([case, *later])
         return self._runner.run(case)
 

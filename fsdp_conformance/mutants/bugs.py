@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import tomlkit
 
 from fsdp_conformance.authoring.description import Case
-from fsdp_conformance.mutants.bench import CATCHES, breadth_first
+from fsdp_conformance.mutants.bench import CATCHES, breadth_first, load_engine
 from fsdp_conformance.mutants.chosen import MutantResult, gist
 from fsdp_conformance.mutants.patch import Patch
 from fsdp_conformance.mutants.reach import source_files
@@ -66,7 +66,7 @@ def hunt_bug(
     if not own:
         return MutantResult("missed", "no case is known to fail for it")
     try:
-        _switch(runner, bug.adapter, bug)
+        load_engine(runner, bug.adapter, bug.changed_files(), bug.program)
     except SetupError as error:
         return MutantResult(
             "not-run" if bug.patch and bug.adapter.startswith("torch-") else "left-out", str(error)
@@ -76,7 +76,7 @@ def hunt_bug(
     for count, case in enumerate(own, 1):
         result = runner.run(case)
         if result.verdict in CATCHES:
-            _switch(control, bug.adapter if bug.patch else DEFAULT_ADAPTER, replace(bug, patch=""))
+            load_engine(control, bug.adapter if bug.patch else DEFAULT_ADAPTER, choices=bug.program)
             if control.run(case).verdict in (Verdict.PASS, Verdict.REFUSED):
                 return MutantResult("caught", f"{case.id} ({gist(result)})")
         if time.monotonic() > deadline and count < len(own):
@@ -88,16 +88,5 @@ def hunt_bug(
 def _cases_for(bug: Bug, cases: Sequence[Case]) -> list[Case]:
     parts = ("::test_as_given",) if bug.program else bug.cases
     named = [case for part in parts for case in breadth_first(c for c in cases if part in c.id)]
-    return list(
-        {
-            case.id: case for case in (*named, *breadth_first(cases if bug.patch and not bug.program else ()))
-        }.values()
-    )
-
-
-def _switch(runner: Runner, adapter: str, bug: Bug) -> None:
-    files, settings = bug.changed_files(), runner.settings
-    if (settings.adapter, settings.changed_files, settings.given_choices) != (adapter, files, bug.program):
-        runner.settings = replace(settings, given_choices=bug.program)
-        runner.use_adapter(adapter, files)
-    runner.machines  # noqa: B018 - raises if the library is absent, or the change cannot be applied
+    others = breadth_first(cases) if bug.patch and not bug.program else []
+    return list({case.id: case for case in (*named, *others)}.values())

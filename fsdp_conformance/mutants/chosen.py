@@ -1,6 +1,6 @@
 """Judges the chosen mutants, which a case must catch, and the correct variants, which none may flag."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fsdp_conformance.authoring.description import Case
@@ -40,21 +40,16 @@ def hunt(bench: Bench, mutant: Mutant, cases: Sequence[Case]) -> MutantResult:
 
 def vet(bench: Bench, variant: Mutant, cases: Sequence[Case], advance: Callable[[], None]) -> MutantResult:
     """Run every case. A variant may miss a SHOULD, and nothing else."""
-    results = list(_run_all(bench, variant, cases, advance))
+    results = []
+    for done, case in enumerate(cases, start=1):
+        results.append(bench.run(variant.adapter, case, cases[done:]))
+        advance()
     if flags := [result for result in results if result.verdict.is_failure]:
         return MutantResult("flagged", "\n".join(f"{result.id} ({gist(result)})" for result in flags))
     judged = sum(result.verdict.is_judged for result in results)
     warned = sum(result.verdict is Verdict.WARN for result in results)
     outcome = "accepted" if judged else "not-run"
     return MutantResult(outcome, f"{judged} of {len(results)} cases judged it, {warned} with a warning")
-
-
-def _run_all(
-    bench: Bench, variant: Mutant, cases: Sequence[Case], advance: Callable[[], None]
-) -> Iterator[CaseResult]:
-    for done, case in enumerate(cases, start=1):
-        yield bench.run(variant.adapter, case, cases[done:])
-        advance()
 
 
 def gist(result: CaseResult) -> str:

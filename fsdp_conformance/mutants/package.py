@@ -1,6 +1,5 @@
 """The mechanical changes to an installed implementation, and the cases that reach each."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,8 +7,8 @@ from pathlib import Path
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.mutants.operators import Change, apply_all, changes_in, named, shuffled
-from fsdp_conformance.mutants.reach import source_files
-from fsdp_conformance.report.files import read_text
+from fsdp_conformance.mutants.reach import Reach, source_files
+from fsdp_conformance.report.files import read_json
 from fsdp_conformance.report.results import Report
 from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
@@ -25,16 +24,11 @@ class Package:
 
     def __post_init__(self) -> None:
         self._root, self._files = source_files(self.name)
-        try:
-            data = json.loads(read_text(self.reach, "reach file", 1 << 28))
-            measured, self._ids, self._statements = data["package"], data["cases"], data["files"]
-        except (ValueError, KeyError, TypeError):
+        reach = read_json(self.reach, Reach, "what `fsdp-conformance reach` writes", "Run that again.")
+        self._ids, self._statements = reach.cases, reach.files
+        if source_files(reach.package)[0] != self._root:
             raise SetupError(
-                f"{self.reach} is not what `fsdp-conformance reach` writes. Run that again."
-            ) from None
-        if source_files(measured)[0] != self._root:
-            raise SetupError(
-                f"{self.reach} is about {measured}. Run `fsdp-conformance reach {self.name}` first."
+                f"{self.reach} is about {reach.package}. Run `fsdp-conformance reach {self.name}` first."
             )
         #: Without a change. Only these can catch one. A generated case with a cause passed only in part.
         self.sound = {
@@ -53,9 +47,9 @@ class Package:
         return {name: changes[name] for name in shuffled(changes, seed) if self.reaching(changes[name])}
 
     def reaching(self, change: Change) -> set[str]:
-        earlier = [s for s in self._statements.get(change.file, ()) if s["line"] <= change.line]
-        statement = max(earlier, key=lambda s: s["line"], default={"cases": ()})
-        return {self._ids[number] for number in statement["cases"]} & self.sound.keys()
+        earlier = [s for s in self._statements.get(change.file, ()) if s.line <= change.line]
+        numbers = max(earlier, key=lambda s: s.line).cases if earlier else []
+        return {self._ids[number] for number in numbers} & self.sound.keys()
 
     def changed_files(self, changes: Iterable[Change]) -> tuple[tuple[str, str], ...]:
         by_file = defaultdict(list)
@@ -69,7 +63,7 @@ class Package:
         """Each runs the most statements, for its time, that those before it have not. Then again."""
         runs = dict.fromkeys(self._ids, 0)
         for bit, statement in enumerate(s for own in self._statements.values() for s in own):
-            for number in statement["cases"]:
+            for number in statement.cases:
                 runs[self._ids[number]] |= 1 << bit
         left, order, seen = [c for c in cases if c.id in self.sound and runs.get(c.id)], [], 0
         while left:

@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import coverage
 
@@ -21,8 +22,19 @@ class Statement:
     line: int
     function: str
     #: A `raise` or an `assert`: most can be reached only by misuse.
-    is_guard: bool
-    cases: tuple[str, ...]
+    guard: bool
+    #: Positions in `Reach.cases`.
+    cases: list[int]
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What `reach` writes, and `mutants --package` reads."""
+
+    package: str
+    cases: list[str]
+    files: dict[str, list[Statement]]
+    format: Literal[1] = 1
 
 
 def source_files(package: str) -> tuple[Path, list[Path]]:
@@ -42,7 +54,7 @@ def source_files(package: str) -> tuple[Path, list[Path]]:
     return root if root.is_dir() else root.parent, files
 
 
-def read_reach(folder: Path, files: list[Path]) -> dict[Path, list[Statement]]:
+def collect_reach(package: str, folder: Path) -> Reach:
     """From the data that ranks have left in `folder`."""
     cases: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     for path in sorted(folder.iterdir()):
@@ -52,10 +64,13 @@ def read_reach(folder: Path, files: list[Path]) -> dict[Path, list[Statement]]:
             for file in data.measured_files():
                 for line, contexts in data.contexts_by_lineno(file).items():
                     cases[file][line].update(filter(None, contexts))
-    return {file: _statements(file, cases[str(file)]) for file in files}
+    ids = sorted({case for lines in cases.values() for reaching in lines.values() for case in reaching})
+    numbers, (root, files) = {case: number for number, case in enumerate(ids)}, source_files(package)
+    found = {str(file.relative_to(root)): _statements(file, cases[str(file)], numbers) for file in files}
+    return Reach(package, ids, {name: statements for name, statements in found.items() if statements})
 
 
-def _statements(file: Path, cases: dict[int, set[str]]) -> list[Statement]:
+def _statements(file: Path, cases: dict[int, set[str]], numbers: dict[str, int]) -> list[Statement]:
     """Those inside functions. The rest ran when the file was imported, whatever the cases do."""
     found = []
 
@@ -65,7 +80,9 @@ def _statements(file: Path, cases: dict[int, set[str]]) -> list[Statement]:
             last = max(node.lineno, min(inner) - 1) if inner else node.end_lineno or node.lineno
             reached = set().union(*(cases.get(line, ()) for line in range(node.lineno, last + 1)))
             is_guard = isinstance(node, ast.Raise | ast.Assert)
-            found.append(Statement(node.lineno, function, is_guard, tuple(sorted(reached))))
+            found.append(
+                Statement(node.lineno, function, is_guard, sorted(numbers[case] for case in reached))
+            )
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             path = f"{path}.{node.name}".lstrip(".")
             function = function if isinstance(node, ast.ClassDef) else path

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.mutants.attempts import Pursuit
-from fsdp_conformance.mutants.bench import CATCHES
+from fsdp_conformance.mutants.bench import CATCHES, load_engine
 from fsdp_conformance.mutants.operators import Change
 from fsdp_conformance.mutants.package import Package
 from fsdp_conformance.ranks.runner import Runner
@@ -38,7 +38,6 @@ class Screening:
         self._open = {name: ids - set(attempts[name].passed) for name, ids in self._reaching.items()}
         #: How many changes each case has caught, by file. Those that have are tried first.
         self._catches = Counter[tuple[str, str]]()
-        self._applied: list[str] = []
 
     def cases_left(self, names: Sequence[str]) -> list[Case]:
         wanted = set().union(*(self._open[name] for name in names if not self._attempts[name].caught_by))
@@ -101,12 +100,8 @@ class Screening:
         return self._runner.run(case).verdict
 
     def _apply(self, names: list[str]) -> None:
-        if names != self._applied:
-            self._applied = []
-            files = self._package.changed_files(self._changes[name] for name in names)
-            self._runner.use_adapter(self._runner.settings.adapter, files)
-            self._runner.machines  # noqa: B018 - raises if the change cannot be applied
-            self._applied = names
+        files = self._package.changed_files(self._changes[name] for name in names)
+        load_engine(self._runner, self._runner.settings.adapter, files)
 
     def _record(self, name: str, case: Case, verdict: Verdict) -> None:
         self._open[name].discard(case.id)

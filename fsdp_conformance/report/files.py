@@ -3,9 +3,13 @@
 import json
 import os
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 from fsdp_conformance.spec.errors import SetupError
 
+T = TypeVar("T")
 MEBIBYTE = 2**20
 
 
@@ -26,6 +30,18 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path}:{line}: not UTF-8 text. If this is {what}, save it as UTF-8.") from None
+
+
+def read_json(path: Path, kind: type[T], what: str, remedy: str) -> T:
+    """A file that one of our commands wrote from a `kind`."""
+    try:
+        return msgspec.json.decode(read_text(path, what, 256 * MEBIBYTE), type=kind)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"{path} is not {what} ({error}). {remedy}") from None
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, msgspec.json.encode(value).decode() + "\n")
 
 
 def write_text(path: Path, text: str) -> None:

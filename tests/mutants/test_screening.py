@@ -1,6 +1,5 @@
 """Changes that share a run get the outcomes that they would get alone, from far fewer runs."""
 
-import json
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,9 +9,12 @@ from fsdp_conformance import Verdict
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.mutants.attempts import Pursuit, explanations
 from fsdp_conformance.mutants.package import Package
+from fsdp_conformance.mutants.reach import Reach, Statement
 from fsdp_conformance.mutants.screening import Screening
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.files import write_json
 from fsdp_conformance.spec.errors import SetupError
+from fsdp_conformance.trial.settings import Settings
 
 CALLS = [f"call_{letter}()" for letter in "abcdefghijkl"]
 CASES = suite_cases()[:120]
@@ -21,7 +23,7 @@ CASES = suite_cases()[:120]
 class ScriptedRunner:
     """`verdict_of` gets the letters of the calls that the changes have dropped, and the case's number."""
 
-    machines, settings = (), SimpleNamespace(adapter="")
+    machines, settings = (), Settings()
 
     def __init__(self, verdict_of):
         self.verdict_of, self.runs = verdict_of, 0
@@ -40,9 +42,9 @@ class ScriptedRunner:
 def screen(folder, verdict_of):
     source, reach = folder / "engine.py", folder / "reach.json"
     source.write_text("def step():\n" + "".join(f"    {call}\n" for call in CALLS))
-    statements = [{"line": 2 + n, "cases": list(range(len(CASES)))} for n in range(len(CALLS))]
+    statements = [Statement(2 + n, "step", False, list(range(len(CASES)))) for n in range(len(CALLS))]
     ids = [case.id for case in CASES]
-    reach.write_text(json.dumps({"package": str(source), "cases": ids, "files": {"engine.py": statements}}))
+    write_json(reach, Reach(str(source), ids, {"engine.py": statements}))
     results = [replace(Runner.blank_result(case), verdict=Verdict.PASS) for case in CASES]
     package = Package(str(source), reach, SimpleNamespace(cases=results))
     changes, runner = package.sample(0), ScriptedRunner(verdict_of)
@@ -93,3 +95,10 @@ def test_a_bad_file_of_reasons_is_refused(tmp_path, text):
     (tmp_path / "reasons.toml").write_text(text)
     with pytest.raises(SetupError, match=r"reasons\.toml"):
         explanations(tmp_path / "reasons.toml")
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"package": "json", "cases": [], "files": {"a.py": [{}]}}'])
+def test_a_damaged_reach_file_is_refused(tmp_path, text):
+    (tmp_path / "reach.json").write_text(text)
+    with pytest.raises(SetupError, match=r"reach\.json is not what .* Run that again"):
+        Package("json", tmp_path / "reach.json", SimpleNamespace(cases=[]))
