@@ -11,7 +11,6 @@ from fsdp_conformance.adapters.interface import Adapter
 from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.authoring.testcase import RankTestCase
 from fsdp_conformance.judging.blame import blame
-from fsdp_conformance.judging.diagnosis import name_ranks
 from fsdp_conformance.models import Stack
 from fsdp_conformance.observe.memory import MemoryMeter
 from fsdp_conformance.observe.records import Collective
@@ -20,6 +19,7 @@ from fsdp_conformance.oracle.randomness import without_randomness
 from fsdp_conformance.oracle.workload import ModelFactory, load_model_factory
 from fsdp_conformance.programs.monitors import run_program
 from fsdp_conformance.programs.program import Program
+from fsdp_conformance.report.text import name_ranks
 from fsdp_conformance.spec.errors import HarnessError, Mismatch, NotRun
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.drive import Drive

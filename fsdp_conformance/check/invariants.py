@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from fsdp_conformance.check.records import Blame, ClippingNorm, Finding, PieceStep, RankLog, Saved, Unchecked
 from fsdp_conformance.check.rules import Rule, Waivers
-from fsdp_conformance.judging.diagnosis import name_ranks
-from fsdp_conformance.report.text import abridge, count
+from fsdp_conformance.report.text import abridge, count, name_ranks
 
 UNMANAGED = "No sharded unit holds them, so nothing averages their gradients."
 LOCAL_NORM = "Gradients are clipped by each rank's local norm, not by the global one."
@@ -99,7 +98,7 @@ def _replicas(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
         remedy = "Let the last backward before a step reduce the gradients, and give all ranks the same "
         remedy += "learning rate and clipping norm."
     ranks = tuple(holders[first])
-    what = f"{name_ranks(list(ranks)).capitalize()} hold copies of {names} that differ. {why}"
+    what = f"{name_ranks(ranks).capitalize()} hold copies of {names} that differ. {why}"
     yield Finding(Rule.REPLICAS, Blame.SCRIPT, what, remedy, number, ranks, line)
 
 

@@ -1,20 +1,17 @@
 """An examination as the usual report, with one case for each rule, and as text for the terminal."""
 
 import linecache
-import textwrap
 from dataclasses import replace
 
 from fsdp_conformance.check.examination import Examination
 from fsdp_conformance.check.records import Blame, Finding, RankLog
 from fsdp_conformance.check.rules import Rule, Waivers
 from fsdp_conformance.check.secrets import Secrets
-from fsdp_conformance.judging.diagnosis import name_ranks
 from fsdp_conformance.report.results import CaseResult, RankReport, Report, RunInfo
-from fsdp_conformance.report.text import one_line, printable
+from fsdp_conformance.report.text import name_ranks, one_line, printable, wrap
 from fsdp_conformance.spec.features import SCRIPT
 from fsdp_conformance.spec.verdicts import Verdict
 
-_WIDTH = 110
 _LAST_LINES = 25
 
 
@@ -62,7 +59,7 @@ def _rank_report(log: RankLog) -> RankReport:
 def _paragraphs(finding: Finding) -> list[str]:
     path, _, number = finding.line.rpartition(":")
     source = linecache.getline(path, int(number)).strip() if number.isdecimal() else ""
-    place = f"step {finding.step}, {name_ranks(list(finding.ranks))}"
+    place = f"step {finding.step}, {name_ranks(finding.ranks)}"
     place += f", {finding.line}" if finding.line else ""
     whose = "a mistake in the script" if finding.blame is Blame.SCRIPT else "a fault of the engine"
     code = [f"    {source}"] if source else []
@@ -72,12 +69,12 @@ def _paragraphs(finding: Finding) -> list[str]:
 def terminal_lines(report: Report, *, shows_output: bool) -> list[str]:
     """`shows_output` adds the end of what the rank that failed had to say."""
     facts = report.run.checked | report.run.costs
-    lines = [line for name, text in facts.items() for line in _wrap(f"{name}: {text}", "")]
+    lines = [line for name, text in facts.items() for line in wrap(f"{name}: {text}")]
     findings = [case for case in report.cases if case.verdict is Verdict.FAIL]
     for case in findings:
         known = f" (expected: {case.expected_reason})" if case.expected else ""
         lines += ["", f"FINDING {_rule_of(case)}{known}"]
-        lines += [line for text in case.message.splitlines() for line in _wrap(text, "  ")]
+        lines += [line for text in case.message.splitlines() for line in wrap(text, "  ", hanging="")]
     lines.append("")
     runs = next(case for case in report.cases if _rule_of(case) == str(Rule.RUNS))
     if shows_output:
@@ -85,11 +82,11 @@ def terminal_lines(report: Report, *, shows_output: bool) -> list[str]:
         lines += [f"  {line}" for line in printable(text).splitlines()[-_LAST_LINES:]]
     lines += _unchecked_lines([case for case in report.cases if case.verdict is Verdict.NOT_RUN])
     if passed := [_rule_of(case) for case in report.cases if case.verdict is Verdict.PASS]:
-        lines += _wrap(f"passed: {', '.join(passed)}", "")
+        lines += wrap(f"passed: {', '.join(passed)}")
     if report.run.selection:
-        lines += _wrap(f"waived: {', '.join(report.run.selection)}", "")
+        lines += wrap(f"waived: {', '.join(report.run.selection)}")
     heading = "The check is incomplete." if findings else "COULD NOT CHECK."
-    return lines + (_wrap(f"{heading} {runs.message}", "") if runs.verdict is Verdict.ERROR else [])
+    return lines + (wrap(f"{heading} {runs.message}") if runs.verdict is Verdict.ERROR else [])
 
 
 def _unchecked_lines(cases: list[CaseResult]) -> list[str]:
@@ -99,19 +96,8 @@ def _unchecked_lines(cases: list[CaseResult]) -> list[str]:
     texts = [f"not checked: {', '.join(rules)} ({one_line(why, 600)})" for why, rules in reasons.items()]
     if absent := [f"{_rule_of(case)} ({case.message})" for case in cases if case.is_inapplicable]:
         texts.append(f"does not apply: {', '.join(absent)}")
-    return [line for text in texts for line in _wrap(text, "")]
+    return [line for text in texts for line in wrap(text)]
 
 
 def _rule_of(case: CaseResult) -> str:
     return case.id.rpartition("::")[2]
-
-
-def _wrap(text: str, indent: str) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent=indent or "    ",
-        break_on_hyphens=False,
-        break_long_words=False,
-    )

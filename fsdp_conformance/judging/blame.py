@@ -15,6 +15,7 @@ import torch
 from fsdp_conformance.imports.locations import PACKAGE
 from fsdp_conformance.judging.attempt import COULD_NOT_START, Raised
 from fsdp_conformance.judging.origin import Origin, is_harness, is_slip, origin_of
+from fsdp_conformance.report.text import MAX_TEXT, clip
 from fsdp_conformance.spec.errors import (
     HarnessError,
     LoudMismatch,
@@ -41,7 +42,6 @@ _ASSERTING = (
     *(str(Path(module.__file__ or "").parent) for module in (torch.testing, expecttest, _pytest)),
 )
 _PYTEST_OUTCOMES = ("Skipped", "XFailed")
-_LONGEST_TEXT = 20_000
 
 
 def blame(rank: Rank, error: BaseException, subtest: str = "") -> Raised:
@@ -126,7 +126,7 @@ def _missing_features(rank: Rank, error: Unsupported) -> tuple[str, ...]:
 
 def _text_of(error: BaseException) -> str:
     try:
-        return _shortened(str(error))
+        return clip(str(error), MAX_TEXT)
     except Exception:
         return "(its message cannot be printed)"
 
@@ -134,11 +134,4 @@ def _text_of(error: BaseException) -> str:
 def _format(error: BaseException, frames: Sequence[FrameSummary]) -> str:
     described = traceback.TracebackException.from_exception(error)
     described.stack = traceback.StackSummary.from_list(frames)
-    return _shortened("".join(described.format()))
-
-
-def _shortened(text: str) -> str:
-    if len(text) <= _LONGEST_TEXT:
-        return text
-    half = _LONGEST_TEXT // 2
-    return f"{text[:half]}\n[... {len(text) - _LONGEST_TEXT} characters left out ...]\n{text[-half:]}"
+    return clip("".join(described.format()), MAX_TEXT)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fsdp_conformance.judging.attempt import RankStatus
 from fsdp_conformance.observe.records import Collective
+from fsdp_conformance.report.text import name_ranks
 
 
 def unanswered(rank: int, statuses: Mapping[int, RankStatus]) -> Collective | None:
@@ -72,10 +73,6 @@ def split_into_camps(
     return [ranks for _, ranks in ordered], "; ".join(
         f"{name_ranks(ranks)} {deed}" for deed, ranks in ordered
     )
-
-
-def name_ranks(ranks: list[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
 
 
 def _at_same_place(collective: Collective, status: RankStatus) -> Collective | None:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from fsdp_conformance.judging.attempt import Attempt, Raised
-from fsdp_conformance.judging.diagnosis import name_ranks
 from fsdp_conformance.judging.verdict import judge
 from fsdp_conformance.report.results import CaseResult
+from fsdp_conformance.report.text import name_ranks
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.phases import Phase
 

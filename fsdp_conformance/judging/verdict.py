@@ -3,8 +3,9 @@
 import signal
 
 from fsdp_conformance.judging.attempt import COULD_NOT_START, Attempt, Death, Raised, RankStatus
-from fsdp_conformance.judging.diagnosis import describe_divergence, is_stuck, name_ranks
+from fsdp_conformance.judging.diagnosis import describe_divergence, is_stuck
 from fsdp_conformance.report.results import CaseResult, RankReport
+from fsdp_conformance.report.text import name_ranks
 from fsdp_conformance.spec.verdicts import Verdict
 
 #: How faulthandler's dumps begin.

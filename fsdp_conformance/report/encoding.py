@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from fsdp_conformance.report.results import SCHEMA_VERSION, Report
-from fsdp_conformance.report.text import abridge, clip
+from fsdp_conformance.report.text import MAX_TEXT, abridge, clip
 from fsdp_conformance.spec.difference import Measure
 
 T = TypeVar("T")
 
-#: These keep a rank that prints without end from making the report too large to open.
-MAX_TEXT = 20_000
+#: Like `MAX_TEXT`, for a rank that warns without end.
 MAX_WARNINGS = 20
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")

@@ -1,9 +1,12 @@
 """The report folder: reading `report.json`, and writing it with its renderings."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from msgspec import ValidationError
 
 from fsdp_conformance.report.encoding import from_json, to_json
 from fsdp_conformance.report.files import MEBIBYTE, read_text, write_text
@@ -11,8 +14,8 @@ from fsdp_conformance.report.folder import PREVIOUS
 from fsdp_conformance.report.render.html import render_html
 from fsdp_conformance.report.render.junit import render_junit
 from fsdp_conformance.report.render.markdown import render_summary
-from fsdp_conformance.report.results import Report
-from fsdp_conformance.report.validation import BadReport, checked_report
+from fsdp_conformance.report.results import SCHEMA_VERSION, Report
+from fsdp_conformance.report.text import one_line
 from fsdp_conformance.spec.errors import SetupError
 
 REPORT_NAME = "report.json"
@@ -36,11 +39,13 @@ def read_report(path: str | Path) -> Report:
                 f"{path}: no such file. Was the run killed, did it fail to start, or was it given another "
                 f"--fsdp-report?{hint}"
             )
-    data = _parse(read_text(path, "a report", MAX_REPORT_BYTES), path)
+    text = read_text(path, "a report", MAX_REPORT_BYTES)
     try:
-        return checked_report(data)
-    except BadReport as error:
-        raise SetupError(f"{path}: {error}") from None
+        return _checked(json.loads(text, parse_constant=_refuse_constant), path)
+    except json.JSONDecodeError as error:
+        raise SetupError(f"{path}: {_syntax_problem(error)}") from None
+    except (ValidationError, ValueError, OverflowError, RecursionError) as error:
+        raise SetupError(f"{path}: not a valid report: {one_line(str(error))}.") from None
 
 
 def write_reports(report: Report, folder: str | Path) -> None:
@@ -52,19 +57,31 @@ def write_reports(report: Report, folder: str | Path) -> None:
         write_text(Path(folder) / name, render(stored))
 
 
-def _parse(text: str, path: Path) -> Any:
-    def refuse_constant(name: str) -> None:
-        raise ValueError(f"{name} must be written in quotes")
+def _checked(data: Any, path: Path) -> Report:
+    if not isinstance(data, dict) or "schema" not in data:
+        raise SetupError(
+            f'{path}: not an fsdp-conformance report: it has no "schema" number. '
+            "Give the report.json of a run."
+        )
+    if isinstance(data["schema"], int | float) and data["schema"] > SCHEMA_VERSION:
+        raise SetupError(
+            f"{path}: schema {data['schema']} is newer than this release reads ({SCHEMA_VERSION}). "
+            "Upgrade fsdp-conformance."
+        )
+    report = from_json(Report, data)
+    for part in ("cases", "clauses"):
+        for name, times in Counter(item["id"] for item in data[part]).items():
+            if times > 1:
+                raise ValueError(f"{one_line(name, 150)} is in {part} {times} times")
+    return report
 
-    try:
-        return json.loads(text, parse_constant=refuse_constant)
-    except json.JSONDecodeError as error:
-        raise SetupError(f"{path}: {_syntax_problem(text.strip(), error)}") from None
-    except (RecursionError, ValueError) as error:
-        raise SetupError(f"{path}: not a valid report: {error}.") from None
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} must be written in quotes")
 
 
-def _syntax_problem(text: str, error: json.JSONDecodeError) -> str:
+def _syntax_problem(error: json.JSONDecodeError) -> str:
+    text = error.doc.strip()
     if not text:
         return "the file is empty. Run the suites again."
     if not text.startswith("{"):

@@ -1,7 +1,12 @@
 """Making other people's text, such as an exception's message, fit to be shown."""
 
 import re
+import textwrap
+from collections.abc import Sequence
 
+WIDTH = 110
+#: It keeps a rank that prints without end from making the report too large to open.
+MAX_TEXT = 20_000
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 # Control characters, lone surrogates, the non-characters that XML forbids, and direction overrides.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\ud800-\udfff\ufffe\uffff]")
@@ -27,8 +32,24 @@ def one_line(text: str, limit: int = 200) -> str:
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
+def wrap(text: str, indent: str = "", hanging: str = "    ") -> list[str]:
+    """Lines for a terminal, in which no id or path is broken. `hanging` indents all but the first."""
+    return textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent + hanging,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
 
 
 def abridge(items: list[str], limit: int) -> list[str]:

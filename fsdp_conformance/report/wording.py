@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fsdp_conformance.report.results import CaseResult, MemoryChart, RankReport, Report, RunInfo
 from fsdp_conformance.report.standing import BROKEN, is_known
-from fsdp_conformance.report.text import count, one_line
+from fsdp_conformance.report.text import count, name_ranks, one_line
 from fsdp_conformance.spec.difference import Difference
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -99,10 +99,10 @@ def fold_ranks(ranks: list[RankReport]) -> list[RankGroup]:
     numbers = defaultdict(list)
     for rank in ranks:
         numbers[rank.state, rank.traceback].append(rank.rank)
-    groups = []
-    for (state, traceback), members in numbers.items():
-        noun = "rank" if len(members) == 1 else "ranks"
-        groups.append(RankGroup(f"{noun} {', '.join(map(str, sorted(members)))} {state}", traceback))
+    groups = [
+        RankGroup(f"{name_ranks(sorted(members))} {state}", traceback)
+        for (state, traceback), members in numbers.items()
+    ]
     frames, _, _ = groups[0].traceback.rstrip().rpartition("\n")
     for group in groups[1:]:  # ranks often fail at the same line with numbers of their own
         if "\n" in frames and group.traceback.startswith(frames + "\n"):

@@ -1,6 +1,5 @@
 """Plain text: the header and the closing summary of a run, and the explanation of one case."""
 
-import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -20,7 +19,7 @@ from fsdp_conformance.report.standing import (
     tally,
 )
 from fsdp_conformance.report.symptoms import MEANINGS, by_cause, describe_cause, is_undeclared, label, symptom
-from fsdp_conformance.report.text import abridge, clip, count, one_line, printable
+from fsdp_conformance.report.text import WIDTH, abridge, clip, count, one_line, printable, wrap
 from fsdp_conformance.report.wording import (
     UNDECLARED_ADVICE,
     backend_faults,
@@ -35,7 +34,6 @@ from fsdp_conformance.report.wording import (
 from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
 
-WIDTH = 110
 _MAX_PARAGRAPH = 12_000
 _MAX_LISTED = 40
 
@@ -47,10 +45,10 @@ def header_lines(run: RunInfo) -> list[str]:
 def summary_lines(report: Report) -> list[str]:
     """The closing table by suite, the profile verdicts, the clauses that are broken, and the findings."""
     sections = [
-        [line for fault in backend_faults(report) for line in _wrap(fault, "")],
+        [line for fault in backend_faults(report) for line in _wrap(fault)],
         _suite_table(report.cases),
         _profile_lines(report),
-        _wrap(describe_pairs(report), ""),
+        _wrap(describe_pairs(report)),
         _broken_lines(clause_standings(report)),
         _finding_lines(report),
         _undeclared_lines(report.cases),
@@ -132,7 +130,7 @@ def _profile_lines(report: Report) -> list[str]:
             others[profile.status].append(profile.name)
     for status in Status:
         if others[status]:
-            lines += _wrap(f"{status}: {', '.join(others[status])}", "")
+            lines += _wrap(f"{status}: {', '.join(others[status])}")
     return lines
 
 
@@ -166,9 +164,7 @@ def _undeclared_lines(cases: list[CaseResult]) -> list[str]:
     messages = Counter(one_line(case.message, WIDTH - 16) for case in cases if is_undeclared(case))
     lines = [f"  {count(number, 'case')}: {message}" for message, number in messages.items()]
     return (
-        [*_wrap(f"undeclared refusals. {UNDECLARED_ADVICE}", ""), *abridge(lines, _MAX_LISTED)]
-        if lines
-        else []
+        [*_wrap(f"undeclared refusals. {UNDECLARED_ADVICE}"), *abridge(lines, _MAX_LISTED)] if lines else []
     )
 
 
@@ -179,12 +175,5 @@ def _objection_lines(report: Report) -> list[str]:
     return [f"failing the run: {count(len(cases), 'case')} ({describe_tally(cases)})"] if cases else []
 
 
-def _wrap(text: str, indent: str) -> list[str]:
-    return textwrap.wrap(
-        one_line(text, 2000),
-        WIDTH,
-        initial_indent=indent,
-        subsequent_indent=indent + "    ",
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
+def _wrap(text: str, indent: str = "") -> list[str]:
+    return wrap(one_line(text, 2000), indent)
