@@ -1,7 +1,6 @@
 """Turns the value of `--fsdp-impl` into a checked adapter."""
 
 from functools import cache
-from importlib import metadata
 from types import ModuleType
 
 from fsdp_conformance.adapters.checks import check_adapter
@@ -44,18 +43,9 @@ def _resolve(given: str) -> tuple[str, str]:
             f"Unknown implementation {given!r}. {nearest(name, known)} "
             "Your own adapter is named by its file (my_adapter.py) or as module:attribute."
         )
-    if name in BUNDLED:
-        _require_library(name)
+    if name in BUNDLED and (missing := BUNDLED[name].missing):
+        raise SetupError(f"{name} needs {', '.join(missing)}. Install it: {BUNDLED[name].install}")
     return name, known[name]
-
-
-def _require_library(name: str) -> None:
-    bundled = BUNDLED[name]
-    if bundled.library is not None:
-        try:
-            metadata.version(bundled.library)
-        except metadata.PackageNotFoundError:
-            raise SetupError(f"{name} needs {bundled.library}. Install it: {bundled.install}") from None
 
 
 def _only_adapter(module: ModuleType, source: str) -> object:

@@ -10,13 +10,17 @@ ENTRY_POINT_GROUP = "fsdp_conformance.adapters"
 class Bundled:
     #: `module:class`, within `bundled/`.
     home: str
-    #: The distribution that it needs beyond torch, and the extra that pins it.
-    library: str | None = None
+    #: The distributions that it needs beyond torch, separated by spaces, and the extra that brings them.
+    libraries: str = ""
     extra: str = ""
 
     @property
     def target(self) -> str:
         return f"{__package__}.bundled.{self.home}"
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.libraries.split() if not any(metadata.distributions(name=name))]
 
     @property
     def install(self) -> str:
@@ -42,7 +46,7 @@ BUNDLED = {
     "accelerate-fsdp2": Bundled("hugging_face.accelerate:AccelerateFSDP2", "accelerate", "accelerate-fsdp2"),
     "accelerate-fsdp1": Bundled("hugging_face.accelerate:AccelerateFSDP1", "accelerate", "accelerate-fsdp1"),
     "transformers-trainer": Bundled(
-        "hugging_face.trainer:TrainerAdapter", "accelerate", "transformers-trainer"
+        "hugging_face.trainer:TrainerAdapter", "transformers accelerate greenlet", "transformers-trainer"
     ),
     "lightning-fsdp": Bundled("lightning.fsdp:LightningFSDPAdapter", "lightning", "lightning-fsdp"),
     "lightning-fsdp2": Bundled(

@@ -4,7 +4,6 @@ import argparse
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
-from importlib import metadata
 
 from fsdp_conformance.adapters.registry import BUNDLED, known_adapters
 from fsdp_conformance.authoring.catalog import suite_cases
@@ -81,10 +80,4 @@ def _adapters() -> Iterator[str]:
     yield "Adapters:"
     for name in sorted(known_adapters()):
         bundled = BUNDLED.get(name)
-        try:
-            if bundled is not None and bundled.library is not None:
-                metadata.version(bundled.library)
-            yield f"  {name}: ready"
-        except metadata.PackageNotFoundError:
-            assert bundled is not None
-            yield f"  {name}: {bundled.install}"
+        yield f"  {name}: {bundled.install if bundled and bundled.missing else 'ready'}"

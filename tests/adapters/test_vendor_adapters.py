@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tomlkit
+from packaging.requirements import Requirement
 
 from fsdp_conformance import BEHAVIOURS, Adapter, Feature, RankContext, Sharded
 from fsdp_conformance.adapters.checks import check_adapter, check_sharded
@@ -16,7 +17,7 @@ from fsdp_conformance.spec.errors import SetupError
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "adapters.md").read_text()
-THIRD_PARTY = [name for name, bundled in BUNDLED.items() if bundled.library]
+THIRD_PARTY = [name for name, bundled in BUNDLED.items() if bundled.libraries]
 
 
 def instance_of(name):
@@ -40,7 +41,9 @@ def test_a_bundled_adapter_is_sound_pinned_and_documented(name):
     extras = tomlkit.parse((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     pins = dict(pin.split("==") for pin in extras[BUNDLED[name].extra] if "==" in pin)
     version = pins[instance_of(name).libraries[0]]
-    assert BUNDLED[name].library in set(pins) & set(instance_of(name).libraries)
+    assert set(BUNDLED[name].libraries.split()) == {
+        Requirement(pin).name for pin in extras[BUNDLED[name].extra]
+    }
     assert re.search(rf"^\| `{name}` .* {version} \|", (ROOT / "docs" / "field.md").read_text(), re.MULTILINE)
 
 
@@ -49,13 +52,15 @@ def test_its_expectations_load(name):
     assert load_expectations(ROOT / "reports" / "expected" / f"{name}.toml").entries
 
 
-def test_a_missing_library_gives_the_install_command(monkeypatch):
-    def only_torch(name):
-        if name != "torch":
-            raise metadata.PackageNotFoundError(name)
-        return "2.13.0+cpu"
+def test_accelerate_alone_is_not_enough_for_the_trainer(monkeypatch):
+    monkeypatch.setattr(metadata, "distributions", lambda name: [name] if name == "accelerate" else [])
+    assert not BUNDLED["accelerate-fsdp2"].missing
+    assert BUNDLED["transformers-trainer"].missing == ["transformers", "greenlet"]
 
-    monkeypatch.setattr(metadata, "version", only_torch)
+
+def test_a_missing_library_gives_the_install_command(monkeypatch):
+    monkeypatch.setattr(metadata, "distributions", lambda **_: [])
+    monkeypatch.setattr(metadata, "version", {"torch": "2.13.0+cpu"}.get)
     with pytest.raises(
         SetupError, match=re.escape("pip install 'fsdp-conformance[simple-fsdp]' torch==2.13.0")
     ):

@@ -13,6 +13,7 @@ from fsdp_conformance.adapters.bundled.fsdp2 import TorchCheckpoints
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.adapters.plan import OptimizerFactory, Placement, Plan, Wrapping
+from fsdp_conformance.adapters.wrapping import wrap_by_hand
 from fsdp_conformance.oracle.policies import Clip, Precision
 from fsdp_conformance.spec.errors import Unsupported
 from fsdp_conformance.spec.features import Feature, features_in_spec
@@ -49,27 +50,22 @@ class FSDP1Adapter(Adapter):
 
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
         api = self.api
-        policy = None
-        if plan.wrapping is Wrapping.MANUAL or plan.unit_precision:
-            self._wrap_by_hand(model, plan)
-        elif plan.wrapping is Wrapping.SIZE:
-            policy = partial(api.size_based_auto_wrap_policy, min_num_params=plan.min_unit_numel)
-        elif plan.units:
-            policy = partial(api.lambda_auto_wrap_policy, lambda_fn=lambda module: module in plan.units)
-        wrapped = api.FullyShardedDataParallel(
-            model, auto_wrap_policy=policy, **self._options(plan, plan.precision)
-        )
-        return FSDP1Sharded(api, wrapped, make_optimizer(wrapped), plan)
 
-    def _wrap_by_hand(self, model: nn.Module, plan: Plan) -> None:
-        places = [
-            (parent, key, child) for parent in model.modules() for key, child in parent._modules.items()
-        ]
-        for unit in plan.units:
-            wrapped = self.api.FullyShardedDataParallel(unit, **self._options(plan, plan.precision_of(unit)))
-            for parent, key, child in places:
-                if child is unit:
-                    setattr(parent, key, wrapped)
+        def wrap(unit: nn.Module, policy: Any = None) -> nn.Module:
+            options = self._options(plan, plan.precision_of(unit))
+            return api.FullyShardedDataParallel(unit, auto_wrap_policy=policy, **options)
+
+        if plan.wrapping is Wrapping.MANUAL or plan.unit_precision:
+            wrapped = wrap_by_hand(model, plan, wrap)
+        elif plan.wrapping is Wrapping.SIZE:
+            wrapped = wrap(
+                model, partial(api.size_based_auto_wrap_policy, min_num_params=plan.min_unit_numel)
+            )
+        elif plan.units:
+            wrapped = wrap(model, partial(api.lambda_auto_wrap_policy, lambda_fn=plan.units.__contains__))
+        else:
+            wrapped = wrap(model)
+        return FSDP1Sharded(api, wrapped, make_optimizer(wrapped), plan)
 
     def _options(self, plan: Plan, precision: Precision) -> dict[str, Any]:
         api, strategies = self.api, self.api.ShardingStrategy
