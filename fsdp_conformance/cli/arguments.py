@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 from fsdp_conformance.spec.errors import SetupError, nearest
+from fsdp_conformance.trial.settings import DEFAULT_ADAPTER
 
 T = TypeVar("T")
 MERGED_REPORTS = "a report.json or its folder; several are merged as the parts of one job"
@@ -28,6 +29,12 @@ def whole_number(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
     return int(text)
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fsdp-impl", default=DEFAULT_ADAPTER, metavar="NAME", help="as for `run`")
+    parser.add_argument("--fsdp-device", type=word, default="auto", metavar="TYPE", help="as for `run`")
+    parser.add_argument("--fsdp-backend", type=word, metavar="NAME", help="as for `run`")
 
 
 def print_lines(lines: Iterable[str]) -> None:

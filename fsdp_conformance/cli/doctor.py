@@ -7,25 +7,22 @@ from collections.abc import Iterator
 
 from fsdp_conformance.adapters.registry import BUNDLED, known_adapters
 from fsdp_conformance.authoring.catalog import suite_cases
+from fsdp_conformance.cli.arguments import add_engine_arguments
 from fsdp_conformance.plugin.preflight import preflight
 from fsdp_conformance.plugin.run_info import describe_run
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.render.terminal import explain, header_lines
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.job import Mode
-from fsdp_conformance.trial.settings import DEFAULT_ADAPTER, Settings
+from fsdp_conformance.trial.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--fsdp-impl", default=DEFAULT_ADAPTER, metavar="NAME", help="as for `run`")
-    parser.add_argument("--fsdp-device", default="auto", metavar="TYPE", help="as for `run`")
-    parser.add_argument("--fsdp-backend", metavar="NAME", help="as for `run`")
+    add_engine_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    with Runner(
-        Settings(arguments.fsdp_impl, arguments.fsdp_device.lower(), arguments.fsdp_backend)
-    ) as runner:
+def run(args: argparse.Namespace) -> int:
+    with Runner(Settings(args.fsdp_impl, args.fsdp_device, args.fsdp_backend)) as runner:
         print("\n".join(header_lines(describe_run(runner))))
         check, fault = preflight(runner)
         works = check.verdict is Verdict.PASS
@@ -34,11 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
             if works
             else f"\nA first step failed:\n{explain(check, {})}\n{fault}".rstrip()
         )
-        print(
-            "\n".join(
-                ("", *_coverage(runner), "", textwrap.fill(_device_advice(runner), 100), "", *_adapters())
-            )
-        )
+        print("", *_coverage(runner), "", textwrap.fill(_device_advice(runner), 100), "", sep="\n")
+        print(*_adapters(), sep="\n")
     return 0 if works else 1
 
 

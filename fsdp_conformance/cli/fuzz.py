@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fsdp_conformance.cli.arguments import positive_number, whole_number
+from fsdp_conformance.cli.arguments import add_engine_arguments, positive_number, whole_number
 from fsdp_conformance.cli.progress import sigterm_interrupts
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.programs.source import write_source
@@ -16,63 +16,46 @@ from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.pace import Pace
 from fsdp_conformance.report.wording import gist
 from fsdp_conformance.spec.errors import SetupError
-from fsdp_conformance.trial.settings import DEFAULT_ADAPTER, Settings
+from fsdp_conformance.trial.settings import Settings
 
 _MINUTES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--fsdp-impl", default=DEFAULT_ADAPTER, metavar="NAME", help="as for `run`")
-    parser.add_argument("--fsdp-device", default="auto", metavar="TYPE", help="as for `run`")
-    parser.add_argument("--fsdp-backend", metavar="NAME", help="as for `run`")
-    parser.add_argument(
-        "--fsdp-seed", type=int, default=0, metavar="N", help="decides what is drawn (default: 0)"
-    )
-    parser.add_argument(
-        "--fsdp-timeout", type=positive_number, default=30, metavar="SECONDS", help="for one program"
-    )
-    parser.add_argument(
-        "--minutes", type=positive_number, metavar="N", help=f"how long to search (default: {_MINUTES})"
-    )
-    parser.add_argument(
-        "--examples", type=whole_number, metavar="N", help="stop after this many programs, if that is sooner"
-    )
-    parser.add_argument("--findings", type=whole_number, metavar="N", help="stop after this many findings")
-    parser.add_argument(
-        "--program", metavar="CHOICES", help='run only this one, such as "clip=two mesh=three"'
-    )
-    parser.add_argument(
-        "--output", type=Path, default=Path("fuzz-findings"), metavar="DIR", help="where test files go"
-    )
+    add_engine_arguments(parser)
+    add = parser.add_argument
+    add("--fsdp-seed", type=int, default=0, metavar="N", help="decides what is drawn (default: 0)")
+    add("--fsdp-timeout", type=positive_number, default=30, metavar="SECONDS", help="for one program")
+    add("--minutes", type=positive_number, metavar="N", help=f"how long to search (default: {_MINUTES})")
+    add("--examples", type=whole_number, metavar="N", help="stop after this many programs, if that is sooner")
+    add("--findings", type=whole_number, metavar="N", help="stop after this many findings")
+    add("--program", metavar="CHOICES", help='run only this one, such as "clip=two mesh=three"')
+    add("--output", type=Path, default=Path("fuzz-findings"), metavar="DIR", help="where test files go")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    given = None if arguments.program is None else Program.parse(arguments.program)
-    if given is not None and (arguments.minutes or arguments.examples):
+def run(args: argparse.Namespace) -> int:
+    given = None if args.program is None else Program.parse(args.program)
+    if given is not None and (args.minutes or args.examples):
         raise SetupError(
             "--program runs one program, so --minutes and --examples have no effect. Leave them out."
         )
-    seconds = 60 * (arguments.minutes or _MINUTES)
-    _check_folder(arguments.output)
+    seconds = 60 * (args.minutes or _MINUTES)
+    _check_folder(args.output)
     settings = Settings(
-        arguments.fsdp_impl,
-        arguments.fsdp_device.lower(),
-        arguments.fsdp_backend,
-        arguments.fsdp_timeout,
-        arguments.fsdp_seed,
+        args.fsdp_impl, args.fsdp_device, args.fsdp_backend, args.fsdp_timeout, args.fsdp_seed
     )
     with sigterm_interrupts(), Runner(settings) as runner:
         print(
             f"Fuzzing {runner.machine.adapter_name} on {runner.machine.device}, seed {settings.seed}.",
             flush=True,
         )
-        drawn = itertools.islice(draw_programs(runner), arguments.examples)
-        programs = _with_time_left(drawn, arguments.examples, seconds) if given is None else iter([given])
+        drawn = itertools.islice(draw_programs(runner), args.examples)
+        programs = _with_time_left(drawn, args.examples, seconds) if given is None else iter([given])
         search = Search(runner, programs, seconds=seconds)
         files = []
         try:
-            for finding in itertools.islice(search.findings(), arguments.findings):
-                files.append(file := _write(finding, runner, arguments.output))
+            for finding in itertools.islice(search.findings(), args.findings):
+                files.append(file := _write(finding, runner, args.output))
                 print(
                     f"{file}: {finding.program}: {finding.result.verdict}: {gist(finding.result)}", flush=True
                 )
