@@ -10,6 +10,10 @@ _REMEDY = (
     "Every rank must make this call. `full_tensor()`, `state_dict()`, clipping, a distributed save and "
     "a sharded model's forward are all collectives: call them on every rank, and print or save on one."
 )
+_ENGINE_REMEDY = (
+    "The ranks must run the same sharded modules, forward and backward, equally often. Look for a "
+    "branch, a skipped batch or a loader's length that depends on the rank or on its data."
+)
 
 
 class CollectiveOrder:
@@ -47,30 +51,23 @@ class CollectiveOrder:
         return next((self._finding(self._parting or each, finished) for each in self._open.values()), None)
 
     def _finding(self, by_rank: dict[int, Issued], finished: set[int]) -> Finding:
-        return _finding(by_rank, finished, set.intersection(*self._lines.values()))
+        common_lines = set.intersection(*self._lines.values())
+
+        def usualness(ranks: list[int]) -> tuple[int, ...]:
+            """A rank that stayed away has no line to show, so it comes last."""
+            issued = by_rank.get(ranks[0])
+            return (0, len(ranks), issued.line in common_lines, issued.by_engine) if issued else (1,)
+
+        members = next(iter(by_rank.values())).collective.ranks
+        deeds = {rank: _describe(issued) for rank, issued in by_rank.items()}
+        (odd_ranks, *_), accounts = split_into_camps(members, deeds, finished, usualness)
+        odd = by_rank[odd_ranks[0]]
+        remedy = _ENGINE_REMEDY if odd.by_engine else _REMEDY
+        what = f"The ranks do not issue the same collectives: {accounts}."
+        return Finding(Rule.COLLECTIVES, Blame.SCRIPT, what, remedy, odd.step, tuple(odd_ranks), odd.line)
 
 
 def _describe(issued: Issued) -> str:
     kind, nbytes = issued.collective.signature
     size = f" of {nbytes:,} bytes" if nbytes else ""
     return f"{'FSDP ' if issued.by_engine else ''}{kind}{size} at {issued.line}"
-
-
-def _finding(by_rank: dict[int, Issued], finished: set[int], common_lines: set[str]) -> Finding:
-    def usualness(ranks: list[int]) -> tuple[int, ...]:
-        """A rank that stayed away has no line to show, so it comes last."""
-        issued = by_rank.get(ranks[0])
-        return (0, len(ranks), issued.line in common_lines, issued.by_engine) if issued else (1,)
-
-    members = next(iter(by_rank.values())).collective.ranks
-    deeds = {rank: _describe(issued) for rank, issued in by_rank.items()}
-    (odd_ranks, *_), accounts = split_into_camps(members, deeds, finished, usualness)
-    odd = by_rank[odd_ranks[0]]
-    remedy = _REMEDY
-    if odd.by_engine:
-        remedy = (
-            "The ranks must run the same sharded modules, forward and backward, equally often. Look for a "
-            "branch, a skipped batch or a loader's length that depends on the rank or on its data."
-        )
-    what = f"The ranks do not issue the same collectives: {accounts}."
-    return Finding(Rule.COLLECTIVES, Blame.SCRIPT, what, remedy, odd.step, tuple(odd_ranks), odd.line)

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -32,39 +32,29 @@ _FROM_LAUNCHER = ("ROLE_NAME", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_MAX_RESTARTS
 _NOT_FOR_RANKS = (hand_over.VARIABLE, hand_over.SIZES, "ACCELERATE_CPU_AFFINITY")
 
 
+@dataclass
 class ScriptRunner:
-    """Args:
-    kept_files: A folder for what the first run writes.
-    """
-
-    def __init__(
-        self,
-        sandbox: Sandbox,
-        say: Callable[[str], None],
-        interruption: Interruption,
-        kept_files: Path | None,
-    ) -> None:
-        self._sandbox, self._say, self._interruption, self._kept_files = (
-            sandbox,
-            say,
-            interruption,
-            kept_files,
-        )
-        self._command: Command | None = None
-        self.written = Written()
+    sandbox: Sandbox
+    say: Callable[[str], None]
+    interruption: Interruption
+    #: A folder for what the first run writes.
+    kept_files: Path | None
+    written: Written = field(default_factory=Written)
+    #: What the first run has learnt about the command.
+    _command: Command | None = None
 
     @property
     def is_interrupted(self) -> bool:
-        return self._interruption.is_requested
+        return self.interruption.is_requested
 
     def run(self, job: Job) -> Run:
         is_first = job.purpose is Purpose.FIRST
         if not is_first:
-            self._say(job.purpose.value)
+            self.say(job.purpose.value)
         if self.is_interrupted:
             return Run([RankLog(0)], was_interrupted=True)
         job = replace(job, line=self._command or job.line)
-        with self._sandbox.run(partial(self._run_inside, job), is_first=is_first) as outcome:
+        with self.sandbox.run(partial(self._run_inside, job), is_first=is_first) as outcome:
             run, view = outcome.result, outcome.view
             if isinstance(run, Run):
                 run.refusals = outcome.refusals
@@ -78,8 +68,8 @@ class ScriptRunner:
         variables = {name: view.untranslate(text) for name, text in run.variables.items()}
         caches, changes = cache_folders(variables or os.environ, Path.cwd()), list(view.changes())
         self.written = Written.among(changes, caches)
-        if self._kept_files is not None:
-            self.written.copy_to(self._kept_files)
+        if self.kept_files is not None:
+            self.written.copy_to(self.kept_files)
         if not run.was_interrupted:
             keep_downloads(changes, caches)
 
@@ -115,12 +105,12 @@ class ScriptRunner:
         os.environ.update(sizes.variables)
         job = replace(job, line=launch, world_size=sizes.ranks)
         if sizes.account and job.purpose is Purpose.FIRST:
-            self._say(f"scaled down: {sizes.account}")
+            self.say(f"scaled down: {sizes.account}")
         supervisor, limit = Supervisor(), StepLimit(job)
         with listen(LOOPBACK) as listener:
             for rank in range(sizes.ranks):
                 supervisor.fork(rank, partial(serve, job, sizes, rank, limit, listener))
-        run = ScriptWatch(job, supervisor, self._say).until_over(self._interruption)
+        run = ScriptWatch(job, supervisor, self.say).until_over(self.interruption)
         supervisor.kill_all()
         for log in run.logs:
             log.output = view.untranslate(log.output)

@@ -17,10 +17,7 @@ _INCREASES = 3
 
 
 def check_trends(run: Run, waivers: Waivers) -> Iterator[Finding | Unchecked]:
-    if (result := _trained(run, waivers)) is not None:
-        yield result
-    if (result := _memory(run)) is not None:
-        yield result
+    return filter(None, (_trained(run, waivers), _memory(run)))
 
 
 def _trained(run: Run, waivers: Waivers) -> Finding | Unchecked | None:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -101,11 +102,9 @@ def _await(
 
 
 def _has_members(group: int) -> bool:
-    try:
+    with suppress(ChildProcessError):
         while os.waitpid(-group, os.WNOHANG)[0]:  # orphans, where this process adopts them
             pass
-    except ChildProcessError:
-        pass
     try:
         os.killpg(group, 0)
     except OSError:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -126,23 +126,23 @@ def _trace_pieces(
     prefix: str, root: nn.Module, wrappers: list[nn.Module]
 ) -> Iterable[tuple[Tensor, list[Piece]]]:
     """Writes each element's number into the shards, digit by digit, and sees where a gather shows it."""
-    true_values = dict(_gathered(prefix, root, wrappers))  # this also leaves every unit sharded
+    true_values = _gathered(prefix, root, wrappers)  # this also leaves every unit sharded
     parameters: list[Tensor] = list(root.parameters())
     saved = [read(parameter) for parameter in parameters]
     sizes = [len(values) for values in saved]
     numbers = torch.arange(sum(sizes), device="cpu")
 
-    def shown(tags: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def shown(tags: Tensor) -> dict[str, Tensor]:
         _write(parameters, tags.split(sizes))
         return _gathered(prefix, root, wrappers)
 
     own_tag = dist.get_rank() % (_BASE - 1) + 1
     try:
         tagged = shown(torch.full_like(numbers, own_tag))
-        mine = {name: (values == own_tag).nonzero().flatten() for name, values in tagged}
+        mine = {name: (values == own_tag).nonzero().flatten() for name, values in tagged.items()}
         sources = {name: torch.zeros_like(positions) for name, positions in mine.items()}
         for scale in (_BASE**digit for digit in range(_DIGITS)):
-            for name, values in shown(numbers // scale % _BASE):
+            for name, values in shown(numbers // scale % _BASE).items():
                 sources[name] += values[mine[name]].long() * scale
     finally:
         _write(parameters, saved)
@@ -159,7 +159,7 @@ def _trace_pieces(
     return zip(parameters, found, strict=True)
 
 
-def _gathered(prefix: str, root: nn.Module, wrappers: list[nn.Module]) -> Iterator[tuple[str, Tensor]]:
+def _gathered(prefix: str, root: nn.Module, wrappers: list[nn.Module]) -> dict[str, Tensor]:
     paths = {id(module): name for name, module in root.named_modules()}
     inside = {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
     whole = {plain_name(prefix, n): read(p) for n, p in root.named_parameters() if id(p) not in inside}
@@ -168,7 +168,7 @@ def _gathered(prefix: str, root: nn.Module, wrappers: list[nn.Module]) -> Iterat
         with warnings.catch_warnings(), entry_points.wrapper_class().summon_full_params(wrapper, True, False):
             warnings.simplefilter("ignore")
             whole |= {plain_name(path, name): read(each) for name, each in wrapper.named_parameters()}
-    return iter(whole.items())
+    return whole
 
 
 def write(tensor: Tensor, flat: Tensor) -> None:

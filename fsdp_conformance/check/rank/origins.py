@@ -12,6 +12,7 @@ from fsdp_conformance.check.rank.host_copies import digest, read
 from fsdp_conformance.check.rank.layout import Piece, positions_of
 from fsdp_conformance.check.rank.models import Models, ShardingCall, live_modules, plain_name
 from fsdp_conformance.check.records import InitialValue, ModelSize
+from fsdp_conformance.observe.memory import local_piece
 
 _SAMPLES = 64
 
@@ -91,14 +92,9 @@ def report_size_while_building(send: Callable[[ModelSize], None]) -> Callable[[]
     def complete() -> None:
         handle.remove()
         found = {id(p): p for module in live_modules() for p in module._parameters.values() if p is not None}
-        sizes = [(_own_bytes(parameter), parameter.requires_grad) for parameter in found.values()]
+        sizes = [(local_piece(p).numel() * p.element_size(), p.requires_grad) for p in found.values()]
         trainable = sum(size for size, is_trainable in sizes if is_trainable)
         total = sum(parameter.numel() for parameter in found.values())
         send(ModelSize(total, sum(size for size, _ in sizes), trainable, is_complete=True))
 
     return complete
-
-
-def _own_bytes(parameter: Tensor) -> int:
-    local = parameter._local_tensor if isinstance(parameter, DTensor) else parameter
-    return local.numel() * local.element_size()
