@@ -1,12 +1,15 @@
 """The launch line as it is."""
 
 import json
+import os
 import re
+import subprocess
 
 import pytest
 from checking import FSDP2, check, check_script, write_script
 from machines import needs_namespaces
 
+from fsdp_conformance.check.launch import cluster_tools
 from fsdp_conformance.check.launch.lines import Launch
 from fsdp_conformance.check.launch.sizes import Room, fit
 from fsdp_conformance.cli import check_options
@@ -166,3 +169,14 @@ def test_an_endless_evaluation_is_cut_short(tmp_path):
     parts = FSDP2, "train(2)", "with torch.no_grad():\n    while True: loss()"
     checked = check_script(tmp_path, *parts, options="--steps 2 --seconds 2")
     assert checked.code == 0 and "cut short" in checked.facts, checked.output
+
+
+@pytest.mark.parametrize(
+    "line", ["srun -p test --job-name time -N 2 bash job.sh", "sbatch --output train.log -N 2 job.sh"]
+)
+def test_the_value_of_a_slurm_option_is_not_taken_for_the_command(tmp_path, line):
+    (tmp_path / "job.sh").write_text("echo job on $SLURM_NNODES nodes")
+    (tmp_path / "train.log").write_text("echo an earlier log")
+    variables = os.environ | cluster_tools.provide(tmp_path, [], "cpu")
+    printed = subprocess.check_output(line.split(), cwd=tmp_path, env=variables, text=True)
+    assert printed == "job on 2 nodes\n"

@@ -3,14 +3,14 @@
 The real `srun` and `sbatch` would run the script on the cluster, outside the sandbox.
 """
 
-import itertools
 import json
 import os
 import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,6 +23,10 @@ _SLURM_OPTIONS = {
     "SLURM_GPUS_PER_NODE": r"(?:--gpus-per-node[= ]|--gres[= ]gpu:)(?:[a-zA-Z][\w.-]*:)?",
     "SLURM_CPUS_PER_TASK": r"(?:--cpus-per-task[= ]|-c ?)",
 }
+#: The next word is their value, even where a program or a file has that name.
+_TAKES_A_NAME = re.compile(
+    r"-[JpAqCoeiDw]|--(job-name|partition|account|qos|constraint|output|error|input|chdir|nodelist|comment)"
+)
 _LONGEST_SCRIPT = 2**20
 
 
@@ -67,25 +71,25 @@ def _allocation(options: str) -> dict[str, str]:
     }
 
 
-def _run_first_task(words: list[str]) -> NoReturn:
-    def is_program(word: str) -> bool:
-        return not word.startswith("-") and bool(shutil.which(word))
+def _split(words: list[str], starts_command: Callable[[str], object]) -> tuple[list[str], list[str]]:
+    """Slurm's options, and the command after them."""
+    for index, (before, word) in enumerate(pairwise(["", *words])):
+        if not word.startswith("-") and not _TAKES_A_NAME.fullmatch(before) and starts_command(word):
+            return words[:index], words[index:]
+    sys.exit(f"No program or job script was found in: {shlex.join(words)}")
 
-    options = list(itertools.takewhile(lambda word: not is_program(word), words))
-    if len(options) == len(words):
-        sys.exit(f"srun: no program was found in: {shlex.join(words)}")
+
+def _run_first_task(words: list[str]) -> NoReturn:
+    options, command = _split(words, shutil.which)
     variables = _allocation(" ".join(options))
     nodes, tasks = int(variables["SLURM_NNODES"]), int(variables["SLURM_NTASKS"])
     if tasks > 1:
         variables[hand_over.SIZES] = f"{nodes} {max(1, tasks // nodes)}"
-    os.execvpe(words[len(options)], words[len(options) :], os.environ | variables)
+    os.execvpe(command[0], command, os.environ | variables)
 
 
 def _run_job(words: list[str]) -> NoReturn:
-    options = list(itertools.takewhile(lambda word: word.startswith("-") or not os.path.isfile(word), words))
-    if len(options) == len(words):
-        sys.exit(f"sbatch: no job script was found in: {shlex.join(words)}")
-    script = words[len(options) :]
+    options, script = _split(words, os.path.isfile)
     variables = _allocation(" ".join([*options, *_directives(script[0])]))
     os.execvpe("bash", ["bash", *script], os.environ | variables)
 
