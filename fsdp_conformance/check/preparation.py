@@ -15,6 +15,7 @@ from fsdp_conformance.adapters.loading import load_adapter
 from fsdp_conformance.check.launch.sizes import FEWEST_RANKS
 from fsdp_conformance.check.rank.entry_points import HOMES
 from fsdp_conformance.devices.choice import ChosenDevice, choose_device
+from fsdp_conformance.imports.user_code import as_setup_error
 from fsdp_conformance.ranks.worker.preparation import prepare_process
 from fsdp_conformance.report.results import RunInfo
 from fsdp_conformance.sim.names import DEVICE_COUNT_VARIABLE
@@ -46,7 +47,8 @@ def prepare(
     if hooks.type == "sim":
         sim.redirect_cuda()
     prepare_process(adapter, hooks)
-    libraries = adapter.versions()
+    with as_setup_error(f"Reading the versions of {type(adapter).__name__}.libraries"):
+        libraries = adapter.versions()
     run = RunInfo(
         implementation=adapter.name if engine else "torch.distributed.fsdp",
         implementation_version=next(iter(libraries.values()), ""),

@@ -37,7 +37,7 @@ class Job:
     seconds: float
     seed: int
     timeout: float
-    max_memory: int
+    max_memory: float
     waivers: Waivers
     #: A folder that all runs share.
     scratch: Path

@@ -119,7 +119,7 @@ def _job(
         seconds=args.seconds,
         seed=args.fsdp_seed,
         timeout=args.timeout,
-        max_memory=int(args.max_memory * 2**30 if args.max_memory else 0.8 * available_memory()),
+        max_memory=args.max_memory * 2**30 if args.max_memory else 0.8 * available_memory(),
         waivers=waivers,
         scratch=scratch,
         device=device,

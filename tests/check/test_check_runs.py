@@ -62,3 +62,18 @@ def test_waivers_and_expectations_accept_only_what_they_name(tmp_path, capsys):
     assert main(["gate", folder, "--expect", str(known)]) == 0
     assert "--waive zeroing" in capsys.readouterr().out
     assert "got the same batches" in (tmp_path / "reports/check/junit.xml").read_text()
+
+
+def test_an_engine_whose_library_is_not_installed_is_named(tmp_path):
+    (tmp_path / "fork.py").write_text(
+        "from fsdp_conformance.adapters.bundled import fsdp2\n"
+        "class Fork(fsdp2.FSDP2Adapter): libraries = ('no-such-fork',)\n"
+    )
+    checked = check(tmp_path, options="--fsdp-impl fork.py")
+    assert checked.code == 2 and "Fork.libraries" in checked.output and "no-such-fork" in checked.output
+    assert "Traceback" not in checked.output
+
+
+def test_the_memory_may_be_unlimited(tmp_path):
+    checked = check(tmp_path, "unsharded", "--max-memory inf")
+    assert "never called `fully_shard`" in checked.with_verdict("error")["runs"]
