@@ -7,13 +7,14 @@ which needs no `sim`, supplies what NCCL can do and gloo cannot.
 
 import threading
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fsdp_conformance.imports.patching import intercept
 from fsdp_conformance.sim.reduction import Reduction
 from fsdp_conformance.sim.transport import OPERATORS, Call, check_sizes
 
@@ -31,21 +32,16 @@ def stage_through_host(device_type: str) -> torch.library.Library:
         kernel = _staging_kernel(name)
         library.impl(name, kernel, torch._C._dispatch_key_for_device(device_type), allow_override=True)
     for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name and "__" not in name]:
-        setattr(dist.ProcessGroup, name, _noting_factor(getattr(dist.ProcessGroup, name)))
+        intercept(dist.ProcessGroup, name, _note_factor)
     return library
 
 
-def _noting_factor(method: Callable[..., Any]) -> Callable[..., Any]:
+def _note_factor(issue: "partial[Any]", *args: Any) -> Any:
     """A kernel gets the reduction as an opaque object, which tells its kind but not its factor."""
-
-    @wraps(method)
-    def noting(*args: Any, **kwargs: Any) -> Any:
-        for argument in (*args, *kwargs.values()):
-            if isinstance(reduction := getattr(argument, "reduceOp", None), dist.ReduceOp):
-                _issuing.factor = reduction.__getstate__()[1]  # type: ignore[index]
-        return method(*args, **kwargs)
-
-    return noting
+    for argument in (*args, *issue.keywords.values()):
+        if isinstance(reduction := getattr(argument, "reduceOp", None), dist.ReduceOp):
+            _issuing.factor = reduction.__getstate__()[1]  # type: ignore[index]
+    return issue()
 
 
 def _staging_kernel(name: str) -> Callable[..., Any]:

@@ -1,7 +1,5 @@
 """The kernels of `SyncBatchNorm`. Statistics are per channel, in float32 or wider, as on CUDA."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The device's kernels for collectives: NCCL's argument checks and stream order, around `transport`."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Callable

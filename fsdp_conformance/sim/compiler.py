@@ -1,7 +1,5 @@
 """Compiles the device's C++ library on first use, and caches it."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import platform

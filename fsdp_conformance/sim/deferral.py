@@ -1,7 +1,5 @@
 """Deferred mode: work really waits its turn on its stream, so a missing wait can change a result."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """`torch.sim`: the functions of `torch.cuda` that PyTorch and libraries expect of a device module."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
@@ -107,7 +105,7 @@ _priorities: dict[tuple[int, int], int] = {}
 class Event(torch.Event):
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> Event:
+    ) -> "Event":
         return super().__new__(cls, DEVICE_TYPE, enable_timing=enable_timing)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -125,7 +123,7 @@ class Event(torch.Event):
 
 
 class Stream(torch.Stream):
-    def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: int) -> Stream:
+    def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: int) -> "Stream":
         if identity:
             return super().__new__(cls, **identity)
         stream = super().__new__(cls, torch.device(DEVICE_TYPE, _index(device)), priority=priority)

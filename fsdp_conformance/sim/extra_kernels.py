@@ -1,7 +1,5 @@
 """Kernels that PyTorch expects of an accelerator and has no CPU version of, made of simpler operators."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any

@@ -4,8 +4,6 @@ The allocator is taken to be the worst that CUDA's could be: any block that was 
 may back any later allocation on that stream.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Registers the device with PyTorch. That is permanent for the process, and starts no thread."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from typing import Any

@@ -1,7 +1,5 @@
 """Which calls reached the device's own kernels."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Iterator

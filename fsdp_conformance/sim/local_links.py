@@ -3,8 +3,6 @@
 Gloo passes each collective through two more threads, which costs many times more than moving its data.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import secrets
@@ -21,7 +19,7 @@ import torch.distributed as dist
 MOST_BYTES = 64 * 1024
 _HEADER = struct.Struct("=cq")
 _Memory = ctypes.c_char * MOST_BYTES
-_links: weakref.WeakKeyDictionary[dist.ProcessGroup, Links | None] = weakref.WeakKeyDictionary()
+_links: weakref.WeakKeyDictionary[dist.ProcessGroup, "Links | None"] = weakref.WeakKeyDictionary()
 
 
 class Links:

@@ -1,7 +1,5 @@
 """Which Python line made each of the device's live allocations."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

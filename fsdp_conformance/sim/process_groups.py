@@ -1,7 +1,5 @@
 """Tells `torch.distributed` which backends take the device's tensors."""
 
-from __future__ import annotations
-
 from datetime import timedelta
 from typing import Any
 

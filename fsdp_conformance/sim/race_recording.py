@@ -1,11 +1,9 @@
 """Traces the device for a while, and checks the trace for races."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from fsdp_conformance.sim.happens_before import find_races
@@ -35,19 +33,13 @@ def record_races(clock: Callable[[], int] = int) -> Iterator[RaceReport]:
         report.races, report.accesses, report.streams = found.races, found.accesses, found.streams
 
 
-@contextmanager
-def _direct_reads_traced() -> Iterator[None]:
+def _direct_reads_traced() -> AbstractContextManager[object]:
+    from unittest import mock
+
     import torch
 
-    with ExitStack() as restore:
-        for name in _DIRECT_READS:
-            method = getattr(torch.Tensor, name)
-            if name in vars(torch.Tensor):
-                restore.callback(setattr, torch.Tensor, name, method)
-            else:
-                restore.callback(delattr, torch.Tensor, name)
-            setattr(torch.Tensor, name, _traced_as_read(method, f"Tensor.{name}"))
-        yield
+    traced = {name: _traced_as_read(getattr(torch.Tensor, name), f"Tensor.{name}") for name in _DIRECT_READS}
+    return mock.patch.multiple(torch.Tensor, **traced)
 
 
 def _traced_as_read(method: Callable[..., Any], op: str) -> Callable[..., Any]:

@@ -1,7 +1,5 @@
 """What the race checker reports."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass, field
 

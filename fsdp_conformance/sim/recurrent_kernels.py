@@ -1,7 +1,5 @@
 """The fused cells that `LSTM` and `GRU` call on an accelerator. A workspace carries the gates to backward."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """NCCL's reductions, on a backend that knows only some of them."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Whether two strided views of one allocation share a byte."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

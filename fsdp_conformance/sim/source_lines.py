@@ -1,7 +1,5 @@
 """Finds the Python line that launches an operation. The device calls this for each one while it traces."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import itertools

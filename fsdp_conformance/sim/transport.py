@@ -4,8 +4,6 @@ The backend is called directly, so a collective passes the dispatcher only once.
 the GIL, which gloo's threads need in order to drop the tensors of the collective before.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any

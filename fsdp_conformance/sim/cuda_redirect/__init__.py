@@ -4,8 +4,6 @@ Requests for CUDA are translated on their way in, and answers on their way out. 
 address the real device, so they alone get the true answers: see `translation.is_told_the_truth`.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 

@@ -1,7 +1,5 @@
 """PyTorch's attention kernels that exist for CUDA and not for the device."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math

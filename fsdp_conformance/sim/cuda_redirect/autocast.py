@@ -1,7 +1,5 @@
 """Autocast and loss scaling for CUDA apply to the device."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -3,8 +3,6 @@
 So there is one kind of device object, and devices compare and hash as they do on a GPU.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Groups that are asked of NCCL are made with the device's backend, and say that they are NCCL's."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import inspect

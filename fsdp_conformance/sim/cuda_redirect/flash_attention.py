@@ -3,8 +3,6 @@
 The names and the order of the arguments are that package's.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import Any

@@ -3,19 +3,17 @@
 Their modules are replaced as they are imported. What has no stand-in says which setting to change.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from fsdp_conformance.imports.patching import when_imported
+from fsdp_conformance.imports.patching import intercept, when_imported
 from fsdp_conformance.sim.cuda_redirect import flash_attention
 from fsdp_conformance.sim.cuda_redirect.refusals import refusing
 
@@ -103,13 +101,10 @@ def _use_own_attention(modeling_utils: Any) -> None:
 
 
 def _use_own_layers(training_args: Any) -> None:
-    finish = training_args.TrainingArguments.__post_init__
-
-    @functools.wraps(finish)
-    def finish_without_liger(arguments: Any) -> None:
+    def finish_without_liger(finish: Callable[[], None], arguments: Any) -> None:
         if getattr(arguments, "use_liger_kernel", False):
             warnings.warn("On sim, the model's own layers stand in for Liger's kernels.", stacklevel=1)
             arguments.use_liger_kernel = False
-        finish(arguments)
+        finish()
 
-    training_args.TrainingArguments.__post_init__ = finish_without_liger
+    intercept(training_args.TrainingArguments, "__post_init__", finish_without_liger)

@@ -1,7 +1,5 @@
 """`torch.cuda.memory`, beyond the statistics that the device module has under the same names."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pickle

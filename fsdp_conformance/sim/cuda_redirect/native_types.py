@@ -4,8 +4,6 @@ A subclass or a look-alike would not do. Native code returns instances of the or
 `torch.library` and pickle know it by identity.
 """
 
-from __future__ import annotations
-
 import ctypes
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The names of CUDA's API that cannot work on the device, each with its reason."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import importlib.util

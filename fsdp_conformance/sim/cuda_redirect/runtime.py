@@ -1,7 +1,5 @@
 """`torch.cuda`'s devices, streams and generators, and what PyTorch says about its build."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os

@@ -1,7 +1,5 @@
 """Puts tensors that are made for CUDA, moved to it or loaded from it on the device."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from typing import Any

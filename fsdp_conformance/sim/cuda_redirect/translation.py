@@ -1,7 +1,5 @@
 """Turns CUDA's names into the device's, and puts stand-ins in the place of PyTorch's functions."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import re
