@@ -100,6 +100,23 @@ def refuse_unknown(name: str) -> NoReturn:
     refuse(REFUSED.get(name, f"the script uses `{name}`, which the shadow's stand-in for FSDP does not have"))
 
 
+class Private:
+    """Stands in for PyTorch's private class of the same name. What it lacks is refused, read or set."""
+
+    _unit: Any
+
+    def __init__(self, unit: Any) -> None:
+        vars(self)["_unit"] = unit
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        refuse_unknown(f"{type(self).__name__}.{name}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse_unknown(f"{type(self).__name__}.{name}")
+
+
 def check_fields(value: Any) -> None:
     """Refuses one of PyTorch's policies that asks for something that the stand-ins do not know."""
     kinds = (kind for kind in type(value).__mro__ if kind.__module__.startswith("torch.distributed.fsdp"))

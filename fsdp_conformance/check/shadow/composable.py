@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from fsdp_conformance.check.shadow import api
 from fsdp_conformance.check.shadow import unit as units
-from fsdp_conformance.check.shadow.composable_unit import ATTRIBUTE, ComposableUnit, State, units_of
+from fsdp_conformance.check.shadow.composable_unit import ATTRIBUTE, ComposableUnit, FSDPState, units_of
 from fsdp_conformance.check.shadow.unit import Weight
 from fsdp_conformance.observe.memory import local_piece
 
@@ -80,7 +80,7 @@ def _class_for(original: type) -> type:
     return type(f"FSDP{original.__name__}", (fsdp.FSDPModule, original), members())
 
 
-def state_of(module: nn.Module) -> State | None:
+def state_of(module: nn.Module) -> FSDPState | None:
     return next((unit.state for unit in units_of(module, recurse=False)), None)
 
 

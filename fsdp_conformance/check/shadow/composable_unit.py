@@ -1,6 +1,6 @@
 """A unit of the stand-in for FSDP2, and the private state of FSDP2 that libraries reach for."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,7 +23,7 @@ class ComposableUnit(Unit):
         self.reshards_after_backward = True
         #: The units under the same root, with the root first. The first forward decides.
         self.family: list[ComposableUnit] = []
-        self.state = State(self)
+        self.state = FSDPState(self)
         self._was_working = self._outlasts_backward = False
 
     @property
@@ -88,24 +88,7 @@ def units_of(module: nn.Module, *, recurse: bool) -> list[ComposableUnit]:
     return list(dict.fromkeys(vars(each)[ATTRIBUTE] for each in modules if ATTRIBUTE in vars(each)))
 
 
-class _Private:
-    """Any other name of FSDP2's object is refused, whether it is read or set."""
-
-    _unit: ComposableUnit
-
-    def __init__(self, unit: ComposableUnit) -> None:
-        vars(self)["_unit"] = unit
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        api.refuse_unknown(f"FSDP{type(self).__name__}.{name}")
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        api.refuse_unknown(f"FSDP{type(self).__name__}.{name}")
-
-
-class ParamGroup(_Private):
+class FSDPParamGroup(api.Private):
     def post_backward(self) -> None:
         self._unit.end_backward()
 
@@ -113,13 +96,13 @@ class ParamGroup(_Private):
         self._unit.reshard()
 
 
-class StateContext(_Private):
+class FSDPStateContext(api.Private):
     @property
-    def all_states(self) -> list["State"]:
+    def all_states(self) -> list["FSDPState"]:
         return [member.state for member in self._unit.family]
 
 
-class State(_Private):
+class FSDPState(api.Private):
     """Pipeline schedules, in PyTorch and OLMo-core, reduce through it after their last microbatch."""
 
     @property
@@ -131,16 +114,16 @@ class State(_Private):
         return self._unit.policy
 
     @property
-    def _state_ctx(self) -> StateContext:
-        return StateContext(self._unit)
+    def _state_ctx(self) -> FSDPStateContext:
+        return FSDPStateContext(self._unit)
 
     @property
-    def _fsdp_param_group(self) -> ParamGroup | None:
-        return ParamGroup(self._unit) if self._unit.weights else None
+    def _fsdp_param_group(self) -> FSDPParamGroup | None:
+        return FSDPParamGroup(self._unit) if self._unit.weights else None
 
     @property
-    def _fsdp_param_groups(self) -> list[ParamGroup]:
-        return [ParamGroup(self._unit)] if self._unit.weights else []
+    def _fsdp_param_groups(self) -> list[FSDPParamGroup]:
+        return [FSDPParamGroup(self._unit)] if self._unit.weights else []
 
     @property
     def _modules_to_run_forward(self) -> set[nn.Module]:

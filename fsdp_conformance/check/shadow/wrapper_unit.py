@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -113,11 +114,8 @@ def _move_keys(state: dict[str, Any], old: str, new: str) -> None:
     state.update({new + key.removeprefix(old): value for key, value in moved.items()})
 
 
-class FlatParameter:
+class FlatParameter(api.Private):
     """The unit's parameters as one vector. Accelerate widens a unit to float32 through it."""
-
-    def __init__(self, unit: WrapperUnit) -> None:
-        vars(self)["_unit"] = unit
 
     @property
     def _params(self) -> list[Tensor]:
@@ -146,33 +144,24 @@ class FlatParameter:
 
     def __setattr__(self, name: str, flat: Tensor) -> None:
         if name != "data" or any(weight.inner for weight in self._unit.weights):
-            api.refuse_unknown(f"FlatParameter.{name}")
+            super().__setattr__(name, flat)
         pieces = flat.split([parameter.numel() for parameter in self._params])
         for weight, piece in zip(self._unit.weights, pieces, strict=True):
             weight.dtype = weight.dtype or weight.shown.dtype  # the forward's dtype was settled at wrapping
             units.dtypes_in_use.add(weight.dtype)
             weight.shown.data = piece.view(weight.shown.shape).clone()
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        api.refuse_unknown(f"FlatParameter.{name}")
 
-
-class FlatParamHandle:
-    def __init__(self, unit: WrapperUnit) -> None:
-        vars(self)["flat_param"] = FlatParameter(unit)
+class FlatParamHandle(api.Private):
+    @cached_property
+    def flat_param(self) -> FlatParameter:
+        return FlatParameter(self._unit)
 
     @property
     def _orig_param_dtype(self) -> torch.dtype:
-        return vars(self)["flat_param"].dtype  # type: ignore[no-any-return]
+        return self.flat_param.dtype
 
     def __setattr__(self, name: str, value: object) -> None:
         """Only what is so already."""
         if name != "_orig_param_dtype" or value != self._orig_param_dtype:
-            api.refuse_unknown(f"FlatParamHandle.{name}")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        api.refuse_unknown(f"FlatParamHandle.{name}")
+            super().__setattr__(name, value)
