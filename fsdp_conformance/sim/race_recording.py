@@ -38,7 +38,9 @@ def _direct_reads_traced() -> AbstractContextManager[object]:
 
     import torch
 
-    traced = {name: _traced_as_read(getattr(torch.Tensor, name), f"Tensor.{name}") for name in _DIRECT_READS}
+    traced: dict[str, Any] = {
+        name: _traced_as_read(getattr(torch.Tensor, name), f"Tensor.{name}") for name in _DIRECT_READS
+    }
     return mock.patch.multiple(torch.Tensor, **traced)
 
 
