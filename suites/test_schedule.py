@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
@@ -20,11 +19,13 @@ from fsdp_conformance import (
     FSDPTest,
     FullyShard,
     Precision,
+    all_gather_single,
     conforms,
     grid,
     needs_api,
     needs_devices,
     recipe,
+    reduce_scatter_single,
 )
 from fsdp_conformance.models import Stack
 
@@ -149,7 +150,7 @@ class TestGathers(FSDPTest):
         for _ in range(2):
             forward = drive.forward()
             whole = [name for name, p in drive.model.named_parameters() if not hasattr(p, "placements")]
-            self.assertEqual(whole, [], "parameters that are whole after the forward")
+            self.assertEqual(whole, [], "parameters that are unsharded after the forward")
             with self.collectives() as seen:
                 drive.backward(forward)
             visits = 3 if route.count(1) > 1 else 2
@@ -172,7 +173,7 @@ class TestGathers(FSDPTest):
         drive.accumulate(last=False, sync=sync)
         note()
         due = [[1, 2] if listed and index in (1, 2) else [index] for index in range(len(layers))]
-        self.assertEqual(found, [*due, *due[::-1], []], "whole layers when each computes, and at the end")
+        self.assertEqual(found, [*due, *due[::-1], []], "unsharded layers when each computes, and at the end")
 
     def check_prefetches(self, drive: Drive, per_unit: int = 1) -> None:
         """In two steps of two microbatches, since what records the order has to be reset in between."""
@@ -222,8 +223,8 @@ class Announced:
     ) -> Any:
         self.announce()
         if op is None:
-            return dist.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
-        return dist.reduce_scatter_tensor(output_tensor, input_tensor, op, group, async_op)
+            return all_gather_single(output_tensor, input_tensor, group, async_op)
+        return reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
 
 
 #: name -> two things that need not wait for each other, each as its kind, its layer and its turn in a step

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +12,7 @@ from fsdp_conformance.adapters.namespace import torch_has
 from fsdp_conformance.authoring.marks import marks_of
 from fsdp_conformance.imports.locations import SUITES
 from fsdp_conformance.programs.program import Program
+from fsdp_conformance.programs.rows import Rows
 from fsdp_conformance.spec.clause import Clause, Level
 from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.features import Feature
@@ -46,6 +47,19 @@ class Case:
         return bool(self.suite) and _real_folder(self.address.file) == SUITES
 
     @property
+    def row(self) -> int | None:
+        """For a case of the `combinations` suite, which of the run's programs it takes."""
+        kind, _, number = getattr(self.program, "name", "").partition("_")
+        return int(number) if kind == "row" and self.is_bundled else None
+
+    def fitted(self, rows: Rows) -> "Case":
+        """With the program that it runs for this implementation, if it is such a case."""
+        if self.row is None or rows.strength(self.row) is None:
+            return self
+        program = replace(rows.fitted(rows.programs(self.row, 2)[0][0]), name=f"row_{self.row}")
+        return replace(self, program=program, world_size=program.world_size)
+
+    @property
     def lacks(self) -> str | None:
         """What must be installed for it to be part of a run."""
         if self.missing_api:
@@ -74,7 +88,7 @@ def describe(case_class: Any, method_name: str, node_id: str | None = None) -> C
     extra, extra_module = marks.get("extra", (None, None))
     mode = marks.get("mode", case_class._mode)
     features = {clause.feature for clause in clauses if clause.feature} | set(marks.get("features", ()))
-    program = _parameters(method).get("program")
+    program = grid_values(method).get("program")
     program = program if isinstance(program, Program) else None
     return Case(
         id=case_id,
@@ -114,15 +128,15 @@ def _declared_size(case_class: Any, method_name: str) -> Any:
 
 
 def _world_size(case_class: Any, method_name: str, case_id: str) -> int:
-    given = _parameters(getattr(case_class, method_name))
+    given = grid_values(getattr(case_class, method_name))
     size = given["world_size"] if "world_size" in given else _declared_size(case_class, method_name)
     if not isinstance(size, int) or size < 1:
         raise SetupError(f"{case_id}: world_size is {size!r}. Make it a whole number of at least 1.")
     return size
 
 
-def _parameters(method: Any) -> dict[str, Any]:
-    """The arguments that `parameterized.expand` bound to this method, by name."""
+def grid_values(method: Any) -> dict[str, Any]:
+    """The arguments that `grid` or `parameterized.expand` bound to this method, by name."""
     method = inspect.unwrap(method)
     if not hasattr(method, "place_as"):
         return {}

@@ -51,12 +51,12 @@ def run(args: argparse.Namespace) -> int:
     print_lines(["", *_unreached(found), "", *_summary(found), f"Each statement's cases: {args.output}"])
     if status in _FINISHED:
         return 0
-    print("The run ended early, so this is only what its cases had reached by then.")
+    print("The run ended early, so this is only what its cases had covered by then.")
     return status
 
 
 def _unreached(found: dict[str, list[Statement]]) -> Iterator[str]:
-    yield "Not reached, raises and asserts aside:"
+    yield "Not covered, apart from raises and asserts:"
     for file, statements in found.items():
         lines = defaultdict(list)
         for statement in statements:
@@ -75,4 +75,4 @@ def _summary(found: dict[str, list[Statement]]) -> list[str]:
         [name, share(statements), share([each for each in statements if not each.guard])]
         for name, statements in (*found.items(), ("total", everything))
     ]
-    return table([["file", "reached", "raises and asserts aside"], *rows], numeric=True)
+    return table([["file", "covered", "without raises and asserts"], *rows], numeric=True)

@@ -16,13 +16,26 @@ _NEED_A_DEVICE = ("offload=on", "stream=side", "prefetch=event")
 #: Not a factor: a number that picks other sizes for the model. The fuzzer draws it.
 SIZES = "sizes"
 
+Pair = tuple[str, ...]
+
 
 @dataclass(frozen=True)
 class Program:
+    """A generated model and training loop. `Program.parse("route=twice mesh=four")` makes one.
+
+    Args:
+        choices: Words of the form `factor=value`. A factor that is not named keeps its default.
+        sizes: Another number gives the model other sizes.
+    """
+
     choices: frozenset[str] = frozenset()
     sizes: int = 0
-    #: What `grid` calls its case.
-    __name__: str = field(default="program", compare=False)
+    name: str = field(default="program", compare=False)
+
+    @property
+    def __name__(self) -> str:
+        """What `grid` calls its case."""
+        return self.name
 
     @classmethod
     def parse(cls, text: str, name: str = "program") -> "Program":
@@ -103,6 +116,10 @@ class Program:
         if program.api(features) == EITHER:
             return program.keeping(choice.name for choice in program if not choice.api)
         return program
+
+
+def pairs_of(program: Program) -> set[Pair]:
+    return set(combinations(sorted(program.choices), 2))
 
 
 def _offers(api: str, program: Program, features: Collection[str]) -> bool:
