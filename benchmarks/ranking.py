@@ -13,7 +13,7 @@ import re
 import sys
 from collections import defaultdict
 from pathlib import Path
-from statistics import mean
+from statistics import mean, quantiles
 
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.authoring.description import Case, grid_values, written_name
@@ -68,8 +68,9 @@ def add_findings(offers: Offers, cases: list[Case]) -> None:
                     offers[blank.id].add(("finding", f"{file}:{entry.line} {blank.id * is_uncertain}"))
 
 
-def add_values(offers: Offers, cases: list[Case]) -> None:
+def add_values(offers: Offers, cases: list[Case], costs: dict[str, float]) -> None:
     """Each value of each axis of a method, on several ranks if it can; each clause at each world size."""
+    dear = quantiles((costs[case.id] for case in cases), n=4)[-1]
     for case in cases:
         address = case.address
         values = grid_values(
@@ -77,6 +78,8 @@ def add_values(offers: Offers, cases: list[Case]) -> None:
         )
         method = f"{address.file} {address.class_name} {written_name(case)}"
         axes = {"", *(f"{axis}={value!r}" for axis, value in values.items() if axis != "world_size")}
+        if costs[case.id] > dear:  # It has to earn its place. Generated programs cross the same values.
+            axes = {""}
         shown = axes if case.world_size > 1 else {""}
         offers[case.id] |= {("value", f"{method} {axis} {case.world_size > 1}") for axis in shown}
         offers[case.id] |= {("value", f"{method} {axis}") for axis in axes}
@@ -126,9 +129,9 @@ def main() -> None:
     add_catches(offers, options.caught)
     written = [case for case in cases if case.program is None]
     add_findings(offers, written)
-    add_values(offers, written)
     seconds = {case.id: mean(run[case.id].seconds for run in runs if case.id in run) for case in cases}
     costs = {case_id: each + OVERHEAD_SECONDS for case_id, each in seconds.items()}
+    add_values(offers, written, costs)
     dropped = dispensable(offers, {case.id: costs[case.id] for case in written})
     kept = by_worth(offers, {case_id: cost for case_id, cost in costs.items() if case_id not in dropped})
     declared = {case.id: set(map(str, case.features)) for case in written}

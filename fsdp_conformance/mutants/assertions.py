@@ -61,7 +61,7 @@ def provoke(
     """Runs the mutant's cases that reach one of `open_ones`, and takes out each that it makes fail."""
     names = {mutant.clause, *mutant.also}
     own = (case for case in cases if names & {case.suite, *(clause.id for clause in case.clauses)})
-    for case in sorted(breadth_first(own), key=lambda case: mutant.hint not in case.id):
+    for case in breadth_first(own, mutant.hint):
         if reached := assertions_of(case) & open_ones:
             result = bench.run(mutant.adapter, case)
             failed = [each for each in sorted(reached) if each.failed_in(result)]

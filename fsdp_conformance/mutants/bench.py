@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fsdp_conformance.authoring.description import Case
+from fsdp_conformance.authoring.ranking import ranked
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
@@ -48,13 +49,22 @@ class Bench:
         return self._unmutated[case.id]
 
 
-def breadth_first(cases: Iterable[Case]) -> list[Case]:
-    """One case of each clause, then a second of each, and so on: what differs most comes first."""
+def breadth_first(cases: Iterable[Case], hint: str = "") -> list[Case]:
+    """One case of each clause, then a second of each, and so on: what differs most comes first.
+
+    Before them come those with the words of `hint` in their id or program, and after them those that the
+    default run leaves out.
+    """
+
+    def promise(case: Case) -> tuple[bool, bool]:
+        is_hinted = all(word in f"{case.id} {case.program or ''}" for word in hint.split())
+        return ranked(case).strength > 2, not is_hinted
+
     by_clause: dict[str, list[Case]] = defaultdict(list)
     for case in cases:
         by_clause[case.clauses[0].id if case.clauses else ""].append(case)
     rounds = itertools.zip_longest(*map(_spread, by_clause.values()))
-    return [case for cases_of_round in rounds for case in cases_of_round if case is not None]
+    return sorted((case for each in rounds for case in each if case is not None), key=promise)
 
 
 def _spread(cases: list[Case]) -> list[Case]:

@@ -19,12 +19,12 @@ class MutantResult:
 
 def hunt(bench: Bench, mutant: Mutant, cases: Sequence[Case]) -> MutantResult:
     """Run the cases of the mutant's clause until one catches it."""
-    own = breadth_first(case for case in cases if mutant.clause in (clause.id for clause in case.clauses))
+    own = [case for case in cases if mutant.clause in (clause.id for clause in case.clauses)]
     if own and all(case.lacks for case in own):
         return MutantResult("left-out", f"its cases need {own[0].lacks}")
     own = [case for case in own if not case.lacks]
     missed: list[CaseResult] = []
-    for case in sorted(own, key=lambda case: mutant.hint not in case.id):
+    for case in breadth_first(own, mutant.hint):
         result = bench.run(mutant.adapter, case)
         if result.verdict not in CATCHES:
             missed.append(result)

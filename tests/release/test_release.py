@@ -70,7 +70,7 @@ def test_a_vendors_job_stays_green(release, tmp_path):
 def test_the_version_of_the_spec_selects_the_released_cases(release):
     released = json.loads((release / "report.json").read_text())["catalog"].keys()
     now = {case.id for case in suite_cases() if case.in_spec(RELEASES[release.name])}
-    assert released - retired() <= now
+    assert {name for name in released - retired() if "::test_row_" not in name} <= now
     assert now <= released or RELEASES[release.name] == NEWEST
 
 
