@@ -24,7 +24,7 @@ class Mutant:
     clause: str = ""
     #: The kind of publicly reported bug that it stands for.
     kind: str = ""
-    #: For a mutant, words in the id or program of the cases to try first; for a variant, the suite of a quick run.
+    #: For a mutant, words in the id or program of the cases to try first; for a variant, its quick suite.
     hint: str = ""
     quick: bool = False
     #: More clauses or suites whose assertions it makes fail.
