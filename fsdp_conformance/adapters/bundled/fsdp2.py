@@ -82,6 +82,10 @@ class TorchFSDP2Adapter(FSDP2Adapter):
     """What `torch-fsdp2` names: with the features of the newest spec."""
 
     features = FSDP2Adapter.features | (features_in_spec(2) - features_in_spec(1))
+    refusals = (
+        *FSDP2Adapter.refusals,
+        Refusal(NotImplementedError, "does not support gradients sharded unevenly"),
+    )
 
 
 def materialize(model: nn.Module, plan: Plan) -> None:
