@@ -12,7 +12,7 @@ from fsdp_conformance.spec.verdicts import Verdict
 
 Y = TypeVar("Y")
 #: How many programs may stand in for one that fails. What they leave uncovered counts as hidden.
-_MOST_STAND_INS = 3
+_MOST_STAND_INS = 6
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Explorer(Generic[Y]):
 
     def explore(self, program: Program, duties: set[Pair], found: Exploration) -> Generator[Y, None, None]:
         """Run `program`. If it fails, cover the pairs in `duties` with programs that avoid the causes."""
-        for suspect in _matching(program, self.known.suspects):
+        for suspect in _matching(program, (name for name in self.known.suspects if "*" not in name)):
             yield from self._find_cause(suspect)
         open_pairs, candidate, runs = set(duties), program, 0
         while runs <= _MOST_STAND_INS:
@@ -53,17 +53,18 @@ class Explorer(Generic[Y]):
                     found.passed.append((candidate, result))
                     open_pairs -= pairs_of(candidate)
                 else:
-                    # One fault often has a cause for each value of a factor.
-                    alike = [
-                        " ".join(f"{choice.factor}=*" for choice in cause) for cause in self.known.causes
-                    ]
-                    for suspect in (*_matching(candidate, alike), candidate):
-                        if not self._within(candidate):
-                            yield from self._find_cause(suspect)
+                    yield from self._explain(candidate)
             found.causes |= {cause: self.known.causes[cause] for cause in self._within(candidate)}
             candidate = _avoiding(program, list(self.known.causes), open_pairs)
             if not pairs_of(candidate) & open_pairs:
                 return
+
+    def _explain(self, failing: Program) -> Generator[Y, None, None]:
+        """Find a cause in it. Guesses come first: one fault often has a cause for each value of a factor."""
+        alike = [" ".join(f"{choice.factor}=*" for choice in cause) for cause in self.known.causes]
+        for suspect in (*_matching(failing, [*self.known.suspects, *alike]), failing):
+            if not self._within(failing):
+                yield from self._find_cause(suspect)
 
     def _find_cause(self, program: Program) -> Generator[Y, None, None]:
         if self._within(program) or not (yield from self._fails(program)):
