@@ -27,7 +27,7 @@ from fsdp_conformance.spec.verdicts import Verdict
 
 EXPECTED = Path(__file__).resolve().parent.parent / "reports" / "expected"
 #: The default run keeps a case for every item. These say how early it comes.
-WORTH = {"statement": 1, "clause": 10, "mutant": 30, "finding": 3, "value": 1}
+WORTH = {"statement": 0.2, "compared": 1, "clause": 5, "mutant": 15, "finding": 2, "value": 0.1}
 #: A case that is not the only one to reach a statement may still be the only one to notice its fault.
 WORTH_OF_A_REPEAT = 0.3
 #: What a case costs beside the time on its ranks.
@@ -39,12 +39,15 @@ Offers = dict[str, set[Item]]
 
 def add_runs(offers: Offers, folders: list[Path]) -> None:
     for folder in folders:
-        passing = {case.id for case in read_report(folder).cases if case.verdict is Verdict.PASS}
+        passing = {case.id: case for case in read_report(folder).cases if case.verdict is Verdict.PASS}
         reach = json.loads((folder / "reach.json").read_text())
         for file, statements in reach["files"].items():
             for statement in statements:
-                for case_id in passing.intersection(reach["cases"][n] for n in statement["cases"]):
-                    offers[case_id].add(("statement", f"{folder} {file}:{statement['line']}"))
+                place = f"{folder} {file}:{statement['line']}"
+                for case_id in passing.keys() & {reach["cases"][n] for n in statement["cases"]}:
+                    # A case that runs a statement notices more of its faults if it compares with the oracle.
+                    kinds = ("statement",) if passing[case_id].margin is None else ("statement", "compared")
+                    offers[case_id] |= {(kind, place) for kind in kinds}
         for name, attempt in load_attempts(folder / "mechanical.json").items():
             offers[attempt.caught_by.partition(" ")[0]].add(("mutant", name))
 
@@ -68,9 +71,8 @@ def add_findings(offers: Offers, cases: list[Case]) -> None:
                     offers[blank.id].add(("finding", f"{file}:{entry.line} {blank.id * is_uncertain}"))
 
 
-def add_values(offers: Offers, cases: list[Case], costs: dict[str, float]) -> None:
+def add_values(offers: Offers, cases: list[Case], dear: set[str]) -> None:
     """Each value of each axis of a method, on several ranks if it can; each clause at each world size."""
-    dear = quantiles((costs[case.id] for case in cases), n=4)[-1]
     for case in cases:
         address = case.address
         values = grid_values(
@@ -78,7 +80,7 @@ def add_values(offers: Offers, cases: list[Case], costs: dict[str, float]) -> No
         )
         method = f"{address.file} {address.class_name} {written_name(case)}"
         axes = {"", *(f"{axis}={value!r}" for axis, value in values.items() if axis != "world_size")}
-        if costs[case.id] > dear:  # It has to earn its place. Generated programs cross the same values.
+        if case.id in dear:  # It has to earn its place. Generated programs cross the same values.
             axes = {""}
         shown = axes if case.world_size > 1 else {""}
         offers[case.id] |= {("value", f"{method} {axis} {case.world_size > 1}") for axis in shown}
@@ -131,7 +133,9 @@ def main() -> None:
     add_findings(offers, written)
     seconds = {case.id: mean(run[case.id].seconds for run in runs if case.id in run) for case in cases}
     costs = {case_id: each + OVERHEAD_SECONDS for case_id, each in seconds.items()}
-    add_values(offers, written, costs)
+    limit = quantiles((costs[case.id] for case in written), n=4)[-1]
+    # Only where another engine than ours has shown which statements a case adds.
+    add_values(offers, written, {name for run in runs[1:] for name in run if costs.get(name, 0) > limit})
     dropped = dispensable(offers, {case.id: costs[case.id] for case in written})
     kept = by_worth(offers, {case_id: cost for case_id, cost in costs.items() if case_id not in dropped})
     declared = {case.id: set(map(str, case.features)) for case in written}

@@ -16,15 +16,16 @@ from fsdp_conformance.spec.features import CORE
 
 TABLE = Path(__file__).with_name("ranking.tsv")
 #: What `-m smoke` may cost, in the table's seconds.
-_SMOKE_SECONDS = 50.0
+_SMOKE_SECONDS = 120.0
 #: For the simplest program, and for each rank of a case that has not been measured.
-_PROGRAM_SECONDS, _RANK_SECONDS = 0.4, 0.15
+_PROGRAM_SECONDS, _RANK_SECONDS = 2.0, 0.4
 
 
 @dataclass(frozen=True)
 class Ranked:
     #: From 0, the case that catches the most for its time.
     place: int
+    #: As measured under `reach`, which is slower than a run.
     seconds: float
     #: The lowest `--fsdp-strength` that runs it.
     strength: int
