@@ -28,6 +28,9 @@ suites, and each was confirmed by a few lines of ordinary code without the harne
 rest on `sim`'s model of streams. Some are limits that the library's manual states, but
 that it does not refuse.
 
+"Fixed by" names the first release of torch on which the case passes, or the reproduction no longer shows the
+fault. Not every release between was tried.
+
 Each row is one fault, however many cases it fails. The silent ones come first: they give a wrong result
 and no error, in at least one case. A loud one raises or hangs.
 
@@ -54,7 +57,7 @@ class Section:
 
 
 SECTIONS = (
-    Section("PyTorch 2.13.0 and 2.11.0: FSDP2", "torch-fsdp2", "torch_fsdp2"),
+    Section("PyTorch 2.11 to 2.16: FSDP2", "torch-fsdp2", "torch_fsdp2"),
     Section("PyTorch 2.13.0: FSDP1", "torch-fsdp1", "torch_fsdp1"),
     Section(
         "FSDP1 with `use_orig_params=False`", "torch-fsdp1-flat", "torch_fsdp1", "torch-fsdp1", "FLAT=1 "
