@@ -72,12 +72,23 @@ class TestFinalization(FSDPTest):
         finalize(trial.model, is_async)  # Before any forward it does nothing.
         for _ in range(2):
             microbatches_of_a_pipeline(trial)
-            with self.collectives() as seen:
+            with self.collectives(may_be_empty=True) as seen:
                 finalize(trial.model, is_async)
             sharded = all(hasattr(parameter, "placements") for parameter in trial.model.parameters())
             self.assertEqual((sum(c.scatters_sums for c in seen), sharded), (len(trial.unit_names) + 1, True))
             trial.step()
         trial.check_weights()
+
+    @grid(reshard=(False, True))
+    @conforms("finalization.deferred")
+    def test_next_forward(self, reshard: bool) -> None:
+        drive = self.drive(Stack, through=MANUAL)
+        microbatches_of_a_pipeline(drive)
+        drive.model.set_reshard_after_backward(reshard)
+        drive.model.finalize_backward()
+        with self.collectives(may_be_empty=True) as seen:
+            drive.forward()
+        self.assertEqual(sum(c.kind == "all_gather" for c in seen), 2 if reshard else 0)
 
     @grid(last=(False, True))
     @conforms("finalization.deferred")
