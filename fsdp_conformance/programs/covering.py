@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy
 
+from fsdp_conformance.adapters.namespace import torch_has
 from fsdp_conformance.programs.factors import CHOICES, EITHER, LACKING
 from fsdp_conformance.programs.program import API_FEATURES, Pair, Program, compatible, pairs_of
 
@@ -88,7 +89,8 @@ covering = cache(Covering)
 @cache
 def stored_programs() -> tuple[Program, ...]:
     """The programs of the `combinations` suite for an implementation that claims everything."""
-    rows = covering(frozenset(CHOICES), APIS).rows
+    offered = (name for name, choice in CHOICES.items() if not choice.since or torch_has(choice.since))
+    rows = covering(frozenset(offered), APIS).rows
     return tuple(Program(row.choices, 0, f"row_{number}") for number, row in enumerate(rows, start=1))
 
 
