@@ -103,10 +103,11 @@ def test_a_known_cause_is_not_run_again():
     assert [str(program) for program in runs if program["route"]] == ["route=twice units=root"]
 
 
-def test_an_expected_cause_is_not_shrunk_from_a_whole_program():
-    found, runs = explore("clip=two mesh=three", suspects=["CLIP=* mesh=three"])
+@pytest.mark.parametrize("name", ["clip=two mesh=three", "CLIP=* mesh=three"])
+def test_an_expected_cause_is_not_shrunk_from_a_whole_program(name):
+    found, runs = explore("clip=two mesh=three", suspects=[name])
     assert [str(cause) for cause in found.causes] == ["clip=two mesh=three"]
-    assert ROW not in runs and len(runs) < len(explore("clip=two mesh=three")[1])
+    assert len(runs) < len(explore("clip=two mesh=three")[1]) and (ROW in runs) == ("*" in name)
 
 
 def test_an_expected_cause_that_has_been_fixed_hides_nothing():
