@@ -19,6 +19,7 @@ from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.authoring.description import Case, grid_values, written_name
 from fsdp_conformance.authoring.ranking import TABLE
 from fsdp_conformance.mutants.attempts import load_attempts
+from fsdp_conformance.mutants.bugs import bugs
 from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.report.expectations.entry import Subject
 from fsdp_conformance.report.results import CaseResult
@@ -59,7 +60,10 @@ def add_catches(offers: Offers, logs: list[Path]) -> None:
 
 
 def add_findings(offers: Offers, cases: list[Case]) -> None:
-    """Each name in an entry of a bundled expectations file."""
+    """Each entry of a bundled expectations file, and the cases for bugs in releases of other libraries."""
+    for part in (part for bug in bugs().values() if not bug.patch for part in bug.cases):
+        for case in (case for case in cases if part in case.address.method):
+            offers[case.id].add(("finding", case.id))
     blanks = [CaseResult(c.id, c.suite, [k.id for k in c.clauses], Verdict.FAIL, 0) for c in cases]
     for file in EXPECTED.glob("*.toml"):
         entries = [e for e in load_expectations(file).entries if e.subject in (Subject.CASE, Subject.CLAUSE)]

@@ -26,7 +26,7 @@ from fsdp_conformance.ranks.prompts import Prompts, Terminal
 from fsdp_conformance.ranks.schedule import Schedule
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.clause import Level
-from fsdp_conformance.spec.errors import NotRun, Unsupported
+from fsdp_conformance.spec.errors import NotRun, SetupError, Unsupported
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.job import CaseJob, Mode
 from fsdp_conformance.trial.settings import Settings
@@ -70,14 +70,21 @@ class Runner:
         self._preloaded: set[str] = set()
         self._programs: ProgramJudge | None = None
         self._rows: Rows | None = None
+        self._load_error: SetupError | None = None
         self._device = ""
         for node in self.nodes:
             node.prepare(settings)
 
     @property
     def machines(self) -> list[Machine]:
+        if self._load_error is not None:  # A fork server says it only once.
+            raise self._load_error
         if not self._machines:
-            machines = [node.await_machine(self.settings, self._progress) for node in self.nodes]
+            try:
+                machines = [node.await_machine(self.settings, self._progress) for node in self.nodes]
+            except SetupError as error:
+                self._load_error = error
+                raise
             check_alike([node.name for node in self.nodes], machines)
             self._machines = machines
         return self._machines
@@ -106,7 +113,7 @@ class Runner:
         )
         self._schedule.plan([])
         self._pool.clear()
-        self._machines, self._programs, self._rows = [], None, None
+        self._machines, self._programs, self._rows, self._load_error = [], None, None, None
         for node in self.nodes:
             node.prepare(self.settings)
 
