@@ -88,11 +88,13 @@ class Lockstep(Observer):
     def after_forward(
         self, result: Forward, batches: Batches, loss: Loss, method: str | None, input_grad: bool
     ) -> None:
-        drawn = [batches()[self._drive.layout.place]] if self._shares else batches()
+        everyone = batches()
+        drawn = [everyone[self._drive.layout.place]] if self._shares else everyone
         result.oracles = [
             self.plain.forward(drawn, loss, method, input_grad, self._randomness.for_plain),
             self.exact.forward(drawn, loss, method, input_grad, self._randomness.for_exact),
         ]
+        everyone[-1].seed_host_generator()  # Replicas that initialise a later model must draw alike.
         plain, exact = (dict(named_tensors(passes.outputs[self._own])) for passes in result.oracles)
         with self._randomness.comparing_outputs(result.batch):
             self._drive.compare.close(
