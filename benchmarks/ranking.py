@@ -24,6 +24,7 @@ from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.report.expectations.entry import Subject
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.report.storage import read_report
+from fsdp_conformance.spec.features import CORE
 from fsdp_conformance.spec.verdicts import Verdict
 
 EXPECTED = Path(__file__).resolve().parent.parent / "reports" / "expected"
@@ -82,6 +83,8 @@ def add_values(offers: Offers, cases: list[Case], dear: set[str]) -> None:
         values = grid_values(
             getattr(getattr(sys.modules[address.module], address.class_name), address.method)
         )
+        if address.class_name == "TestYourModel" or any(clause.profile == CORE for clause in case.clauses):
+            offers[case.id].add(("value", case.id))  # For many users these are the whole run.
         method = f"{address.file} {address.class_name} {written_name(case)}"
         axes = {"", *(f"{axis}={value!r}" for axis, value in values.items() if axis != "world_size")}
         if case.id in dear:  # It has to earn its place. Generated programs cross the same values.

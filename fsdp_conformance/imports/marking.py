@@ -103,9 +103,8 @@ def _with_first(statement: str, body: list[ast.stmt]) -> list[ast.stmt]:
     start = int(isinstance(first, ast.Expr) and isinstance(getattr(first.value, "value", None), str))
     while start < len(body) and getattr(body[start], "module", "") == "__future__":
         start += 1
-    neighbour, new = body[min(start, len(body) - 1)], ast.parse(statement).body[0]
-    for node in ast.walk(new):
-        ast.copy_location(node, neighbour)
+    line, new = body[min(start, len(body) - 1)].lineno, ast.parse(statement).body[0]
+    ast.increment_lineno(new, line - 1)  # A line that runs anyway, or coverage would count another.
     return [*body[:start], new, *body[start:]]
 
 

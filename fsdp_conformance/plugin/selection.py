@@ -69,8 +69,8 @@ class Selection:
 def is_named(case: Case, config: pytest.Config) -> bool:
     """Whether the command line asks for it by name, which runs it at any strength."""
     method = case.address.method
-    words = re.findall(r"\btest_\w+", config.option.keyword)
-    return any(map(method.startswith, words)) or any(word.endswith(f"::{method}") for word in config.args)
+    words = set(re.findall(r"\w+", config.option.keyword.lower())) - {"and", "or", "not"}
+    return any(word in method for word in words) or any(arg.endswith(f"::{method}") for arg in config.args)
 
 
 def _checked(option: str, names: list[str], known: Collection[str]) -> list[str]:

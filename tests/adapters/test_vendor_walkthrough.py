@@ -111,7 +111,8 @@ def test_a_wheel_has_the_cases_of_a_checkout(repository, wheel, tmp_path):
     assert str(tmp_path) in user.run("python -c 'import fsdp_conformance as f; print(f.__file__)'")
     user.run("fsdp-conformance run --fsdp-report out")
     assert user.verdicts("out")[LONG_RUN] == "pass"
-    assert set(user.report("out")["catalog"]) == {case.id for case in suite_cases()}
+    report = user.report("out")
+    assert {*report["catalog"], *report["newer_cases"]} == {case.id for case in suite_cases()}
 
 
 def test_the_wheel_claims_only_its_own_names(wheel):

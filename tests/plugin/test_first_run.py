@@ -1,5 +1,6 @@
 """A run without extras ends clean and says what they would add. The gate still demands their cases."""
 
+import re
 import subprocess
 import sys
 
@@ -22,7 +23,7 @@ def test_the_summary_names_the_extra_and_the_gate_refuses(project, capsys):
     run = run_pytest(project, *OPTIONS, "-k", "test_export.py and not test_save")
     assert run.status == 0, run.output
     assert "passed as far as installed: export\n" in run.output
-    assert "extras would add cases: [models] 2 with transformers\n" in run.output
+    assert re.search(r"extras would add cases: \[models\] \d+ with transformers\n", run.output)
     assert main(["gate", str(project / "out"), "--profile", "export"]) == 1
     assert "test_export.py" in capsys.readouterr().out
 

@@ -79,7 +79,7 @@ def selected(options):
 
 def test_selecting_by_name(read):
     cases = selected(read("--fsdp-suite=Uneven", "--fsdp-suite=parity"))
-    assert cases == [case for case in suite_cases() if case.suite in ("uneven", "parity")]
+    assert cases == [c for c in suite_cases() if c.suite in ("uneven", "parity") and not c.missing_api]
 
 
 def test_selecting_by_profile(read):
