@@ -67,6 +67,8 @@ def _check_results(
         return trial
 
     trial = start(0)
+    if program["start"] == "meta" and is_generated(trial):
+        _check_first_values(trial)
     ProgramLoop(program, trial).begin()
     restore = _save(program, trial)
     if program["resume"]:
@@ -77,6 +79,16 @@ def _check_results(
     ProgramLoop(program, trial).step(1)
     with during(Phase.READING):
         trial.check_weights()
+
+
+def _check_first_values(trial: Trial) -> None:
+    """The oracle starts from the implementation's own draw, so it cannot tell whether that was random."""
+    weight = next(tensor for name, tensor in trial.origin.items() if name.endswith("mix.weight"))
+    if (distinct := len(weight.unique(dim=0))) < len(weight):
+        raise Mismatch(
+            "the ranks have initialised their shards with the same random numbers: a weight has "
+            f"only {distinct} different rows of {len(weight)}"
+        )
 
 
 def _save(program: Program, trial: Trial) -> Callable[[Trial], None]:

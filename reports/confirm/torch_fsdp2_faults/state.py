@@ -1,8 +1,10 @@
 """Faults in saving, loading and initialising."""
 
 import copy
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from launcher import reproduction
 from pieces import (
     data,
@@ -65,3 +67,15 @@ def full_state_of_a_stateless_optimizer() -> None:
     step(model, optimizer := sgd(model))
     state = dcp.get_optimizer_state_dict(model, optimizer, options=FULL)
     dcp.set_optimizer_state_dict(model, optimizer, state, options=FULL)
+
+
+@reproduction(accelerator=True)
+def offloaded_shards_start_equal() -> str:
+    with torch.device("meta"):
+        model = nn.Linear(8, 8)
+    shard(model, offload_policy=CPUOffloadPolicy()).to_empty(device="cpu")
+    torch.manual_seed(0)
+    model.reset_parameters()
+    shards: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(shards, model.weight.to_local().tolist())
+    return f"the first two ranks hold the same values: {shards[0] == shards[1]}"
