@@ -7,6 +7,7 @@ import pytest
 
 from fsdp_conformance.cli import main
 from fsdp_conformance.programs.program import Program
+from fsdp_conformance.programs.rows import Offer
 from fsdp_conformance.ranks.fuzzing import Search, draw_programs
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.spec.verdicts import Verdict
@@ -27,8 +28,8 @@ def runner():
 
 
 def test_nothing_unclaimed_is_drawn():
-    machine = SimpleNamespace(features=set(), device="cpu", world_sizes={2})
-    drawn = list(islice(draw_programs(SimpleNamespace(machine=machine, settings=Settings())), 100))
+    rows = SimpleNamespace(offer=Offer(frozenset(), has_device=False, world_sizes={2}))
+    drawn = list(islice(draw_programs(SimpleNamespace(rows=rows, settings=Settings())), 100))
     assert {choice.factor for program in drawn for choice in program} >= {"extra", "units", "zero"}
     assert not any(choice.needs or choice.api for program in drawn for choice in program)
     assert {program.world_size for program in drawn} == {2}
