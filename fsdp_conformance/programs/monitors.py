@@ -18,7 +18,7 @@ from fsdp_conformance.programs.loop import PASSES, ProgramLoop, batches_per_step
 from fsdp_conformance.programs.model import ProgramModel
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.programs.setup import setup_for
-from fsdp_conformance.spec.errors import Mismatch
+from fsdp_conformance.spec.errors import HarnessError, Mismatch
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.checkpoints import Checkpoint, Format
 from fsdp_conformance.trial.drive import Drive
@@ -67,28 +67,29 @@ def _check_results(
         return trial
 
     trial = start(0)
-    if program["start"] == "meta" and is_generated(trial):
-        _check_first_values(trial)
-    ProgramLoop(program, trial).begin()
-    restore = _save(program, trial)
-    if program["resume"]:
-        restore(trial := start(1))
-    elif program["checkpoint"]:
-        ProgramLoop(program, trial).step(2)  # which the checkpoint then takes back
-        restore(trial)
-    ProgramLoop(program, trial).step(1)
-    with during(Phase.READING):
-        trial.check_weights()
+    with _blaming_equal_shards(program, trial):
+        ProgramLoop(program, trial).begin()
+        restore = _save(program, trial)
+        if program["resume"]:
+            restore(trial := start(1))
+        elif program["checkpoint"]:
+            ProgramLoop(program, trial).step(2)  # which the checkpoint then takes back
+            restore(trial)
+        ProgramLoop(program, trial).step(1)
+        with during(Phase.READING):
+            trial.check_weights()
 
 
-def _check_first_values(trial: Trial) -> None:
-    """The oracle starts from the implementation's own draw, so it cannot tell whether that was random."""
-    weight = next(tensor for name, tensor in trial.origin.items() if name.endswith("mix.weight"))
-    if (distinct := len(weight.unique(dim=0))) < len(weight):
-        raise Mismatch(
-            "the ranks have initialised their shards with the same random numbers: a weight has "
-            f"only {distinct} different rows of {len(weight)}"
-        )
+@contextmanager
+def _blaming_equal_shards(program: Program, trial: Trial) -> Iterator[None]:
+    """The oracle starts from the implementation's own draw. Repeated rows can make that unfit to judge by."""
+    weights = [tensor for name, tensor in trial.origin.items() if name.endswith("mix.weight")]
+    try:
+        yield
+    except HarnessError:
+        if program["start"] == "meta" and any(len(each.unique(dim=0)) < len(each) for each in weights):
+            raise Mismatch("the ranks have initialised their shards with the same random numbers") from None
+        raise
 
 
 def _save(program: Program, trial: Trial) -> Callable[[Trial], None]:
