@@ -128,6 +128,19 @@ class Exported(Entry):
 
 
 @dataclass(frozen=True)
+class Stored:
+    """A file as the run has left it. Only recent files of weights are read."""
+
+    path: str
+    #: As `time.time()` gives it.
+    changed: float
+    tensors: tuple[SavedTensor, ...]
+    keys: frozenset[str]
+    #: Why it cannot be loaded, as the rest of a sentence about it.
+    flaw: str
+
+
+@dataclass(frozen=True)
 class Swallowed(Entry):
     """The script has caught an exception on its way to a save, and goes on without that save."""
 
@@ -138,6 +151,7 @@ class Swallowed(Entry):
 
 @dataclass(frozen=True)
 class Moved(Entry):
+    step: int
     source: str
     target: str
 

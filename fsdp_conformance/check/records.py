@@ -6,11 +6,12 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import TypeVar
 
-from fsdp_conformance.check.journal import Entry, Fingerprint, Leg
+from fsdp_conformance.check.journal import Entry, Exported, Fingerprint, Leg, Moved, Stored
 from fsdp_conformance.check.launch.lines import Command, Launch
 from fsdp_conformance.check.launch.sizes import Room
 from fsdp_conformance.check.rules import Rule, Waivers
 from fsdp_conformance.observe.records import Collective
+from fsdp_conformance.sandbox.view import is_within
 from fsdp_conformance.spec.difference import Difference
 
 E = TypeVar("E", bound=Entry)
@@ -132,6 +133,7 @@ class Evidence(Enum):
     DEADLINE = auto()
     DIVIDE_FACTOR = auto()
     BATCH_NORM = auto()
+    BACKGROUND_SAVE = auto()
 
 
 @dataclass(frozen=True)
@@ -348,6 +350,8 @@ class Run:
     variables: dict[str, str] = field(default_factory=dict)
     #: What the sandbox kept it from doing, each as the end of "It tried to ...".
     refusals: list[str] = field(default_factory=list)
+    #: What the first run has written, where it had a view of its own.
+    files: list[Stored] = field(default_factory=list)
 
     @property
     def step_count(self) -> int:
@@ -360,6 +364,13 @@ class Run:
 
     def entries(self, kind: type[E]) -> list[E]:
         return [each for log in self.logs for each in log.entries(kind)]
+
+    def final_path(self, export: Exported) -> str:
+        """Where the script's renames have taken its file. A temporary name may serve every save."""
+        path = export.path
+        for move in (each for each in self.entries(Moved) if each.step >= export.step):
+            path = move.target + path.removeprefix(move.source) if is_within(path, move.source) else path
+        return path
 
     def saw(self, event: Evidence) -> bool:
         return any(log.events[event] for log in self.logs)

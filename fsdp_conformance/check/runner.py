@@ -13,6 +13,7 @@ from fsdp_conformance.check.launch import hand_over
 from fsdp_conformance.check.launch.command import ask_command, ensure_startup_hook
 from fsdp_conformance.check.launch.lines import Command, Launch
 from fsdp_conformance.check.launch.sizes import FEWEST_RANKS, fit
+from fsdp_conformance.check.life.files import read_back
 from fsdp_conformance.check.rank import lines
 from fsdp_conformance.check.rank.limit import StepLimit
 from fsdp_conformance.check.rank.main import serve
@@ -92,6 +93,7 @@ class ScriptRunner:
         variables = {name: view.untranslate(text) for name, text in run.variables.items()}
         caches, changes = cache_folders(variables or os.environ, Path.cwd()), list(view.changes())
         self.written = Written.among(changes, caches)
+        run.files = read_back((*self.written.new, *self.written.overwritten))
         if self.kept_files is not None:
             self.written.copy_to(self.kept_files)
         if not run.was_interrupted:

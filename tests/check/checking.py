@@ -13,6 +13,8 @@ from pathlib import Path
 import machines
 
 SCRIPT = Path(__file__).with_name("training.py")
+#: For tests that are not about the shadow.
+QUICK = "--waive gradients --waive clipping --waive updates --waive races"
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint.state_dict"])
 
@@ -44,6 +46,12 @@ class Checked:
         return {
             case["id"].partition("::")[2]: case["message"] for case in cases if case["verdict"] == verdict
         }
+
+
+def only_finding(checked):
+    assert checked.code == 1, checked.output
+    ((rule, message),) = checked.with_verdict("fail").items()
+    return rule, message
 
 
 def _main(folder, arguments, forbidden):

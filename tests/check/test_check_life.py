@@ -4,21 +4,13 @@ import importlib.util
 from pathlib import Path
 
 import pytest
-from checking import FSDP2, check, check_script
+from checking import FSDP2, QUICK, check, check_script, only_finding
 
 from fsdp_conformance.check.rules import BY_HARM, Rule
 
 slow = pytest.mark.slow
 DIFFUSION, TRAINERS = (str(Path(__file__).with_name(name)) for name in ("diffusion.py", "trainers.py"))
 RULES = {"resume", "exports", "world-size", "randomness"}
-#: The shadow has tests of its own.
-QUICK = "--waive gradients --waive clipping --waive updates --waive races"
-
-
-def only_finding(checked):
-    assert checked.code == 1, checked.output
-    ((rule, message),) = checked.with_verdict("fail").items()
-    return rule, message
 
 
 def test_every_rule_has_its_place_by_harm():

@@ -1,4 +1,4 @@
-"""The rule `exports`: what the script gives to its files, against the weights that its ranks have trained."""
+"""The rule `exports`: what the script puts in its files, against the weights that its ranks have trained."""
 
 import math
 import os
@@ -22,6 +22,7 @@ from fsdp_conformance.check.journal import (
     Swallowed,
 )
 from fsdp_conformance.check.life.history import History, equal, rounded
+from fsdp_conformance.check.life.leftovers import check_leftovers, unseen_exports
 from fsdp_conformance.check.rank.models import plain_name
 from fsdp_conformance.check.records import Blame, Finding, Note, Run, Unchecked
 from fsdp_conformance.check.rules import Rule, Waivers
@@ -66,12 +67,14 @@ def _finding(export: Exported, ranks: tuple[int, ...], what: str, remedy: str) -
 
 def check_exports(run: Run, waivers: Waivers) -> Iterator[Finding | Unchecked | Note]:
     exports = [(log.rank, each) for log in run.logs for each in log.entries(Exported)]
+    unseen = [(0, each) for each in unseen_exports(run)]
     yield from _swallowed(run)
-    if not any(log.saves for log in run.logs):
+    yield from check_leftovers(run)
+    if not unseen and not any(log.saves for log in run.logs):
         why = "the script saved no weights"
         yield Unchecked((Rule.EXPORTS,), f"{why} before it was cut short" if run.is_unfinished else why)
         return
-    judge = _Judge(run, waivers, exports)
+    judge = _Judge(run, waivers, exports + unseen)
     yield from judge.findings()
     if not judge.has_compared:
         yield Unchecked((Rule.EXPORTS,), "no saved tensor has the name or the values of a trained parameter")

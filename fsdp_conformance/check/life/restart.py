@@ -21,13 +21,14 @@ _REMEDIES = {
 _ROUNDING = 0.02
 
 
-def step_resumed_at(before: Run, resumed: Run) -> int:
+def step_resumed_at(before: Run, resumed: Run, *, was_resumed: bool) -> int:
     """The step of `before` that had the weights with which `resumed` starts, or 0."""
     first = [log.entries(State)[:1] for log in resumed.logs]
     if not all(first):
         return 0
     ours = [own[0].parts[Part.WEIGHTS] for own in first]
-    for step in sorted({each.step for each in before.entries(State) if each.step > 1}, reverse=True):
+    # A run that has been resumed began with a checkpoint's weights too.
+    for step in sorted({e.step for e in before.entries(State) if e.step > 1 or was_resumed}, reverse=True):
         theirs = [each.parts[Part.WEIGHTS] for each in before.entries(State) if each.step == step]
         if len(theirs) == len(before.logs) and not _differing(theirs, ours):
             return step

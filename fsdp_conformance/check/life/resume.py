@@ -11,18 +11,17 @@ from fsdp_conformance.check.journal import (
     LibraryCheckpoint,
     Loaded,
     Moment,
-    Moved,
     Preempted,
     ResumeFlag,
     ToldToResume,
 )
 from fsdp_conformance.check.launch.sizes import Room
 from fsdp_conformance.check.life.continuation import Continuation
+from fsdp_conformance.check.life.leftovers import check_leftovers
 from fsdp_conformance.check.life.restart import Restart, step_resumed_at
-from fsdp_conformance.check.records import Finding, Job, Note, Purpose, Run, Unchecked
+from fsdp_conformance.check.records import Evidence, Finding, Job, Note, Purpose, Run, Unchecked
 from fsdp_conformance.check.rules import Rule
 from fsdp_conformance.check.runner import ScriptRunner
-from fsdp_conformance.sandbox.view import is_within
 
 Result = Finding | Unchecked | Note
 _ADVICE = "If it resumes by an option, give that, as in --resume-with='--load {checkpoint}'"
@@ -102,9 +101,22 @@ def _stops(run: Run, saves: list[int], seconds: float) -> tuple[int, ...]:
     first = (later or [step for step in soon if step > 2] or soon)[0]
     after = [step for step in soon if step > first + 1]
     before = [step for step in soon if 2 < step < first - 1]
-    if others := [step for step in after if step in starts] or after:
+    misplaced = _sorted_too_early(run)
+    if others := [s for s in after if s in misplaced] or [s for s in after if s in starts] or after:
         return first, others[0]
     return (*before[-1:], first)
+
+
+def _sorted_too_early(run: Run) -> set[int]:
+    """The steps whose checkpoint comes before an older one as text, as "step_10" does before "step_5"."""
+    exports = [(each.step, each.line, run.final_path(each)) for each in run.logs[0].entries(Exported)]
+    last: dict[str, tuple[int, str]] = {}
+    found = set()
+    for step, line, path in exports:
+        earlier, its_path = last.get(line, (step, path))
+        found |= {step} if earlier < step and path < its_path and len(path) > len(its_path) else set()
+        last[line] = step, path
+    return found
 
 
 class _Legs:
@@ -134,11 +146,11 @@ class _Legs:
                 start, before, stop, offset, next_stop or self._end(stop), began
             )
             loads = [each for each in resumed.entries(Loaded) if each.changed >= began]
-            at = step_resumed_at(before, resumed)
+            at = step_resumed_at(before, resumed, was_resumed=bool(offset))
             restart = Restart(before, resumed, at or stop - offset, offset, loads, how)
             if problem := self._problem(restart, has_state=bool(at), was_guessed=was_guessed):
                 return [*results, problem]
-            if lost := restart.lost_state():
+            if lost := restart.lost_state() or self._passed_over(restart, stop):
                 return [*results, lost]
             continuation = Continuation(restart, self._straight, first)
             results += continuation.compare(with_same_ranks=not trial.ranks)
@@ -149,6 +161,21 @@ class _Legs:
             before, offset, how = resumed, stop - 1, " for the second time"
         told = [f"`check` resumed it by `{each.how}`." for each in resumed.entries(ToldToResume)[:1]]
         return [*results, *(Note(Rule.RESUME, each) for each in told)]
+
+    def _passed_over(self, restart: Restart, stop: int) -> Finding | None:
+        """It has gone back to an older checkpoint, though the same line has completed a newer one."""
+        straight = self._straight
+        if restart.step == stop or self._trial.cuts_save or self._words() or any(check_leftovers(straight)):
+            return None
+        exports = [each for each in straight.entries(Exported) if each.path and each.tensors]
+        taken, newest = ({e.line for e in exports if e.step == step} for step in (restart.step, stop))
+        is_pending = straight.saw(Evidence.BACKGROUND_SAVE) or any(each.is_in_background for each in exports)
+        is_best = any("best" in os.path.basename(each.path).lower() for each in restart.loads)
+        if is_pending or is_best or not taken or not taken <= newest:
+            return None
+        what = f"the run repeats the steps up to {stop - 1}, whose complete checkpoint it has passed over."
+        remedy = "Sort checkpoints by their number, not as text, and keep any pointer to the newest current."
+        return restart.finding(what, remedy)
 
     def _end(self, stop: int) -> int:
         """Past the straight run's end if that is near, since its last files and its length count too."""
@@ -230,15 +257,7 @@ def _paths(run: Run, step: int) -> list[str]:
     if known := [each.path for each in run.entries(LibraryCheckpoint) if each.step == step]:
         return known[-1:]
     exports = [each for each in run.entries(Exported) if each.step == step and each.path and each.tensors]
-    states = [each.path for each in exports if each.has_optimizer_state]
-    written = {each.path for each in exports}
-    moves = run.entries(Moved)
-
-    def moved(path: str) -> str:
-        for move in moves:
-            path = move.target + path.removeprefix(move.source) if is_within(path, move.source) else path
-        return path
-
-    found = [os.path.commonpath(list(map(moved, each))) for each in (written, states) if each]
+    states = [each for each in exports if each.has_optimizer_state]
+    found = [os.path.commonpath(list(map(run.final_path, each))) for each in (exports, states) if each]
     found += [os.path.dirname(each) for each in found[:1]]
     return list(dict.fromkeys(found)) or [""]

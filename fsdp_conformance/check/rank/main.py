@@ -131,6 +131,8 @@ class _Rank:
         self._has_ended = True
         if self._job.files_matter and self._job.purpose is Purpose.FIRST:
             _clean_up_like_python()
+        elif self._job.purpose is Purpose.FIRST and not (ended.was_cut_short or ended.error):
+            _await_threads()  # their files are read back
         self._connection.send(None)
         while True:  # A peer may still need this rank's store, or what it has sent.
             with suppress(BaseException):
@@ -186,10 +188,14 @@ def _run_program(words: list[str]) -> None:
     main.__loader__.exec_module(main)
 
 
-def _clean_up_like_python() -> None:
-    """Lets a background save finish, and open files be flushed."""
+def _await_threads() -> None:
     with suppress(Exception):
         threading._shutdown()  # type: ignore[attr-defined]
+
+
+def _clean_up_like_python() -> None:
+    """Lets a background save finish, and open files be flushed."""
+    _await_threads()
     atexit._run_exitfuncs()
     gc.collect()
     for each in gc.get_objects():

@@ -16,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from fsdp_conformance.check.journal import LibraryCheckpoint, Loaded, Moved, ResumeFlag, ToldToResume
 from fsdp_conformance.check.rank import lines
 from fsdp_conformance.check.rank.loop import Loop
+from fsdp_conformance.check.records import Evidence
 from fsdp_conformance.imports.patching import intercept, when_imported
 
 LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
@@ -47,7 +48,8 @@ class Restarts:
             intercept(owner, "load", self._load)
         when_imported("safetensors.torch", lambda module: intercept(module, "load_file", self._load))
         intercept(dcp.state_dict_loader, "_load_state_dict", self._load_checkpoint)
-        intercept(dcp, "async_save", self._save_in_background)
+        for owner in (dcp, dcp.state_dict_saver):
+            intercept(owner, "async_save", self._save_in_background)
         for name in ("rename", "replace"):
             intercept(os, name, self._move)
         when_imported("transformers.trainer", self._watch_transformers)
@@ -82,6 +84,7 @@ class Restarts:
             self._loop.send(Loaded(path, lines.current_line(), changed))
 
     def _save_in_background(self, save: "functools.partial[Any]", *_: Any) -> Any:
+        self._loop.send(Evidence.BACKGROUND_SAVE)
         result = save()
         future = getattr(result, "upload_completion", result)
         self._background_saves = [each for each in self._background_saves if not each.done()] + [future]
@@ -90,7 +93,7 @@ class Restarts:
     def _move(self, move: "functools.partial[None]", *paths: Any) -> None:
         move()
         if len(paths) == 2 and self._loop.steps:
-            self._loop.send(Moved(*map(absolute, paths)))
+            self._loop.send(Moved(self._loop.step, *map(absolute, paths)))
 
     def _watch_transformers(self, module: Any) -> None:
         def save(call: "functools.partial[Any]", trainer: Any, *_: Any) -> Any:

@@ -84,7 +84,7 @@ class Sampler:
 
     def describe(self, data: Any, path: str, *, is_distributed: bool) -> Exported:
         tensors, keys, states = [], set[str](), set[str]()
-        for trail, value in _leaves(data, ()):
+        for trail, value in leaves(data, ()):
             if isinstance(value, Tensor) and value.is_floating_point() and value.ndim:
                 tensors += _saved_tensor(trail, value)
                 continue
@@ -139,26 +139,26 @@ class Sampler:
         )
 
 
-def _leaves(data: Any, trail: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def leaves(data: Any, trail: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     if isinstance(data, nn.Module):
         data = dict(data.named_parameters())
     if isinstance(data, list | tuple) and len(data) <= _LONGEST_LIST:
         data = dict(enumerate(data))
     if isinstance(data, Mapping) and data and len(trail) < _DEEPEST:
         for key, value in data.items():
-            yield from _leaves(value, (*trail, str(key)))
+            yield from leaves(value, (*trail, str(key)))
     else:
         yield trail, data
 
 
 def _saved_tensor(trail: tuple[str, ...], tensor: Any) -> list[SavedTensor]:
     shape, whole = tuple(tensor.size()), None
-    numel = int(numpy.prod(shape))
     if isinstance(tensor, ShardedTensor):
         if len(shards := tensor.local_shards()) != 1:
             return []
         box = zip(shards[0].metadata.shard_offsets, shards[0].metadata.shard_sizes, strict=True)
-        whole = torch.arange(numel, device="cpu").view(shape)[tuple(slice(a, a + n) for a, n in box)]
+        whole = torch.arange(tensor.size().numel(), device="cpu").view(shape)
+        whole = whole[tuple(slice(a, a + n) for a, n in box)]
         tensor, whole = shards[0].tensor, whole.flatten()
     elif isinstance(tensor, DTensor):
         try:
@@ -167,7 +167,14 @@ def _saved_tensor(trail: tuple[str, ...], tensor: Any) -> list[SavedTensor]:
             return []
     if not has_values(tensor) or tensor.element_size() < 2:
         return []
+    return [sampled(trail, shape, read(tensor), whole)]
+
+
+def sampled(
+    trail: tuple[str, ...], shape: tuple[int, ...], values: Tensor, whole: Tensor | None
+) -> SavedTensor:
+    """`values` are flat and on the host. If they are only a part, `whole` has their positions."""
+    numel, dtype = int(numpy.prod(shape)), str(values.dtype).removeprefix("torch.")
     place = _Place(numel, whole if numel else torch.zeros(0, dtype=torch.long, device="cpu"))
-    values, dtype = read(tensor), str(tensor.dtype).removeprefix("torch.")
     samples, is_finite = place.spread(values[place.positions]), bool(values.isfinite().all())
-    return [SavedTensor(".".join(trail[:-1]), "".join(trail[-1:]), shape, dtype, samples, is_finite)]
+    return SavedTensor(".".join(trail[:-1]), "".join(trail[-1:]), shape, dtype, samples, is_finite)

@@ -48,7 +48,8 @@ class Saves:
                 when_imported(module, watch)
         # Every way into a distributed checkpoint ends here, or starts another process from there.
         intercept(dcp.state_dict_saver, "_save_state_dict", self._save_checkpoint)
-        intercept(dcp, "async_save", self._save_checkpoint)
+        for owner in (dcp, dcp.state_dict_saver):
+            intercept(owner, "async_save", self._save_checkpoint)
 
     def _watch(self, owner: Any, name: str, label: str, arguments: tuple[str, str]) -> None:
         def save(call: "functools.partial[Any]", *args: Any) -> Any:
