@@ -4,10 +4,12 @@ import re
 from dataclasses import dataclass, field, replace
 
 from fsdp_conformance.check import evidence, second_looks
-from fsdp_conformance.check.invariants import UNMANAGED, check_invariants
+from fsdp_conformance.check.invariants import UNMANAGED, check_invariants, unequal_starts
 from fsdp_conformance.check.life.exports import check_exports
+from fsdp_conformance.check.life.partition import check_partition
 from fsdp_conformance.check.life.randomness import check_randomness
 from fsdp_conformance.check.life.resume import check_resume
+from fsdp_conformance.check.life.schedule import check_schedule
 from fsdp_conformance.check.life.world_size import check_world_size
 from fsdp_conformance.check.records import Blame, Evidence, Finding, Job, Note, Purpose, Run, Unchecked
 from fsdp_conformance.check.rules import COMPARED, Rule
@@ -74,6 +76,7 @@ def examine(job: Job, runner: ScriptRunner) -> Examination:
         result.add(*log.findings, *log.unchecked)
     if any(log.steps for log in run.logs):
         result.add(*check_invariants(run.logs, job.waivers), *check_trends(run, job.waivers))
+        result.add(*check_partition(run), *check_schedule(run))
     result.findings = {rule: f for rule, f in result.findings.items() if not job.waivers.cover(rule)}
     has_broken_off = bool(result.obstacle or run.findings)
     if run.was_interrupted or (has_broken_off and min(len(log.steps) for log in run.logs) < job.steps):
@@ -89,7 +92,10 @@ def examine(job: Job, runner: ScriptRunner) -> Examination:
 
 def _look_again(result: Examination, job: Job, runner: ScriptRunner) -> None:
     start = result.findings.get(Rule.START)
-    may_be_chance = start and start.blame is Blame.SCRIPT and Rule.REPLICAS not in result.findings
+    is_unequal = start and any(
+        each.what == start.what for each in unequal_starts(result.run.logs, job.waivers)
+    )
+    may_be_chance = is_unequal and Rule.REPLICAS not in result.findings
     if may_be_chance and second_looks.starts_differ_by_chance(runner, job, result.run):
         del result.findings[Rule.START]
         result.add(Note(Rule.START, _UNSEEDED))

@@ -51,6 +51,51 @@ class Moment(Entry):
     first_states: frozenset[str]
     #: The learning rate and its like, by optimizer and group.
     settings: dict[str, float]
+    #: Some values of the first forward's largest floating-point argument, which noise does not hide.
+    glimpse: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Epoch(Entry):
+    """What a loader took from its data set, from its start to its end."""
+
+    step: int
+    line: str
+    #: Among those that ended on this line, from 1.
+    number: int
+    size: int
+    indices: tuple[int, ...]
+    batches: int
+    #: It has PyTorch's `DistributedSampler`.
+    is_distributed: bool
+
+
+@dataclass(frozen=True)
+class Schedule(Entry):
+    """A scheduler as the script has left it."""
+
+    line: str
+    #: In its own steps; 0 if its decay has no end.
+    decay_end: int
+    steps_taken: int
+    #: Its optimizer has stepped.
+    drives: bool
+
+
+@dataclass(frozen=True)
+class Discarded(Entry):
+    """Gradients that no step had used were cleared, and the step used a later backward's."""
+
+    step: int
+    line: str
+
+
+@dataclass(frozen=True)
+class Buffers(Entry):
+    """Digests of the saved buffers of the script's own layers, before a step's first forward."""
+
+    step: int
+    digests: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -84,6 +129,8 @@ class Catalogue(Entry):
     others: frozenset[str]
     #: Whether the model is also split over ranks that share their batch.
     is_model_parallel: bool
+    #: The number of elements and the samples of each frozen parameter, as of the first step.
+    frozen: dict[str, tuple[int, Samples]]
 
 
 @dataclass(frozen=True)

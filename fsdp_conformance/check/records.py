@@ -134,6 +134,7 @@ class Evidence(Enum):
     DIVIDE_FACTOR = auto()
     BATCH_NORM = auto()
     BACKGROUND_SAVE = auto()
+    EARLY_STOPPING = auto()
 
 
 @dataclass(frozen=True)

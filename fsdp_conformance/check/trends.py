@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from fsdp_conformance.check.invariants import name_some
-from fsdp_conformance.check.records import Blame, Finding, Memory, PieceStep, Run, Step, Unchecked
+from fsdp_conformance.check.journal import Discarded
+from fsdp_conformance.check.records import Blame, Evidence, Finding, Memory, PieceStep, Run, Step, Unchecked
 from fsdp_conformance.check.rules import Rule, Waivers
 from fsdp_conformance.report.wording import describe_bytes
 
@@ -17,7 +18,7 @@ _INCREASES = 3
 
 
 def check_trends(run: Run, waivers: Waivers) -> Iterator[Finding | Unchecked]:
-    return filter(None, (_trained(run, waivers), _memory(run)))
+    return filter(None, (_trained(run, waivers), _discarded(run), _memory(run)))
 
 
 def _trained(run: Run, waivers: Waivers) -> Finding | Unchecked | None:
@@ -76,6 +77,16 @@ def _cleared(run: Run, steps: list[Step], held: dict[str, list[PieceStep]]) -> F
         1,
         first.line,
     )
+
+
+def _discarded(run: Run) -> Finding | None:
+    """A script that reads its gradients, as for SAM or a projection, may have had its use of them."""
+    entries = run.logs[0].entries(Discarded)
+    if len(entries) < max(_INCREASES, run.step_count - 1) or run.saw(Evidence.OWN_GRADIENT_CODE):
+        return None
+    what = "Gradients are cleared between the backwards of a step, so it uses only its last microbatch."
+    remedy = "Call `zero_grad()` once for each step of the optimizer."
+    return Finding(Rule.ZEROING, Blame.SCRIPT, what, remedy, entries[0].step, (0,), entries[0].line)
 
 
 def _rounded_away(

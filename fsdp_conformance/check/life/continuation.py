@@ -7,6 +7,7 @@ ranks come to do the same, or if it misses a place that the script has tried to 
 import math
 import os
 import re
+import statistics
 from collections.abc import Iterator
 
 from fsdp_conformance.check.invariants import name_some
@@ -30,6 +31,8 @@ _RESTORE_DATA = (
 _RESTORE_GENERATORS = "Save each rank's generators under its own key, and restore them after all seeding."
 #: Once the data differs, a schedule that goes by epochs may follow it.
 _STEPS_WITHOUT_DATA = 3
+#: Correlations of inputs, over enough values that chance does not reach the first.
+_ALIKE, _UNLIKE, _FEWEST_GLIMPSED = 0.9, 0.6, 24
 
 
 class Continuation:
@@ -140,6 +143,8 @@ class Continuation:
             for each in own
             if (ours.fed and ours.fed[0] in each.fed) or (ours.fetched and ours.fetched == each.fetched)
         ]
+        under_noise = [] if sources else self._under_noise(theirs, ours)
+        sources += under_noise
         if index and ours.begins_epoch != theirs.begins_epoch:
             return f"the epoch ends {'early' if ours.begins_epoch else 'late'}, at step {step}.", True
         if not sources:
@@ -156,7 +161,7 @@ class Continuation:
         what = f"step {step} gets the batches of step {source}"
         if source not in self._starts:
             return f"{what}, so {'some come twice' if source <= step else 'some are skipped'}.", True
-        if source == 1 and self._is_single_pass():
+        if source == 1 and self._is_single_pass(may_be_drawn=not under_noise):
             return f"{what}, so the start of the data is used twice, and its end never.", True
         has_old_order = source < max(each for each in self._starts if each <= step)
         is_numbered = self._straight.saw(Evidence.LATER_EPOCH) and self._saves(re.compile("^epoch$"))
@@ -169,11 +174,19 @@ class Continuation:
             pattern.search(key) for each in exports for key in (*each.keys, os.path.basename(each.path))
         )
 
-    def _is_single_pass(self) -> bool:
+    def _under_noise(self, due: Moment, ours: Moment) -> list[int]:
+        """The steps whose input is clearly this one's, apart from some noise."""
+        if _likeness(due, ours) > _UNLIKE:
+            return []
+        return [each.step for own in self._theirs for each in own if _likeness(each, ours) > _ALIKE]
+
+    def _is_single_pass(self, *, may_be_drawn: bool) -> bool:
         own, resumed = self._theirs[0], self._restart.resumed
-        is_drawn = not own[-1].fetched and any(each.has_unseen_generator for each in resumed.entries(State))
+        has_generator = any(each.has_unseen_generator for each in resumed.entries(State))
+        is_drawn = may_be_drawn and has_generator and not own[-1].fetched
         is_once = self._starts == {1} and len({each.fed for each in own}) == len(own)
-        return is_once and not is_drawn and not self._straight.is_unfinished and not resumed.is_unfinished
+        keeps_length = not resumed.is_unfinished or self._saves(_COUNTER)
+        return is_once and keeps_length and not is_drawn and not self._straight.is_unfinished
 
     def _draws(self) -> Iterator[Finding | Note]:
         if self._length < 1:
@@ -276,6 +289,15 @@ class Continuation:
                         "the run that went straight on kept."
                     )
                     yield restart.finding(what, "Save the best score so far, and load it.")
+
+
+def _likeness(one: Moment, other: Moment) -> float:
+    if len(one.glimpse) != len(other.glimpse) or len(one.glimpse) < _FEWEST_GLIMPSED:
+        return 0.0
+    try:
+        return statistics.correlation(one.glimpse, other.glimpse)
+    except (statistics.StatisticsError, ValueError):  # constant or not finite
+        return 0.0
 
 
 def _other_keys(theirs: Exported, ours: Exported, sizes: set[int]) -> list[str]:

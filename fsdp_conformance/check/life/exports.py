@@ -36,6 +36,10 @@ _UPDATE_AVERAGE = (
     "Shard the average like the model, keep it in float32, and update it from the model's current parameters "
     "after each step. Wrappers change the names of parameters, and replace the parameters themselves."
 )
+_MERGE = (
+    "Save the adapters too, or merge them into gathered copies of the weights. An assignment to the `.data` "
+    "of a sharded parameter does not reach its shards."
+)
 _REFERENCE = re.compile(r"(?i)(?<![a-z])(ref|teacher|target|init|base|frozen|old|orig(?!_mod))")
 #: Of a script that saves all the time, the first and the last few steps with a save are compared.
 _JUDGED_STEPS = 4
@@ -258,17 +262,23 @@ class _Judge:
     def _missing(self, exports: list[Exported], copies: list[_Copy]) -> Iterator[Finding]:
         history = self._history
         present = {name for copy in copies for name, _ in copy.tensors}
-        known = {_bare(re.sub(r"^model\d+\.", "", name)) for name in history.others}
+        # A frozen weight that has changed has had an adapter merged into it.
+        merges = {name for name in history.frozen if not _model_of(name)}
+        known = {_bare(re.sub(r"^model\d+\.", "", name)) for name in history.others - merges}
         is_converted = False
         for export in (each for each in exports if not each.has_optimizer_state):
             for tensor in export.tensors:
                 numel, key = math.prod(tensor.shape), _bare(tensor.key)
-                if not self._named(tensor.key, numel) and not any(map(f".{key}".endswith, known)):
+                is_known = self._named(tensor.key, numel) or any(map(f".{key}".endswith, known))
+                if not is_known and not history.is_frozen_weight(tensor):
                     same = (name for name, each in history.parameters.items() if each.numel == numel)
                     equals = {n for n in same if export.step - 1 in self._steps_with(n, tensor, export)}
                     present, is_converted = present | equals, is_converted or not equals
                     self.has_compared |= bool(equals)
         whole = [copy for copy in copies if not copy.label.endswith("the submodule")]
+        if not is_converted and (unmerged := self._only_frozen(exports, copies)):
+            what = "holds the frozen weights as they were before training, and nothing that was trained."
+            yield _finding(unmerged, (0,), what, _MERGE)
         if is_converted or not whole:
             return
         last = max(whole, key=lambda copy: (copy.export.step, not self._is_in_checkpoint(copy.export)))
@@ -289,7 +299,24 @@ class _Judge:
             if not equal(*history.of(name)[[0, last.export.step - 1]]).all()
         ]:
             remedy = f"Save them too. If they serve only in training, give `--waive 'exports:{absent[0]}'`."
+            remedy = _MERGE if "lora" in absent[0].lower() else remedy
             yield last.finding(f"lacks {name_some(absent)}, which the run has trained.", remedy)
+
+    def _only_frozen(self, exports: list[Exported], copies: list[_Copy]) -> Exported | None:
+        """The last export, if it and those beside it have no trained tensor."""
+        last = max((each for each in exports if each.tensors), key=lambda each: each.step, default=None)
+        if (
+            last is None
+            or last.step < 2
+            or last.has_optimizer_state
+            or _REFERENCE.search(os.path.basename(last.path))
+        ):
+            return None
+        beside = (copy for copy in copies if copy.export.step == last.step)
+        if any(not self._is_in_checkpoint(copy.export) for copy in beside):
+            return None
+        weights = [each for each in last.tensors if len(each.shape) > 1]
+        return last if weights and all(map(self._history.is_frozen_weight, weights)) else None
 
 
 def _bare(key: str) -> str:

@@ -1,9 +1,11 @@
 """The samples of a run's weights after each step, put together from its ranks."""
 
+import math
+
 import numpy
 import torch
 
-from fsdp_conformance.check.journal import Catalogue, Parameter, Samples, Weights
+from fsdp_conformance.check.journal import Catalogue, Parameter, Samples, SavedTensor, Weights
 from fsdp_conformance.check.records import Run
 
 
@@ -12,6 +14,7 @@ class History:
         self.parameters: dict[str, Parameter] = {}
         self.aliases: dict[str, str] = {}
         self.others: set[str] = set()
+        self.frozen: dict[str, tuple[int, Samples]] = {}
         self._by_name: dict[str, Samples] = {}
         self.steps = max((each.steps_done for each in run.entries(Weights)), default=0)
         for log in run.logs:
@@ -22,6 +25,8 @@ class History:
         self.parameters |= catalogue.trainable
         self.aliases |= catalogue.aliases
         self.others |= catalogue.others
+        for name, (numel, own) in catalogue.frozen.items():
+            self.frozen[name] = numel, _filled(self.frozen.get(name, (numel, own))[1], own)
         if not entries:
             return
         shape = (len(catalogue.trainable), self.steps + 1, entries[0].rows.shape[1])
@@ -29,12 +34,17 @@ class History:
         for each in entries:
             table[: len(each.rows), each.steps_done] = each.rows
         for name, own in zip(catalogue.trainable, table, strict=True):
-            known = self._by_name.get(name, own)
-            self._by_name[name] = numpy.where(numpy.isnan(known), own, known)
+            self._by_name[name] = _filled(self._by_name.get(name, own), own)
 
     def of(self, name: str) -> Samples:
         """One row for the start, and one for each step."""
         return self._by_name[name]
+
+    def is_frozen_weight(self, tensor: SavedTensor) -> bool:
+        """Under any name, and in some precision that it is gathered in."""
+        numel, dtypes = math.prod(tensor.shape), {tensor.dtype, "bfloat16", "float16"}
+        alike = (own for size, own in self.frozen.values() if size == numel and not numpy.isnan(own).all())
+        return any(equal(rounded(own, each), tensor.samples).all() for own in alike for each in dtypes)
 
     def agrees(self, steps_done: int, other: "History", other_steps_done: int) -> bool:
         """Bit for bit."""
@@ -44,6 +54,10 @@ class History:
             name in other._by_name and bool(equal(own[steps_done], other.of(name)[other_steps_done]).all())
             for name, own in self._by_name.items()
         )
+
+
+def _filled(known: Samples, more: Samples) -> Samples:
+    return numpy.where(numpy.isnan(known), more, known)
 
 
 def equal(ours: Samples, theirs: Samples) -> Samples:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
 
-from fsdp_conformance.check.journal import Augmented, Catalogue, Draw, Moment
+from fsdp_conformance.check.journal import Augmented, Catalogue, Draw, Evaluated, Moment
 from fsdp_conformance.check.records import Blame, Finding, Note, Run, Unchecked
 from fsdp_conformance.check.rules import Rule
 from fsdp_conformance.report.text import count, name_ranks
@@ -32,6 +32,7 @@ def check_randomness(run: Run) -> Iterator[Finding | Unchecked | Note]:
     for place in places:
         yield from _judge(run, place, moments)
     yield from _augmentations(run, moments)
+    yield from _left_in_eval_mode(run)
     if not places and not run.entries(Augmented):
         yield Unchecked((Rule.RANDOMNESS,), "its steps draw no random numbers", is_inapplicable=True)
 
@@ -72,6 +73,18 @@ def _judge(run: Run, place: str, moments: dict[int, list[Moment]]) -> Iterator[F
     if is_noise and len(set(states[0])) == 1 and len(set(fed[0])) > 1:
         what = f"Every step draws the same {_describe(draw, place)} for different data."
         yield _finding(what, "Seed the generator once, or with the number of the step.", (0,), place)
+
+
+def _left_in_eval_mode(run: Run) -> Iterator[Finding]:
+    log = run.logs[0]
+    masks = {e.step: [place for place, draw in e.draws.items() if draw.is_mask] for e in log.entries(Moment)}
+    first = next((each.step for each in log.entries(Evaluated) if each.step > 1), 0)
+    before = [own for step, own in masks.items() if step < first]
+    after = [own for step, own in masks.items() if first <= step < first + _FEWEST_STEPS]
+    if before and all(before) and len(after) == _FEWEST_STEPS and not any(after):
+        what = f"Dropout runs in every step up to {first - 1}, and stops after the evaluation that follows."
+        remedy, line = "Call `model.train()` after each evaluation.", before[-1][0].rpartition(" (")[0]
+        yield Finding(Rule.RANDOMNESS, Blame.SCRIPT, what, remedy, first, (0,), line)
 
 
 def _describe(draw: Draw, place: str) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from statistics import median
 
-from fsdp_conformance.check.journal import Evaluated, LoaderEnded, LossTerm, Moment, Score
+from fsdp_conformance.check.invariants import name_some
+from fsdp_conformance.check.journal import Buffers, Evaluated, LoaderEnded, LossTerm, Moment, Score
 from fsdp_conformance.check.launch.sizes import Room
 from fsdp_conformance.check.records import Blame, Evidence, Finding, Job, Note, Purpose, Run, Unchecked
 from fsdp_conformance.check.rules import Rule
@@ -29,7 +30,7 @@ _Terms = dict[int, dict[int, list[LossTerm]]]
 def check_world_size(run: Run, job: Job, runner: ScriptRunner | None) -> Iterator[Finding | Unchecked | Note]:
     """Without a `runner`, only what the first run shows."""
     terms = _terms(run)
-    results = [*(each for own in terms.values() for each in _weights(own)), *_scores(run)]
+    results = [*(each for own in terms.values() for each in _weights(own)), *_scores(run), *_buffers(run)]
     yield from results
     if run.saw(Evidence.BATCH_NORM):
         what = "Batch norm takes each rank's own statistics, so by design it depends on the batch's split."
@@ -118,6 +119,27 @@ def _scores(run: Run) -> Iterator[Finding]:
         remedy = "All-reduce the sum and the count, then divide. In Lightning, log with `sync_dist=True`."
         yield _finding(what, remedy, step, by_rank, line)
         return
+
+
+def _buffers(run: Run) -> Iterator[Finding]:
+    """DDP broadcasts buffers in every forward, and FSDP never does."""
+    group = next((each.group for each in run.logs[0].entries(Moment)), ())
+    by_step: dict[int, list[dict[str, str]]] = defaultdict(list)
+    for each in (each for log in run.logs if log.rank in group for each in log.entries(Buffers)):
+        by_step[each.step].append(each.digests)
+    apart = [
+        {name for name in ranks[0] if len({own[name] for own in ranks if name in own}) > 1}
+        for _, ranks in sorted(by_step.items())
+    ]
+    if len(apart) > 2 and (names := sorted(apart[-1] & apart[-2] - apart[0])):
+        what = (
+            f"The ranks began with equal {name_some(names)}, and each updates them from its own batches. "
+            "So they train different models, and a checkpoint has only one rank's buffers."
+        )
+        remedy = (
+            "All-reduce the statistics before they update a buffer. Unlike DDP, FSDP does not broadcast it."
+        )
+        yield _finding(what, remedy, max(by_step), group, "")
 
 
 def _on_odd_ranks(run: Run, job: Job, runner: ScriptRunner) -> Iterator[Finding | Note]:

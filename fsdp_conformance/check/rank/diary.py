@@ -7,22 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from fsdp_conformance.check.journal import Fingerprint, LoaderEnded, Moment, Sketch
+from fsdp_conformance.check.journal import Buffers, Fingerprint, LoaderEnded, Moment, Sketch
 from fsdp_conformance.check.rank import entry_points, lines
 from fsdp_conformance.check.rank.draws import Draws
-from fsdp_conformance.check.rank.host_copies import fingerprint, shapes_in
+from fsdp_conformance.check.rank.epochs import Epochs
+from fsdp_conformance.check.rank.host_copies import fingerprint, glimpse, shapes_in
 from fsdp_conformance.check.rank.loop import Loop, Stepping, as_float
 from fsdp_conformance.check.rank.loss_terms import watch_terms
 from fsdp_conformance.check.rank.models import ShardingCall
 from fsdp_conformance.check.rank.restarts import Restarts
 from fsdp_conformance.check.rank.samples import Sampler
 from fsdp_conformance.check.rank.saves import Saves
+from fsdp_conformance.check.rank.schedules import Schedules
 from fsdp_conformance.check.rank.scores import Scores
-from fsdp_conformance.check.rank.state import sketch_buffers, sketch_state
+from fsdp_conformance.check.rank.state import digest_own_buffers, sketch_buffers, sketch_state
 from fsdp_conformance.check.records import Evidence
 from fsdp_conformance.check.rules import Rule
 from fsdp_conformance.imports.patching import intercept
@@ -37,22 +38,29 @@ _SKETCHED_STEPS = 64
 class Diary:
     def __init__(self, loop: Loop) -> None:
         self._loop, self._leg = loop, loop.job.leg
-        self.sampler, self.scores = Sampler(loop), Scores(loop)
+        self.sampler, self.scores, self.schedules = Sampler(loop), Scores(loop), Schedules(loop)
         self._draws, self._restarts, self._saves = Draws(loop), Restarts(loop), Saves(loop, self.sampler)
         self._fed: list[Fingerprint] = []
         self._shapes: list[tuple[int, ...]] = []
         self._group: tuple[int, ...] = ()
         self._fetched: Fingerprint = ()
+        self._glimpse: tuple[float, ...] = ()
         self._begins_epoch = False
         self._buffers: dict[str, Sketch] = {}
         self._has_run: set[int] = set()
         self._told: set[Evidence] = set()
 
     def install(self) -> None:
-        for each in (self._draws, self._restarts, self._saves, self.scores):
+        for each in (
+            self._draws,
+            self._restarts,
+            self._saves,
+            self.scores,
+            self.schedules,
+            Epochs(self._loop),
+        ):
             each.install()
         intercept(_BaseDataLoaderIter, "__next__", self._fetch)
-        intercept(LRScheduler, "step", self._schedule)
         for name in ("set_gradient_divide_factor", "set_reduce_scatter_divide_factor"):
             if hasattr(owner := entry_points.module_class(), name):
                 intercept(owner, name, functools.partial(self._after, Evidence.DIVIDE_FACTOR))
@@ -69,11 +77,18 @@ class Diary:
             if not any(module.training for module in call.modules) and call.is_trainable:
                 self._forget()  # what has been fetched and drawn was for the evaluation
             return
-        if not self._fed and self._is_state_due():
-            with self._loop.observing(Rule.RESUME):
-                self._buffers = sketch_buffers(self._loop)
+        if not self._fed:
+            with self._loop.observing(Rule.RESUME, Rule.WORLD_SIZE):
+                self._begin_step(arguments)
         self._fed.append(inputs)
         self._shapes, self._group = shapes_in(arguments) + self._shapes, call.group
+
+    def _begin_step(self, arguments: Any) -> None:
+        loop, self._glimpse = self._loop, glimpse(arguments)
+        if self._is_state_due():
+            self._buffers = sketch_buffers(loop)
+        if not self._leg and loop.step <= loop.job.steps and (digests := digest_own_buffers(loop)):
+            loop.send(Buffers(loop.step, digests))
 
     def before_backward(self, losses: Any) -> None:
         if self._loop.step <= _WEIGHED_STEPS and not self._leg:
@@ -133,6 +148,7 @@ class Diary:
             self._draws.by_line,
             frozenset(self._draws.first_states),
             settings,
+            self._glimpse,
         )
 
     def _fetch(self, fetch: Callable[[], Any], iterator: Any) -> Any:
@@ -147,11 +163,6 @@ class Diary:
         with self._loop.observing(Rule.RESUME):
             self._fetched, self._begins_epoch = fingerprint(batch), self._begins_epoch or is_first
         return batch
-
-    def _schedule(self, step: Callable[[], None], scheduler: LRScheduler, *_: Any) -> None:
-        step()
-        if 0 < 2 * (self._loop.step - 1) <= scheduler.last_epoch:
-            self._tell(Evidence.HURRIED_SCHEDULE)
 
     def _after(self, evidence: Evidence, call: Callable[[], None], *_: Any) -> None:
         call()

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 from fsdp_conformance.check.journal import Fingerprint
 from fsdp_conformance.observe.memory import local_piece
 
+_GLIMPSED = 128
+
 
 def read(tensor: Tensor) -> Tensor:
     """This rank's part of `tensor`, flat, in new host memory."""
@@ -53,6 +55,14 @@ def fingerprint(arguments: Any) -> Fingerprint:
         weights = torch.arange(len(values), dtype=torch.float64, device="cpu").remainder(97)
         sums.append((len(values), float(values.abs().sum()), float(values.abs().dot(weights))))
     return tuple(sums)
+
+
+def glimpse(arguments: Any) -> tuple[float, ...]:
+    floating = (each for each in _tensors_in(arguments) if each.is_floating_point() and not each.is_nested)
+    if (largest := max(floating, key=Tensor.numel, default=None)) is None:
+        return ()
+    flat = read(largest)
+    return tuple(flat[:: max(1, len(flat) // _GLIMPSED)][:_GLIMPSED].float().tolist())
 
 
 def shapes_in(arguments: Any) -> list[tuple[int, ...]]:

@@ -18,6 +18,7 @@ from fsdp_conformance.report.text import one_line
 _REPORTER, _SCORER = "__fsdp_conformance_reached__", "__fsdp_conformance_scored__"
 _CATCHER = "__fsdp_conformance_caught__"
 _TIME = re.compile(r"(?i)time\b|monotonic|perf_counter|elapsed|deadline|seconds|minutes|hours")
+_EARLY_STOPPING = re.compile(r"(?i)patience|early_?stop|(stop|exit)_(after|at|step)")
 _SAVE = re.compile(
     r"(torch|dcp|safetensors\.torch)\.(save|save_file)|save_file|.*\.save_(pretrained|model|state)"
 )
@@ -74,6 +75,8 @@ def _mark(tree: ast.Module, path: str, send: Callable[[object], None]) -> None:
         send(Evidence.OWN_GRADIENT_CODE)
     if any(isinstance(node, ast.Compare) and _TIME.search(ast.unparse(node)) for node in nodes):
         send(Evidence.DEADLINE)
+    if _EARLY_STOPPING.search(ast.unparse(tree)):
+        send(Evidence.EARLY_STOPPING)
     calls = [node for node in nodes if isinstance(node, ast.Call) and _LANDMARK.fullmatch(_name(node.func))]
     for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset)):
         line = f"{lines.shorten(path)}:{call.lineno}"

@@ -138,6 +138,9 @@ class Loop:
     def close(self) -> None:
         """The script has ended, or is stopped."""
 
+    def finish(self) -> None:
+        """The script has ended by itself."""
+
     @contextmanager
     def observing(self, *rules: Rule) -> Iterator[None]:
         """For code that only looks at the script's objects, which can be anything, and must not end it."""

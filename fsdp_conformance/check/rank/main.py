@@ -127,11 +127,13 @@ class _Rank:
 
     def _end(self, ended: Ended) -> NoReturn:
         self._loop.close()
+        if has_finished := not (ended.was_cut_short or ended.error):
+            self._loop.finish()
         self._send(replace(ended, has_sharded=bool(self._loop.models.calls)))
         self._has_ended = True
         if self._job.files_matter and self._job.purpose is Purpose.FIRST:
             _clean_up_like_python()
-        elif self._job.purpose is Purpose.FIRST and not (ended.was_cut_short or ended.error):
+        elif self._job.purpose is Purpose.FIRST and has_finished:
             _await_threads()  # their files are read back
         self._connection.send(None)
         while True:  # A peer may still need this rank's store, or what it has sent.

@@ -1,5 +1,6 @@
 """Mistakes that show in how the script calls PyTorch, and that its shadow would only repeat."""
 
+import functools
 import importlib
 import sys
 import weakref
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.data import DistributedSampler
 
 from fsdp_conformance.check.invariants import name_some
+from fsdp_conformance.check.journal import Discarded
 from fsdp_conformance.check.rank import lines
 from fsdp_conformance.check.rank.loop import Loop, Stepping, as_float, held_by
 from fsdp_conformance.check.rank.models import plain_name
@@ -42,6 +45,10 @@ class Practices:
         #: Where a sampler that shuffles began the same epoch again.
         self.epoch_repeated_at = ""
         self.emptied_at = ""
+        #: How many backwards there had been when unused gradients were last cleared, and where.
+        self._discarded = 0, ""
+        #: For each module whose last load missed its keys: one that was given, the one it has, and the line.
+        self._unloaded: dict[int, tuple[str, str, str]] = {}
 
     def install(self) -> None:
         self._registrations = nn.modules.module.register_module_parameter_registration_hook(self._register)
@@ -55,6 +62,8 @@ class Practices:
         for owner in (torch.optim.Optimizer, nn.Module):
             intercept(owner, "zero_grad", self._zero)
         intercept(nn.Module, "to_empty", self._empty)
+        intercept(nn.Module, "load_state_dict", self._load)
+        intercept(CheckpointFunction, "apply", self._checkpoint)
         if not Change.BFLOAT16_PREMUL_SUM.is_in(torch.__version__):
             intercept(Reduction, "contribution", self._reduce)
 
@@ -82,13 +91,20 @@ class Practices:
                 self._slots[id(parameter)] = slot
 
     def _zero(self, zero: Callable[[], None], *_: Any) -> None:
+        is_unused = self._loop.backwards > self._backwards_at_step and len(self._loop.optimizers()) == 1
+        had_gradients = is_unused and self._has_gradients(self._loop.optimizers()[0])
         zero()
+        if had_gradients and not self._has_gradients(self._loop.optimizers()[0]):
+            self._discarded = self._loop.backwards, lines.current_line()
         self.look_for_cleared_gradients()
+
+    def _has_gradients(self, optimizer: torch.optim.Optimizer) -> bool:
+        gradients = (g for each in held_by(optimizer) for g in self._loop.gradients_of([each]).values())
+        return any(gradient.any() for gradient in gradients)
 
     def look_for_cleared_gradients(self) -> None:
         for optimizer in list(self._uncleared):
-            gradients = (g for each in held_by(optimizer) for g in self._loop.gradients_of([each]).values())
-            if not any(gradient.any() for gradient in gradients):
+            if not self._has_gradients(optimizer):
                 del self._uncleared[optimizer]
                 self._loop.send(Evidence.CLEARED_GRADIENTS)
 
@@ -100,12 +116,49 @@ class Practices:
                 "Call `optimizer.zero_grad()` after each step.",
                 step=stepping.number,
             )
+        if self._backwards_at_step < self._discarded[0] < self._loop.backwards:
+            self._loop.send(Discarded(stepping.number, self._discarded[1]))
         if not self._loop.in_backward:
             self._uncleared[stepping.optimizer] = self._backwards_at_step = self._loop.backwards
         self._optimizers.update(stepping.members)
         if stepping.number == 1:
             self._check_ties()
             self._check_scaler()
+            self._check_loads()
+
+    def _load(self, load: "functools.partial[Any]", module: nn.Module, *args: Any) -> Any:
+        result, given = load(), args[0] if args else load.keywords["state_dict"]
+        missing = {plain_name("", key): key for key in result.missing_keys}
+        pairs = [(key, twin) for key in result.unexpected_keys if (twin := _twin(key, missing))]
+        self._unloaded.pop(id(module), None)  # a script may try one spelling after another
+        if 2 * len(pairs) > len(given):
+            self._unloaded[id(module)] = (*pairs[0], lines.current_line())
+        return result
+
+    def _check_loads(self) -> None:
+        for given, own, line in self._unloaded.values():
+            self._find(
+                Rule.START,
+                f"The loaded weights do not arrive: the state dict has {given} where the model has {own}, "
+                "and `strict=False` drops such keys.",
+                "Take the wrappers' prefixes out of the keys, or load before wrapping.",
+                line,
+            )
+
+    def _checkpoint(self, run: Callable[[], Any], *arguments: Any) -> Any:
+        if not torch.is_grad_enabled() or any(getattr(each, "requires_grad", False) for each in arguments):
+            return run()
+        ran: list[nn.Module] = []
+        with nn.modules.module.register_module_forward_pre_hook(lambda module, _: ran.append(module)):
+            result = run()
+        if any(each.requires_grad for module in ran for each in module.parameters(recurse=False)):
+            self._find(
+                Rule.TRAINED,
+                "Trainable layers run under reentrant activation checkpointing with no input that requires a "
+                "gradient, so they get none.",
+                "Pass `use_reentrant=False`, or call `enable_input_require_grads()`.",
+            )
+        return result
 
     def _check_ties(self) -> None:
         paths = {id(module): path for path, module in self._loop.models.named_modules()}
@@ -203,3 +256,12 @@ class Practices:
     def _number_epoch(self, number: Callable[[], None], sampler: Any, *_: Any) -> None:
         self._numbered.add(sampler)
         number()
+
+
+def _twin(key: str, missing: dict[str, str]) -> str:
+    """The missing key that differs from this one only by a prefix."""
+    bare = plain_name("", key)
+    alike = (
+        own for name, own in missing.items() if f".{name}".endswith(f".{bare}") or bare.endswith(f".{name}")
+    )
+    return next(alike, "")

@@ -98,6 +98,10 @@ class Recorder(Loop):
         self._is_close = False
         self._close_observers.close()
 
+    def finish(self) -> None:
+        if self._diary:
+            self._diary.schedules.report()
+
     def between_steps(self) -> None:
         if self._limit.is_reached(self.step - 1):
             self.stop()

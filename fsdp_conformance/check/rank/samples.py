@@ -113,8 +113,7 @@ class Sampler:
         for name, (parameter, piece) in self._loop.layout.pieces().items():
             known, place, size = self._places.get(name, (None, None, 0))
             if place and known is piece and has_values(parameter) and local_piece(parameter).numel() == size:
-                positions = place.positions if piece.local is None else piece.local[place.positions]
-                rows[name] = place.spread(read_at(parameter, positions))
+                rows[name] = _samples_of(parameter, piece, place)
         return rows
 
     def _catalogue(self) -> Catalogue:
@@ -136,7 +135,18 @@ class Sampler:
             {name: owner for name, owner in tied.items() if owner},
             frozenset((others | shapes.keys()) - trainable.keys()),
             is_model_parallel=any(mesh.size() > widest for mesh in meshes),
+            frozen={
+                name: (piece.numel, _samples_of(parameter, piece, _Place(piece.numel, piece.whole)))
+                for name, (parameter, piece) in separate.items()
+                if name not in trainable and piece.numel and parameter.is_floating_point()
+                if has_values(parameter)
+            },
         )
+
+
+def _samples_of(parameter: Tensor, piece: Piece, place: _Place) -> Samples:
+    positions = place.positions if piece.local is None else piece.local[place.positions]
+    return place.spread(read_at(parameter, positions))
 
 
 def leaves(data: Any, trail: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

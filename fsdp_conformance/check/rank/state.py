@@ -1,6 +1,7 @@
 """Sketches all that training depends on: weights, optimizers, the scaler, and whatever else holds weights."""
 
 import random
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from types import FunctionType, ModuleType
@@ -21,6 +22,9 @@ from fsdp_conformance.observe.memory import local_piece
 
 _DEEPEST, _MOST_OBJECTS, _MOST_MEMBERS = 5, 50_000, 4096
 _OPAQUE = (type, ModuleType, FunctionType, Tensor, DataLoader, Dataset, torch.optim.Optimizer)
+_RANKS_OWN = re.compile(
+    r"(?i)running_|amax|scale|(min|max)_val|hist|queue|bank|cache|memory|hidden|state|count|tokens|last|loss|stat"
+)
 _PLAIN = (str, bytes, int, float, type(None))
 _UNSEEN_GENERATORS = (numpy.random.Generator, numpy.random.RandomState, random.Random)
 
@@ -35,6 +39,17 @@ def sketch_buffers(loop: Loop) -> dict[str, Sketch]:
             if name not in module._non_persistent_buffers_set
         }
     )
+
+
+def digest_own_buffers(loop: Loop) -> dict[str, str]:
+    """Normalisation layers, quantisers and queues keep each rank's own values by design."""
+    return {
+        plain_name(path, name): digest(read(buffer))
+        for path, module in loop.models.named_modules()
+        for name, buffer in module._buffers.items()
+        if name not in module._non_persistent_buffers_set and not _RANKS_OWN.search(name)
+        if type(buffer) is Tensor and buffer.is_floating_point() and has_values(buffer)
+    }
 
 
 def sketch_state(loop: Loop, buffers: dict[str, Sketch], has_run: Collection[int]) -> State:
