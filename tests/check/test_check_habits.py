@@ -89,7 +89,8 @@ ADAPTED = """
     torch.manual_seed(0)
     model = Adapted(6, 6, device="cuda").requires_grad_(False)
     model.lora = nn.Parameter(torch.zeros(6, 6, device="cuda"))
-    optimizer = torch.optim.AdamW([fully_shard(model).lora])
+    model = fully_shard(model)
+    optimizer = torch.optim.AdamW([model.lora])
     train(3)
     weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     lora = weights.pop("lora")
@@ -97,6 +98,7 @@ ADAPTED = """
     if rank == 0:
         torch.save(weights, "merged.pt")
 """
+AS_FSDP1 = "fully_shard(model)", "FSDP(model, use_orig_params=True)"
 MISTAKES = {
     "schedule_for_one_rank": (scheduled(linear(16)), "world-size", "factor of the number of ranks"),
     "schedule_by_microbatch": (
@@ -144,6 +146,7 @@ CORRECT = {
     "reduced_buffers": (CODEBOOK.format(combine="dist.all_reduce(mean)"),),
     "second_spelling": (PRETRAINED.format(then=RELOAD),),
     "not_reentrant": (CHECKPOINTED.format(is_reentrant=False),),
+    "adapter_merged_under_fsdp1": (ADAPTED.format(merged="lora.T").replace(*AS_FSDP1),),
     "adapter_merged": (ADAPTED.format(merged="lora.T"),),
 }
 

@@ -9,7 +9,9 @@ from checking import FSDP2, QUICK, check, check_script, only_finding
 from fsdp_conformance.check.rules import BY_HARM, Rule
 
 slow = pytest.mark.slow
-DIFFUSION, TRAINERS = (str(Path(__file__).with_name(name)) for name in ("diffusion.py", "trainers.py"))
+DIFFUSION, TRAINERS, FINE_TUNING = (
+    str(Path(__file__).with_name(f"{name}.py")) for name in ("diffusion", "trainers", "fine_tuning")
+)
 RULES = {"resume", "exports", "world-size", "randomness"}
 
 
@@ -182,6 +184,29 @@ def test_the_trainers_of_libraries(tmp_path, library, words, rule, told):
     found = checked.with_verdict("fail")
     assert list(found) == [rule] * bool(rule) and told in found.get(rule, ""), checked.output
     assert rule or {"resume", "exports", "world-size"} <= checked.with_verdict("pass").keys(), checked.output
+
+
+@slow
+@pytest.mark.parametrize("loop", ["fsdp1", "trainer"])
+@pytest.mark.parametrize(
+    ("word", "rule", "told"),
+    [
+        ("correct", "", ""),
+        ("own-tokens", "world-size", "own tokens"),
+        ("no-rotary", "finite", "inv_freq"),
+        ("untied", "ties", "now train separately"),
+        ("bfloat16", "trained", "rounds their updates away"),
+        ("no-moments", "resume", "optimizer's state"),
+        ("one-generator", "resume", "all go on with rank 0's"),
+        ("uneven-evaluation", "collectives", "do not issue the same"),
+    ],
+)
+def test_mistakes_of_fine_tuning_with_default_options(tmp_path, loop, word, rule, told):
+    pytest.importorskip("accelerate")
+    checked = check(tmp_path, f"{loop} {word}", target=FINE_TUNING)
+    found = checked.with_verdict("fail")
+    assert list(found) == [rule] * bool(rule) and told in found.get(rule, ""), checked.output
+    assert rule or checked.with_verdict("pass").keys() >= RULES, checked.output
 
 
 @pytest.mark.parametrize(

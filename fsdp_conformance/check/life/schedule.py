@@ -51,16 +51,19 @@ def _finding(run: Run, rule: Rule, what: str, remedy: str, line: str) -> Finding
 def _misplanned(run: Run, schedule: Schedule, rates: list[float]) -> str:
     """Empty unless the planned and the actual length differ by just a factor of how the data is split."""
     moments, planned, taken = run.logs[0].entries(Moment), schedule.decay_end, schedule.steps_taken
+    fetches = sum(bool(each.fetched) for each in moments)
     if planned > taken:
         # It may have stopped early on purpose.
         is_telling = not run.saw(Evidence.DEADLINE) and not run.saw(Evidence.EARLY_STOPPING)
     else:  # a decay may end early on purpose, and stay at its floor
         is_telling = rates[-1] <= 0 or run.saw(Evidence.HURRIED_SCHEDULE) or _rises_again(rates)
+        is_telling |= planned == fetches
     epochs = sum(each.begins_epoch for each in moments)
     factors = {
         "the number of ranks": len(moments[0].group) if moments else 0,
         "the number of microbatches in a step": median([len(each.fed) for each in moments] or [0]),
         "the number of steps in an epoch": len(rates) / epochs if epochs > 1 else 0,
+        "the number of steps for one batch of the loader": len(rates) / fetches if fetches else 0,
     }
     longer, shorter = max(planned, taken), min(planned, taken)
     causes = [name for name, by in factors.items() if by >= 2 and abs(longer - by * shorter) < by]

@@ -68,9 +68,9 @@ class Sampler:
     def after_step(self, steps_done: int, start: Mapping[str, Tensor]) -> None:
         """`start` has the first values of the pieces that have only now become known."""
         known = len(self._places)
-        for name, (parameter, piece) in self._loop.layout.pieces().items():
+        for name, (parameter, piece) in self._held().items():
             is_known = name in self._places and self._places[name][0] is piece
-            if not is_known and parameter.requires_grad and parameter.is_floating_point() and piece.numel:
+            if not is_known and parameter.requires_grad:
                 place = _Place(piece.numel, piece.whole)
                 self._places[name] = piece, place, local_piece(parameter).numel()
                 first = start[name][place.positions] if name in start else torch.tensor(torch.nan)
@@ -108,6 +108,14 @@ class Sampler:
             node=os.getenv("GROUP_RANK", ""),
         )
 
+    def _held(self) -> dict[str, tuple[Tensor, Piece]]:
+        """An empty piece of a flat parameter is in no tensor that would tell whether it is frozen."""
+        return {
+            name: (parameter, piece)
+            for name, (parameter, piece) in self._loop.layout.pieces().items()
+            if parameter.is_floating_point() and piece.numel and (piece.local is None or len(piece.local))
+        }
+
     def _now(self) -> dict[str, Samples]:
         rows = {}
         for name, (parameter, piece) in self._loop.layout.pieces().items():
@@ -137,9 +145,8 @@ class Sampler:
             is_model_parallel=any(mesh.size() > widest for mesh in meshes),
             frozen={
                 name: (piece.numel, _samples_of(parameter, piece, _Place(piece.numel, piece.whole)))
-                for name, (parameter, piece) in separate.items()
-                if name not in trainable and piece.numel and parameter.is_floating_point()
-                if has_values(parameter)
+                for name, (parameter, piece) in self._held().items()
+                if name not in trainable and has_values(parameter)
             },
         )
 
