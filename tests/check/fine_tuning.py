@@ -2,7 +2,6 @@
 
 import glob
 import os
-import shutil
 import sys
 
 import torch
@@ -10,6 +9,7 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.checkpoint import state_dict as sd
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 WORDS = set(sys.argv[1:])
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -55,7 +55,10 @@ def evaluate(model):
 
 def in_a_loop():
     dist.init_process_group("nccl")
-    model = FSDP(build(), use_orig_params=True)
+    model = build()
+    model = FSDP(
+        model, auto_wrap_policy=ModuleWrapPolicy({type(model.model.layers[0])}), use_orig_params=True
+    )
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     torch.manual_seed(1 + RANK)
     done = 0
@@ -88,18 +91,22 @@ class AtSaves(transformers.TrainerCallback):
     def on_train_begin(self, *_, **__):
         torch.cuda.manual_seed(1 + RANK)
 
-    def on_save(self, arguments, state, *_, model, **__):
+    def on_save(self, *_, model, **__):
         evaluate(model)
-        if "one-generator" in WORDS and RANK:
-            folder = f"out/checkpoint-{state.global_step}"
-            shutil.copy(f"{folder}/rng_state_0.pth", f"{folder}/rng_state_{RANK}.pth")
-        dist.barrier()
 
 
-class Forgetful(transformers.Trainer):
+class Trainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint):
         super()._load_optimizer_and_scheduler(checkpoint)
-        self.optimizer.state.clear()
+        if "no-moments" in WORDS:
+            self.optimizer.state.clear()
+
+    def _load_rng_state(self, checkpoint):
+        super()._load_rng_state(checkpoint)
+        if "one-generator" in WORDS:
+            torch.cuda.set_rng_state(
+                torch.load(f"{checkpoint}/rng_state_0.pth", weights_only=False)["cuda"][0]
+            )
 
 
 def with_the_trainer():
@@ -114,8 +121,7 @@ def with_the_trainer():
         fsdp=True,
         fsdp_config={"version": 2, "state_dict_type": "FULL_STATE_DICT"},
     )
-    kind = Forgetful if "no-moments" in WORDS else transformers.Trainer
-    trainer = kind(build(), arguments, train_dataset=samples(STEPS * BATCH * RANKS), callbacks=[AtSaves()])
+    trainer = Trainer(build(), arguments, train_dataset=samples(STEPS * BATCH * RANKS), callbacks=[AtSaves()])
     trainer.train(resume_from_checkpoint=max(glob.glob("out/checkpoint-*"), default=None))
 
 
