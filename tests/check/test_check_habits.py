@@ -27,6 +27,11 @@ def linear(steps):
     return f"LambdaLR(optimizer, lambda step: min((step + 1) / 2, max(0, 1 - step / {steps})))"
 
 
+CONTAINER = """
+    class Container(torch.optim.Optimizer):
+        def step(self): inner.step()
+    inner, optimizer = optimizer, Container(model.parameters(), {"lr": 1.0})
+"""
 LOADED = """
     from torch.utils.data import DataLoader, DistributedSampler
     samples = torch.randn(48, 6, generator=torch.Generator().manual_seed(0))
@@ -141,6 +146,7 @@ CORRECT = {
     "schedule_by_step": scheduled(linear(8)),
     "schedule_by_microbatch": scheduled("CosineAnnealingLR(optimizer, 24)", "pass", STEP),
     "schedule_with_a_floor": scheduled("LinearLR(optimizer, 1.0, 0.1, 4)"),
+    "schedule_inside_a_container": (FSDP2, CONTAINER, scheduled(linear(8).replace("optimizer", "inner"))[1]),
     "one_order": (FSDP2, LOADED.format(sampler="sampler=DistributedSampler(samples)")),
     "trains_again": (EVALUATES.format(then="model.train()"),),
     "reduced_buffers": (CODEBOOK.format(combine="dist.all_reduce(mean)"),),

@@ -77,6 +77,8 @@ class Loop:
         self._backward_depth = self._step_depth = 0
         self._made: weakref.WeakKeyDictionary[Optimizer, tuple[str, int]] = weakref.WeakKeyDictionary()
         self._order: list[weakref.ref[Optimizer]] = []
+        #: Also those inside a container.
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepping: Stepping | None = None
 
     @property
@@ -169,7 +171,7 @@ class Loop:
         return [each for each in self._made if hasattr(each, "param_groups")]
 
     def has_stepped(self, which: Optimizer) -> bool:
-        return weakref.ref(which) in self._order
+        return which in self._stepped
 
     def gradients_of(self, parameters: list[Tensor]) -> dict[int, Tensor]:
         """Those that are laid out like their parameter. One that awaits its reduction is not."""
@@ -258,6 +260,7 @@ class Loop:
         self._step_depth += 1
         if self._stepping is not None and stepped not in self._stepping.members:
             self._stepping.members.append(stepped)
+            self._stepped.add(stepped)
         # PyTorch's checkpoints make an optimizer's state with a step that changes nothing.
         is_for_state = any(frame.f_code.co_name == "_init_optim_state" for frame in lines.frames())
         if self._step_depth > 1 or is_for_state or not self.models.calls:
@@ -265,6 +268,7 @@ class Loop:
         self.discover()
         if weakref.ref(stepped) not in self._order:
             self._order.append(weakref.ref(stepped))
+        self._stepped.add(stepped)
         index = self._order.index(weakref.ref(stepped))
         if self.steps[index] + 1 == self.step:
             self.between_steps()
@@ -287,9 +291,9 @@ class Loop:
         self._step_depth -= 1
         if not self._step_depth and (stepping := self._stepping) is not None:
             self._stepping = None
-            rates = [
-                as_float(group.get("lr")) for member in stepping.members for group in member.param_groups
-            ]
+            # A container's own groups may have a rate that no scheduler changes.
+            members = stepping.members[1:] or stepping.members
+            rates = [as_float(group.get("lr")) for member in members for group in member.param_groups]
             self.send(Stepped(stepping.index, stepping.number, max(rates, default=0.0)))
             self.after_step(stepping)
             self.steps[stepping.index] += 1
