@@ -90,6 +90,7 @@ class ReferenceAdapter(Adapter):
     refusals = (
         Refusal("RankDivergenceError", "The ranks have diverged"),
         Refusal(RuntimeError, "holds parameters from before fully_shard"),
+        Refusal(NotImplementedError, "does not support gradients sharded unevenly"),
     )
     api_modules: tuple[str, ...] = api_of(engine_module())
     offload_needs_cpu_backend = True  # for PyTorch's norms and checks of offloaded DTensors
