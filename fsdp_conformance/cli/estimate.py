@@ -1,7 +1,6 @@
 """`fsdp-conformance estimate`: whether an unedited training script fits its GPUs."""
 
 import argparse
-import gc
 import os
 import shlex
 import signal
@@ -60,8 +59,6 @@ def _run(args: argparse.Namespace, words: list[str]) -> int:
     _write(estimate, args)
     page = args.fsdp_report / "report.html"
     print_lines([*rendering.terminal_lines(estimate), f"{rendering.headline(estimate)}; see {page}"])
-    if "triton" in sys.modules:
-        gc.unfreeze()  # or it reports its frozen objects as leaks at exit, below the verdict
     return INTERRUPTED if was_interrupted else _EXIT_CODES[estimate.verdict]
 
 

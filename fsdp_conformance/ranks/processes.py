@@ -1,5 +1,6 @@
 """A worker process as its fork server sees it: how it starts, what it prints, how it ends."""
 
+import atexit
 import gc
 import os
 import signal
@@ -42,8 +43,15 @@ def imports_frozen() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        atexit.register(_unfreeze_for_triton)
         if was_enabled:
             gc.enable()
+
+
+def _unfreeze_for_triton() -> None:
+    """Otherwise it reports its frozen objects as leaks at exit, below the verdict."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def spawn_module(
