@@ -58,4 +58,7 @@ def _has_torchrun_above() -> bool:
 def _run_pytest(arguments: Sequence[str], *plugins: object) -> int:
     import pytest
 
-    return int(pytest.main(["-p", "fsdp_conformance.plugin", "--fsdp-installed", *arguments], list(plugins)))
+    from fsdp_conformance.plugin.options import with_values_attached
+
+    words = ["-p", "fsdp_conformance.plugin", "--fsdp-installed", *with_values_attached(arguments)]
+    return int(pytest.main(words, list(plugins)))

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +69,18 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption(
         "--fsdp-installed", action="store_true", help="with no paths, run only the installed suites"
     )
+
+
+def with_values_attached(arguments: Sequence[str]) -> list[str]:
+    """pytest looks for its settings before it knows these options, and near any word that is a path."""
+    with_value = {f"--fsdp-{name}" for name in (*_VALUES, *_LISTS)}
+    words: list[str] = []
+    for word in arguments:
+        if words and words[-1] in with_value and not word.startswith("-"):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
 
 
 @contextmanager

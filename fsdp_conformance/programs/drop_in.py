@@ -50,8 +50,15 @@ def drop_in(program: Program, rank: Rank) -> DropIn | None:
     api: Any = Namespace(rank.adapter.api_modules)
     if name == FULLY_SHARD:
         lists = [("parts.0", "parts.1")] if program["group"] else []
-        return FullyShard(_fully_shard_keywords(program, api, rank), partial(_configure, program, api), lists)
+        policy = {"param_dtype_override_fn": _keep_lone_elements} if program["dtype"] == "override" else {}
+        keywords = _fully_shard_keywords(program, api, rank)
+        return FullyShard(keywords, partial(_configure, program, api), lists, policy)
     return Wrapper(_wrapper_keywords(program, api), partial(_configure_wrapper, program))
+
+
+def _keep_lone_elements(parameter: nn.Parameter) -> torch.dtype | None:
+    """The model casts its lone parameter itself, so the result is the same within rounding."""
+    return parameter.dtype if parameter.numel() == 1 else None
 
 
 def _fully_shard_keywords(program: Program, api: Any, rank: Rank) -> dict[str, Any]:
@@ -108,6 +115,9 @@ def _configure(program: Program, api: Any, model: Any) -> None:
             unit.set_force_sum_reduction_for_comms(True)
     if program["transport"] == "native_copy":
         model.set_reduce_scatter_input_fn(api.reduce_scatter_input_fn_with_native_copy)
+    if program["dtype"] == "wide_gradients":
+        for parameter in model.parts[1].parameters():
+            parameter.grad_dtype = torch.float64
     if program["gather"]:
         getattr(model, _GATHERS[program["gather"]])(True)
     if program["defer"] == "finalize":

@@ -295,6 +295,25 @@ _APIS = [
     *_choices(
         "placement", "ragged", api=FULLY_SHARD, since=Change.UNEVEN_ANY_DIMENSION, refusable="reshard=pairs"
     ),
+    *_choices(
+        "dtype",
+        "override",
+        F.MIXED_PRECISION,
+        api=FULLY_SHARD,
+        implies="extra=tiny precision=bfloat16",
+        against="extra=buffers extra=batch_norm precision=buffers scaling",
+        since="MixedPrecisionPolicy.param_dtype_override_fn",
+    ),
+    # Of plain PyTorch's optimizers, only SGD takes gradients that are wider than their parameters.
+    *_choices(
+        "dtype",
+        "wide_gradients",
+        F.MIXED_PRECISION,
+        api=FULLY_SHARD,
+        implies="precision=bfloat16",
+        against="optimizer scaling",
+        since=Change.GRAD_DTYPE,
+    ),
     *_choices("defer", "finalize", F.NO_SYNC, api=FULLY_SHARD, since="FSDPModule.finalize_backward"),
     *_choices("gather", "kept_storage", api=FULLY_SHARD, since="FSDPModule.set_keep_unsharded_storage"),
     *_choices("gather", "current_stream", api=FULLY_SHARD, since="FSDPModule.set_unshard_in_current_stream"),

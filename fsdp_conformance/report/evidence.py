@@ -4,12 +4,14 @@ import re
 
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.report.symptoms import signature
+from fsdp_conformance.spec.difference import Difference
 from fsdp_conformance.spec.verdicts import Verdict
 
 _RACE = re.compile(r"race\(s\) on rank \d+:\n([^:]+):.*\n  first: .* at (.*)\n  second: .* at (.*)")
 _DISAGREEMENT = re.compile(r"disagree about .* in full_(grads|state)")
 _HARNESS = re.compile(r"/(fsdp_conformance|suites)/|^\w+ in the backward pass|^a thread")
 _TENSORS = {"update of": "weight update"}
+_NOUNS = ("weight", "update", "gradient", "output", "state", "shard", "buffer", "norm")
 
 
 def engine_lines(case: CaseResult) -> list[str]:
@@ -45,9 +47,18 @@ def describe_symptom(case: CaseResult) -> str:
     if disagreement := _DISAGREEMENT.search(case.message):
         return f"ranks hold different {'gradients' if disagreement[1] == 'grads' else 'weights'}"
     if case.difference and case.difference.what in case.message:
-        what, look = _TENSORS.get(case.difference.what, case.difference.what), case.difference.look
-        return f"the {what} is {look or 'wrong'}"
+        return f"the {_tensor_in_words(case.difference)} is {case.difference.look or 'wrong'}"
     return signature(case)
+
+
+def _tensor_in_words(difference: Difference) -> str:
+    """`what` is whatever a case puts before a tensor's name: a noun, or words such as "loaded"."""
+    what = _TENSORS.get(difference.what, difference.what).removesuffix(" of")
+    if what.endswith(_NOUNS):
+        return what
+    if what.endswith(","):
+        return f"{difference.tensor} {what[:-1]}"
+    return f"{what} {difference.tensor}".removeprefix("the ")
 
 
 def fingerprint(case: CaseResult) -> tuple[str, ...] | None:

@@ -13,6 +13,7 @@ class Change(Enum):
 
     SPLIT_GROUP_KEEPS_ORDER = "2.14", "a `split_group` that keeps the order of ranks, and never returns None"
     BFLOAT16_PREMUL_SUM = "2.14", "a PREMUL_SUM that gives NCCL its factor in bfloat16"
+    SPMD_TYPES = "2.14", "a `fully_shard` for plain parameters that `spmd_types` annotates"
     OWN_REDUCE_DTYPE = "2.15", "reductions in the parameter's own dtype by default"
     GRAD_DTYPE = "2.15", "shards that keep a parameter's `grad_dtype`"
     RESET_DROPS_GRADIENTS = "2.15", "a `reset_iter_state` that drops the sharded gradients"

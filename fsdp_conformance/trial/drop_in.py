@@ -5,7 +5,7 @@ its API: clipping, loss scaling and checkpoints are PyTorch's, as in a program w
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from torch import nn
@@ -44,6 +44,8 @@ class FullyShard(DropIn):
 
     #: The names of units that go to `fully_shard` together, as a list.
     lists: Sequence[Sequence[str]] = ()
+    #: More fields for every unit's `MixedPrecisionPolicy`.
+    policy: Mapping[str, Any] = field(default_factory=dict)
 
     feature = Feature.FSDP2_API
 
@@ -78,6 +80,8 @@ class _FullyShardDriver(TorchFSDP2Adapter):
     def _shard_unit(self, unit: nn.Module, options: dict[str, Any]) -> None:
         self._due.discard(unit)
         members = next((members for members in self._lists if unit in members), None)
+        if self._use.policy:
+            options = options | {"mp_policy": replace(options["mp_policy"], **self._use.policy)}
         if members is None or self._due.isdisjoint(members):
             self.api.fully_shard(members or unit, **options | dict(self._use.keywords))
 

@@ -45,8 +45,12 @@ class FullParameter:
         self.storages[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
 
     def _become(self, local: torch.Tensor) -> None:
-        self.param = nn.Parameter(self.shard.layout.distribute(local), self.shard.param.requires_grad)
+        annotation = self.shard.annotation
+        data = local if annotation else self.shard.layout.distribute(local)
+        self.param = nn.Parameter(data, self.shard.param.requires_grad)
         copy_attributes(self.param, self.shard.param)
+        if annotation:
+            annotation.complete(self.param)
 
     def bands(self, data: torch.Tensor, topology: Topology) -> list[Band]:
         """What this rank sends, given its shard."""
@@ -108,6 +112,8 @@ class FullParameter:
         earlier = self.shard.take_unsynced()
         if grad is None:
             return earlier
+        if self.shard.annotation:
+            grad = self.shard.annotation.gradient(grad)
         grad = self.shard.layout.local(grad.to(dtype) if isinstance(grad, DTensor) else grad)
         if grad.is_sparse:
             grad = grad.to_dense()

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from .annotations import Annotation
 from .config import UnitConfig
 from .dtensors import Distribution, local_part
 from .layout import Layout
@@ -35,6 +36,7 @@ class Split:
     layout: Layout
     distribution: Distribution | None = None
     mesh: DeviceMesh | None = None  # Of the data-parallel ranks alone.
+    annotation: Annotation | None = None
 
 
 class ShardedParameter:
@@ -50,6 +52,7 @@ class ShardedParameter:
         self.layout = split.layout
         self.distribution = split.distribution
         self.mesh = split.mesh
+        self.annotation = split.annotation
         self.slots: list[Slot] = []
         self.stand_ins: list[tuple[nn.Parameter, list[Slot]]] = []
         #: Summed over the shard group, and not yet over replicas.
@@ -63,7 +66,8 @@ class ShardedParameter:
         self.mark(param)
         self.note_grad_dtype()
         param.grad = None
-        self.store(self.layout.shard_of(param.detach()), copy=True)
+        value = param.detach() if self.annotation is None else self.annotation.value(param.detach())
+        self.store(self.layout.shard_of(value), copy=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a parameter is no shard, and must not take the process groups along."""

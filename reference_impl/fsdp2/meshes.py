@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from ..core.annotations import Annotation, is_annotated
 from ..core.dtensors import Distribution, distribution_over, shard_placement
 from ..core.layout import Layout
 from ..core.releases import SHARDS_ANY_DIMENSION_UNEVENLY
@@ -100,12 +101,21 @@ class Splitter:
             choice, mesh = choice.placement, choice.mesh_info.mesh
             topology = Topology.of_mesh(mesh)
         dim = _dimension(choice, param)
+        if is_annotated(param):
+            return self._by_annotation(param, dim)
         if self._dims is not None:
             return self._within_whole_mesh(param, dim, self._dims)
         layout = Layout(param, topology, dim)
         return Split(layout, distribution_over(mesh, dim, param.shape, layout.earlier_splits), mesh)
 
-    def _within_whole_mesh(self, param: nn.Parameter, dim: int | None, dims: DataParallelMeshDims) -> Split:
+    def _by_annotation(self, param: nn.Parameter, dim: int | None) -> Split:
+        if (dims := self._dims) is None:
+            raise ValueError("spmd_types parameters require a named mesh and dp_mesh_dims. Pass both.")
+        annotation = Annotation.of(param, self._whole_mesh, (*dims.shard_names, *dims.replicate_names))
+        split = self._within_whole_mesh(annotation.value(param.detach()), dim, dims)
+        return replace(split, annotation=annotation)
+
+    def _within_whole_mesh(self, param: torch.Tensor, dim: int | None, dims: DataParallelMeshDims) -> Split:
         mesh, names = self._whole_mesh, self._whole_mesh.mesh_dim_names or ()
         if not isinstance(param, DTensor) or param.device_mesh != mesh:
             raise ValueError(

@@ -39,3 +39,13 @@ def test_the_command_runs_without_a_warning(project):
     done = subprocess.run(command, cwd=project, capture_output=True, text=True)
     assert "1 passed" in done.stdout, done.stdout + done.stderr
     assert "warning" not in done.stdout.splitlines()[-1], done.stdout
+
+
+def test_a_report_folder_that_exists_does_not_decide_where_the_settings_are(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "pytest.ini").write_text("[pytest]\nfsdp_device = cpu\n")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "pytest.ini").write_text("[pytest]\n")
+    command = [sys.executable, "-m", "fsdp_conformance", "run", "--co", "--fsdp-report", elsewhere]
+    done = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    assert f"rootdir: {project}\n" in done.stdout, done.stdout[:2000] + done.stderr

@@ -31,6 +31,16 @@ def test_one_look_from_one_function_is_one_finding_and_a_crash_is_another():
     assert "last written at engine.py:9 in reduce" in render_html(report)
 
 
+@pytest.mark.parametrize(
+    ("what", "words"),
+    [("the", "w"), ("loaded", "loaded w"), ("shard of", "shard"), ("in forward,", "w in forward")],
+)
+def test_a_headline_reads_well_whatever_a_case_calls_its_tensor(what, words):
+    difference, message = Difference(what, "w", 0, 0, 1.0, 0.0), f"{what} w is not bit for bit the same"
+    report = with_verdict(passing_report(), MLP, "fail", silent=True, message=message, difference=difference)
+    assert findings(report)[0].headline.startswith(f"the {words} is wrong, in ")
+
+
 def test_programs_join_the_hand_written_cases_of_their_feature_or_their_error():
     report = with_verdict(passing_report(), PEAK, "fail", silent=False, message="KeyError: 3")
     for name in (MLP, PRIMES):

@@ -87,6 +87,18 @@ CLAUSES = (
         "Memory that one stream has freed is not reused by another.",
     ),
     _clause(
+        "spmd_types.placements",
+        "With `dp_mesh_dims`, a plain parameter that `spmd_types` annotates becomes a DTensor of those types. "
+        "Its gradient is summed over another dimension of the mesh exactly if its type there is `R`.",
+        "A sum that is missing, or one too many, scales the gradient by the size of tensor parallelism.",
+    ),
+    _clause(
+        "spmd_types.in-forward",
+        "Under the type checker, a module finds such a parameter as a plain tensor with its types, and with "
+        "`R` on the data-parallel axes that they left out.",
+        "The checker rejects a tensor without types.",
+    ),
+    _clause(
         "extensions.records",
         "Each `AllGatherInput` from `fsdp_pre_all_gather` is concatenated along its own dimension.",
         "Quantized weights travel transposed, and with scales of another shape.",

@@ -68,3 +68,15 @@ def smaller_reshard_on_a_submesh() -> str:
     mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=("data", "other"))
     shard(layers(), mesh=mesh["data"], reshard_after_forward=2)(data()).sum().backward()
     return "trained"
+
+
+@reproduction(world_size=4)
+def annotations_are_taken_in_another_order() -> str:
+    import spmd_types as spmd
+    from torch.distributed.fsdp import DataParallelMeshDims
+
+    mesh, model = init_device_mesh("cpu", (2, 2), mesh_dim_names=("tensor", "data")), nn.Linear(4, 4)
+    for parameter in model.parameters():
+        spmd.assert_type(parameter, {mesh.get_group("data"): spmd.R, mesh.get_group("tensor"): spmd.I})
+    shard(model, mesh=mesh, dp_mesh_dims=DataParallelMeshDims(shard="data"))(data(1, 4)).sum().backward()
+    return f"the bias's gradient is {float(model.bias.grad.full_tensor()[0])}, and should be 1.0"
