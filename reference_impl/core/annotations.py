@@ -1,4 +1,4 @@
-"""Plain parameters whose place on a mesh is given by the optional package `spmd_types`, and not by DTensor."""
+"""Plain parameters whose place on a mesh is given by the optional package `spmd_types`."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext

@@ -88,8 +88,8 @@ CLAUSES = (
     ),
     _clause(
         "spmd_types.placements",
-        "With `dp_mesh_dims`, a plain parameter that `spmd_types` annotates becomes a DTensor of those types. "
-        "Its gradient is summed over another dimension of the mesh exactly if its type there is `R`.",
+        "With `dp_mesh_dims`, a plain parameter that `spmd_types` annotates becomes a DTensor of those "
+        "types. Its gradient is summed over another dimension of the mesh exactly if its type there is `R`.",
         "A sum that is missing, or one too many, scales the gradient by the size of tensor parallelism.",
     ),
     _clause(
