@@ -106,8 +106,10 @@ def _replicas(logs: list[RankLog], waivers: Waivers) -> Iterator[Finding]:
 
 def _batches(logs: list[RankLog]) -> Iterator[Finding | Unchecked]:
     fed = defaultdict(list)
+    # Where a run breaks off, one rank may be a step ahead.
+    common = min((len(log.steps) for log in logs if log.steps), default=0)
     for log in logs:
-        if batches := tuple(batch for step in log.steps for batch in step.batches if batch[1]):
+        if batches := tuple(batch for step in log.steps[:common] for batch in step.batches if batch[1]):
             fed[batches].append(log.rank)
     if not fed:
         yield Unchecked((Rule.BATCHES,), "no sharded module's forward was called with a tensor")
