@@ -95,7 +95,9 @@ def chosen_fields(program: Program) -> dict[str, Any]:
 
 def setup_for(program: Program, rank: Rank) -> Setup:
     leaves_some_out = program["unused"] or program["route"] == "skipping" or program["reduction"] == "unused"
-    fields: dict[str, Any] = {"optimizer": PLAIN_SGD if leaves_some_out else MOMENTUM_SGD}
+    # Momentum would have the gradient's dtype, which plain PyTorch's `load_state_dict` does not keep.
+    is_stateless = leaves_some_out or program["dtype"] == "wide_gradients"
+    fields: dict[str, Any] = {"optimizer": PLAIN_SGD if is_stateless else MOMENTUM_SGD}
     fields |= chosen_fields(program)
     if has_aside(program) and isinstance(fields.get("units"), list):
         fields["units"] = [*fields["units"], "asides.0"]

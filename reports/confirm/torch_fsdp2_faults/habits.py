@@ -109,6 +109,17 @@ def idle_prefetch_races_with_an_edit() -> str:
 
 
 @reproduction()
+def idle_prefetch_goes_stale() -> str:
+    model = shard(Routed(*layers()))
+    model[1].set_modules_to_forward_prefetch([model[2]])
+    with torch.no_grad():
+        model(data(), (0, 1))
+        for parameter in model[2].parameters():
+            parameter.zero_()
+        return f"the largest output is {float(model(data()).abs().max()):.2g}, and should be 0"
+
+
+@reproduction()
 def unit_stays_unsharded_after_reentrant_checkpoints() -> object:
     model = shard(RecomputedTwice(*layers()))
     model(data()).sum().backward()
