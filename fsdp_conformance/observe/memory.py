@@ -91,6 +91,7 @@ class MemoryMeter:
         return self._hooks.memory_allocated() - self._device_baseline
 
     def on_host(self) -> int:
+        self._hooks.synchronize()  # Work that is still queued holds tensors of the host too.
         _settle()
         return host_bytes() - self._host_baseline
 
