@@ -16,7 +16,7 @@ from fsdp_conformance.spec.releases import NEWEST_TORCH
 
 _REPORTS = Path(__file__).parent
 #: The releases of torch that some expectation file describes.
-_DESCRIBED = ("2.11", "2.13", "2.14", "2.15", NEWEST_TORCH)
+_DESCRIBED = ("2.11", "2.12", "2.13", "2.14", "2.15", NEWEST_TORCH)
 _MISUSE = "misuse"
 _ORDER = (SILENT, LOUD, _MISUSE)
 _CONFIRM = re.compile(r"\s*Confirm: (\w+)\.$")

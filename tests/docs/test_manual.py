@@ -103,10 +103,10 @@ def test_how_many_gpus_the_cases_need():
 
 def test_the_extras_that_add_cases():
     marks = re.findall(
-        r'needs_extra\("(\w+)"', "".join(f.read_text() for f in (ROOT / "suites").glob("*.py"))
+        r'needs_extra\("([\w-]+)"', "".join(f.read_text() for f in (ROOT / "suites").glob("*.py"))
     )
     table = (ROOT / "docs" / "running.md").read_text().partition("### Extras")[2].partition("###")[0]
-    assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == set(marks)
+    assert set(re.findall(r"^\| `([\w-]+)`", table, re.MULTILINE)) == set(marks)
 
 
 def test_the_count_of_probes():
@@ -120,7 +120,7 @@ def test_the_counts_of_mutants():
     assert says("proof.md", f"more than {len(mutants) // 100 * 100} mutants")
     assert says("proof.md", f"{quick[0]} mutants and {quick[1]} variants")
     assert says("proof.md", f"each of {len({entry.kind for entry in mutants} - {''})} kinds")
-    assert says("proof.md", f"All {NUMBERS[len(variants)]} also pass")
+    assert says("proof.md", f"The other {NUMBERS[len(variants) - 1]} also pass")
     assert [entry.name for entry in variants if not says("proof.md", f"| `{entry.name}` |")] == []
 
 

@@ -9,7 +9,13 @@ from pieces import RecomputedTwice, Routed, data, layers, races_in, step
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.utils.checkpoint import checkpoint
 from torch_fsdp2_faults.common import FULL, sgd, shard
+
+
+class RecomputedWhole(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return checkpoint(super().forward, x, use_reentrant=False)
 
 
 class Noting(nn.Linear):
@@ -29,6 +35,22 @@ def dict_argument_is_copied() -> str:
 def input_is_changed_in_place() -> None:
     first, second = layers(2)
     shard(nn.Sequential(first, nn.Sequential(nn.ReLU(inplace=True), second)))(data())
+
+
+@reproduction()
+def dict_argument_is_copied_for_backward() -> str:
+    notes: dict[str, bool] = {}
+    shard(Noting(4, 4))(data().requires_grad_(), notes)
+    return f"the caller's dict is {notes}"
+
+
+@reproduction()
+def recomputation_skips_the_cast() -> str:
+    model = RecomputedWhole(*layers())
+    for layer, dtype in zip(model, (torch.bfloat16, torch.float32, torch.bfloat16), strict=True):
+        shard(layer, mp_policy=MixedPrecisionPolicy(dtype))
+    shard(model, units=())(data()).sum().backward()
+    return "trained"
 
 
 @reproduction()
