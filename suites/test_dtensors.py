@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from fsdp_conformance import (
     ADAMW,
+    Change,
     Checkpoint,
     Clip,
     Format,
@@ -227,13 +228,13 @@ class TestDTensors(FSDPTest):
         return model.weight, whole
 
     @conforms("dtensors.mesh-dims")
-    @needs_api("DataParallelMeshDims")
+    @needs_api("DataParallelMeshDims", Change.FLAT_SHARD_DIMENSIONS)
     def test_split_beside_replicas_and_two_sharded_dimensions(self) -> None:
         weight, whole = self.split_and_sharded(("copies", "a", "b"), shard=("a", "b"), replicate="copies")
         self.check_distribution(weight, whole, [[[0, 1], [2, 3]]], [None, 0, 1])
 
     @conforms("dtensors.mesh-dims")
-    @needs_api("DataParallelMeshDims")
+    @needs_api("DataParallelMeshDims", Change.FLAT_SHARD_DIMENSIONS)
     def test_split_beside_three_sharded_dimensions(self) -> None:
         weight, whole = self.split_and_sharded(("a", "b", "c"), shard=("a", "b", "c"))
         self.check_distribution(weight, whole, [[0, 1], [2, 3]], [0, 1])

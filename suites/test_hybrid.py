@@ -1,6 +1,8 @@
 """Meshes other than all ranks in a row. Reading the state also checks that replicas agree bit for bit."""
 
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -208,9 +210,12 @@ class TestHybrid(FSDPTest):
             scale_grads=False,
         )
         batches = torch.randn(2, 2, 2, 8, 8)  # by step, lane, and input or target
-        for x, target in batches[:, lane].to(self.device):
-            pipeline.step(target=target) if index else pipeline.step(x)
-            drive.step()
+        # The schedules of torch 2.12 take every accelerator for CUDA here, which is no fault of an engine's.
+        on_this_device = partial(torch.random.fork_rng, device_type=self.device.type)
+        with mock.patch.object(torch.random, "fork_rng", on_this_device):
+            for x, target in batches[:, lane].to(self.device):
+                pipeline.step(target=target) if index else pipeline.step(x)
+                drive.step()
         plain, exact = (
             trained_alone(start, batches, dtype)[index] for dtype in (torch.float32, torch.float64)
         )

@@ -11,6 +11,7 @@ NEWEST_TORCH = "2.16"
 class Change(Enum):
     """A behaviour that torch has had since a release. `torch_has(change)` asks about the installed one."""
 
+    FLAT_SHARD_DIMENSIONS = "2.13", "a `dp_mesh_dims` that makes one dimension of several sharded ones"
     SPLIT_GROUP_KEEPS_ORDER = "2.14", "a `split_group` that keeps the order of ranks, and never returns None"
     BFLOAT16_PREMUL_SUM = "2.14", "a PREMUL_SUM that gives NCCL its factor in bfloat16"
     SPMD_TYPES = "2.14", "a `fully_shard` for plain parameters that `spmd_types` annotates"

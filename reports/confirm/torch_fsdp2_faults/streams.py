@@ -69,3 +69,11 @@ def hybrid_keeps_every_reduced_buffer() -> str:
         loss.backward()
         beyond.append(torch.accelerator.max_memory_allocated() - torch.accelerator.memory_allocated())
     return f"backward's peak above what it leaves, for 4 and 16 layers: {beyond} bytes"
+
+
+@reproduction(accelerator=True)
+def hook_reads_an_offloaded_gradient_in_flight() -> str:
+    model, seen = shard(layers(), offload_policy=CPUOffloadPolicy()), []
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+    return races_in(lambda: model(data()).sum().backward())
