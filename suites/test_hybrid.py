@@ -210,7 +210,7 @@ class TestHybrid(FSDPTest):
             scale_grads=False,
         )
         batches = torch.randn(2, 2, 2, 8, 8)  # by step, lane, and input or target
-        # The schedules of torch 2.12 take every accelerator for CUDA here, which is no fault of an engine's.
+        # The schedules of torch 2.12 do not name their device here, which is no fault of an engine's.
         on_this_device = partial(torch.random.fork_rng, device_type=self.device.type)
         with mock.patch.object(torch.random, "fork_rng", on_this_device):
             for x, target in batches[:, lane].to(self.device):

@@ -71,6 +71,11 @@ _SAVES_OPTIMIZER = "refreeze"
 # PyTorch's own `set_state_dict` needs a state for every parameter, and cannot take a full state into these.
 _LACKS_STATE = "refreeze unused route=skipping reduction=unused"
 _NO_FULL_STATE = "extra=scalar offload mesh=tensor mesh=sequence placement=own_mesh"
+# PyTorch's helpers create an optimizer's state from gradients in the parameters' own dtype.
+_OPTIMIZER_HELPERS = " ".join(
+    f"checkpoint={way}"
+    for way in ("optimizer", "sharded", "background", "dcp_flat", "dcp_full", "dcp_broadcast")
+)
 # With `fully_shard` these would be PyTorch's own scaler and norm, which fail on offloaded and empty shards.
 _TOOLS = f"api={FULLY_SHARD}"
 # These are asked of an adapter. The drivers of the two APIs know nothing of them.
@@ -312,6 +317,7 @@ _APIS = [
         api=FULLY_SHARD,
         implies="precision=bfloat16",
         against="optimizer scaling",
+        fails_in_tools=_OPTIMIZER_HELPERS,
         since=Change.GRAD_DTYPE,
     ),
     *_choices("defer", "finalize", F.NO_SYNC, api=FULLY_SHARD, since="FSDPModule.finalize_backward"),

@@ -79,3 +79,10 @@ def offloaded_shards_start_equal() -> str:
     shards: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(shards, model.weight.to_local().tolist())
     return f"the first two ranks hold the same values: {shards[0] == shards[1]}"
+
+
+@reproduction()
+def state_dict_with_a_gradient_dtype() -> object:
+    model = shard(layers())
+    model[0].weight.grad_dtype = torch.float64
+    return dcp.get_state_dict(model, sgd(model))
