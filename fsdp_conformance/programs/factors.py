@@ -71,7 +71,7 @@ _SAVES_OPTIMIZER = "refreeze"
 # PyTorch's own `set_state_dict` needs a state for every parameter, and cannot take a full state into these.
 _LACKS_STATE = "refreeze unused route=skipping reduction=unused"
 _NO_FULL_STATE = "extra=scalar offload mesh=tensor mesh=sequence placement=own_mesh"
-# PyTorch's helpers create an optimizer's state from gradients in the parameters' own dtype.
+# The helpers of torch 2.15 create an optimizer's state from gradients in the parameters' own dtype.
 _OPTIMIZER_HELPERS = " ".join(
     f"checkpoint={way}"
     for way in ("optimizer", "sharded", "background", "dcp_flat", "dcp_full", "dcp_broadcast")

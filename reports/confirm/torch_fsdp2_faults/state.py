@@ -86,3 +86,11 @@ def state_dict_with_a_gradient_dtype() -> object:
     model = shard(layers())
     model[0].weight.grad_dtype = torch.float64
     return dcp.get_state_dict(model, sgd(model))
+
+
+@reproduction()
+def optimizer_state_after_a_forward() -> object:
+    model = shard(layers(), reshard_after_forward=False)
+    step(model, optimizer := torch.optim.Adam(model.parameters()))
+    model(data())
+    return dcp.get_optimizer_state_dict(model, optimizer)
