@@ -90,3 +90,12 @@ def tensor_parallel_sum_is_narrow() -> str:
     (model(data(1, 4)).to_local().sum() * (256, 1)[mesh["tensor"].get_local_rank()]).backward()
     with FSDP.summon_full_params(model, with_grads=True):
         return f"256 + 1 = {model.bias.grad.to_local()[0]}"
+
+
+@reproduction(world_size=4, accelerator=True)
+def broadcast_misses_the_replicas_buffers() -> str:
+    mesh, model = init_device_mesh("sim", (2, 2), mesh_dim_names=("replicate", "shard")), layers(1)
+    model.register_buffer("origin", torch.tensor(dist.get_rank()))
+    hybrid = fsdp.ShardingStrategy.HYBRID_SHARD
+    model = wrap(model, device_mesh=mesh, sharding_strategy=hybrid, sync_module_states=True)
+    return f"the buffer is that of rank {int(model.origin)}"

@@ -172,3 +172,11 @@ def recomputation_begins_earlier_on_one_rank() -> None:
 
     first, *others = layers()
     stepped(wrap(Block(wrap(first, nested=False), *others), nested=False))
+
+
+@reproduction(world_size=4)
+def broadcast_state_over_tensor_parallelism() -> object:
+    _, model = split_two_ways(2)
+    saving = dcp.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    loading = dcp.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    return dcp.set_model_state_dict(model, dcp.get_model_state_dict(model, options=saving), options=loading)
