@@ -47,7 +47,7 @@ def describe_extras(left_out: Iterable[Case]) -> list[str]:
     counts = Counter(
         (case.missing_extra, str(case.extra_module).partition(".")[0])
         for case in left_out
-        if case.missing_extra
+        if case.missing_extra and not case.missing_api
     )
     parts = [f"[{extra}] {number} with {library}" for (extra, library), number in sorted(counts.items())]
     return [f"extras would add cases: {', '.join(parts)}"] if parts else []
