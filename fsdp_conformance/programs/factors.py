@@ -72,9 +72,9 @@ _SAVES_OPTIMIZER = "refreeze"
 _LACKS_STATE = "refreeze unused route=skipping reduction=unused"
 _NO_FULL_STATE = "extra=scalar offload mesh=tensor mesh=sequence placement=own_mesh"
 # The helpers of torch 2.15 create an optimizer's state from gradients in the parameters' own dtype.
-_OPTIMIZER_HELPERS = " ".join(
-    f"checkpoint={way}"
-    for way in ("optimizer", "sharded", "background", "dcp_flat", "dcp_full", "dcp_broadcast")
+_OPTIMIZER_HELPERS = (
+    "checkpoint=optimizer checkpoint=sharded checkpoint=background "
+    "checkpoint=dcp_flat checkpoint=dcp_full checkpoint=dcp_broadcast"
 )
 # With `fully_shard` these would be PyTorch's own scaler and norm, which fail on offloaded and empty shards.
 _TOOLS = f"api={FULLY_SHARD}"
