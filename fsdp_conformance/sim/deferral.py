@@ -30,7 +30,7 @@ def defer_collective(
     def carry_out() -> None:
         failure = ""
         try:
-            torch.ops.sim.await_event(start)
+            torch.ops.sim.await_start(start)
             transfer()
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"

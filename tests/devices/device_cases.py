@@ -95,3 +95,18 @@ class Reference(FSDPTest):
                 after()
 
         self.assertTrue(self.overlaps(scenario))
+
+
+class Sleeps(FSDPTest):
+    def test_hours_pass_in_their_order(self):
+        hour, value = 7_200_000_000_000, torch.zeros(1, device=self.device)
+        slow, fast = torch.Stream(self.device), torch.Stream(self.device)
+        with slow:
+            torch.sim._sleep(2 * hour)
+            value.mul_(10)
+        with fast:
+            torch.sim._sleep(hour)
+            dist.all_reduce(value.add_(1))
+        self.assertEqual((slow.query(), fast.query()), (False, False))
+        torch.accelerator.synchronize()
+        self.assertEqual(value.item(), 20)

@@ -26,6 +26,12 @@ def deferred():
         yield runner
 
 
+def test_a_sleep_holds_its_stream_until_everything_waits(deferred):
+    deferred.use_adapter("reference")
+    result = deferred.run(describe(device_cases.Sleeps, "test_hours_pass_in_their_order"))
+    assert result.verdict == "pass", result.message
+
+
 def test_threaded_collectives_follow_each_ranks_stream(deferred):
     deferred.use_adapter("reference")
     result = deferred.run(describe(device_cases.Threads, "test_collectives_follow_each_ranks_stream"))

@@ -4,10 +4,12 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
+#include <list>
 #include <map>
 #include <set>
 #include <thread>
@@ -25,6 +27,16 @@ namespace sim {
 // An event is the time of its recording in nanoseconds, made unique. So it needs no memory of its own.
 using EventId = int64_t;
 using Task = std::function<void()>;
+using Clock = std::chrono::steady_clock;
+
+// What a thread is for. It carries out a stream's work or a communicator's, or else it is the program's own.
+enum class Role { kHost, kStream, kTransfer };
+inline thread_local Role role = Role::kHost;
+
+struct Wait {
+  Role role;
+  std::function<bool()> is_over;
+};
 
 struct Queues {
   std::atomic<bool> on{false};
@@ -33,6 +45,12 @@ struct Queues {
   std::map<Lane, std::deque<Task>> busy;
   std::set<EventId> pending;
   std::string failure;  // Of a deferred kernel. As on a GPU, the host hears of it when it next waits.
+
+  std::list<Wait> waits;
+  std::map<EventId, EventId> transfers;     // From the end of each unfinished collective to its start.
+  std::multiset<Clock::time_point> alarms;  // Of the sleeping streams, on a clock that is `skipped` ahead.
+  Clock::duration skipped{};
+  std::condition_variable quieter;
 };
 inline Queues& queues = *new Queues;
 
@@ -51,6 +69,7 @@ inline bool is_pending(EventId event) {
 }
 
 inline void work_off(Lane lane) {
+  role = Role::kStream;
   at::init_num_threads();
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::unique_lock lock(queues.mutex);
@@ -69,6 +88,7 @@ inline void work_off(Lane lane) {
   }
   queues.busy.erase(lane);
   queues.changed.notify_all();
+  queues.quieter.notify_all();
 }
 
 inline void defer(Lane lane, Task task) {
@@ -86,7 +106,10 @@ void block_until(Condition&& holds) {
   auto* python = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
   {
     std::unique_lock lock(queues.mutex);
+    auto wait = queues.waits.insert(queues.waits.end(), {role, holds});
+    queues.quieter.notify_all();
     queues.changed.wait(lock, holds);
+    queues.waits.erase(wait);
   }
   if (python) PyEval_RestoreThread(python);
 }
@@ -99,7 +122,7 @@ inline void raise_failure() {
 
 inline EventId new_event() {
   static std::atomic<EventId> last{0};
-  EventId now = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  EventId now = std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
   EventId previous = last.load();
   EventId event = 0;
   do {
@@ -119,6 +142,7 @@ inline EventId open_event() {
 inline void close_event(EventId event, std::string failure = {}) {
   std::lock_guard lock(queues.mutex);
   queues.pending.erase(event);
+  queues.transfers.erase(event);
   if (!failure.empty()) queues.failure = std::move(failure);
   queues.changed.notify_all();
 }
@@ -157,9 +181,35 @@ inline void synchronize_device(DeviceIndex device) {
   raise_failure();
 }
 
+// Then nothing can happen before the first sleeper wakes, so the time until then changes no order.
+inline bool only_sleep_is_left() {
+  size_t hosts = 0, streams = queues.alarms.size();
+  for (const Wait& wait : queues.waits) {
+    if (wait.is_over()) return false;
+    hosts += wait.role == Role::kHost;
+    streams += wait.role == Role::kStream;
+  }
+  auto has_started = [](const auto& transfer) { return !queues.pending.count(transfer.second); };
+  return hosts && streams == queues.busy.size() && std::ranges::none_of(queues.transfers, has_started);
+}
+
+inline void sleep_for(Clock::duration span) {
+  std::unique_lock lock(queues.mutex);
+  auto alarm = queues.alarms.insert(Clock::now() + queues.skipped + span);
+  queues.quieter.notify_all();
+  for (auto now = Clock::now(); now + queues.skipped < *alarm; now = Clock::now()) {
+    if (alarm == queues.alarms.begin() && only_sleep_is_left())
+      queues.skipped = *alarm - now;
+    else
+      queues.quieter.wait_until(lock, *alarm - queues.skipped);
+  }
+  queues.alarms.erase(alarm);
+  queues.quieter.notify_all();
+}
+
 inline void sleep_on_current_stream(double seconds) {
-  if (defers())
-    defer(current_lane(), [seconds] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });
+  auto span = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+  if (defers()) defer(current_lane(), [span] { sleep_for(span); });
 }
 
 }  // namespace sim

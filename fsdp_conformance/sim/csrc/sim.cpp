@@ -112,7 +112,7 @@ TORCH_LIBRARY(sim, ops) {
   ops.def("cpu_alias", checked_cpu_alias);
   ops.def("launch_collective", launch_collective);
   ops.def("hold_stream", hold_stream);
-  ops.def("await_event", await_event);
+  ops.def("await_start", await_start);
   ops.def("close_event", close_event);
   ops.def("sleep", sleep_on_current_stream);
   ops.def("track_origins", [](int64_t locator_address) { origins.start(locator_address); });

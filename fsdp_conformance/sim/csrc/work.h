@@ -86,7 +86,15 @@ inline std::tuple<EventId, EventId> hold_stream(int64_t device, std::optional<in
   Lane lane = lane_of(stream_for_collective(device, stream_id));
   EventId start = record_event(lane), end = open_event();
   wait_event(lane, end);
+  std::lock_guard lock(queues.mutex);
+  queues.transfers[end] = start;
   return {start, end};
+}
+
+// For the thread that carries out a communicator's collectives.
+inline void await_start(EventId start) {
+  role = Role::kTransfer;
+  await_event(start);
 }
 
 // NCCL runs the collectives of one communicator in the order of their issue, whatever their streams.
