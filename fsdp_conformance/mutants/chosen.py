@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fsdp_conformance.adapters.namespace import torch_has
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.mutants.bench import CATCHES, Bench, breadth_first
 from fsdp_conformance.mutants.catalog import Mutant
+from fsdp_conformance.programs.factors import CHOICES
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.verdicts import Verdict
 
@@ -22,6 +24,9 @@ def hunt(bench: Bench, mutant: Mutant, cases: Sequence[Case]) -> MutantResult:
     own = [case for case in cases if mutant.clause in (clause.id for clause in case.clauses)]
     if own and all(case.lacks for case in own):
         return MutantResult("left-out", f"its cases need {own[0].lacks}")
+    for choice in filter(None, map(CHOICES.get, mutant.hint.split())):
+        if choice.since and not torch_has(choice.since):
+            return MutantResult("left-out", f"its programs need {choice.since}")
     own = [case for case in own if not case.lacks]
     missed: list[CaseResult] = []
     for case in breadth_first(own, mutant.hint):

@@ -21,6 +21,7 @@ from fsdp_conformance.adapters.namespace import Namespace
 from fsdp_conformance.devices.collectives import all_gather_single, reduce_scatter_single
 from fsdp_conformance.programs.factors import FULLY_SHARD
 from fsdp_conformance.programs.program import Program
+from fsdp_conformance.spec.errors import Mismatch
 from fsdp_conformance.trial.drive import Drive
 from fsdp_conformance.trial.drop_in import DropIn, FullyShard, Wrapper
 from fsdp_conformance.trial.rank import Rank
@@ -59,6 +60,13 @@ def drop_in(program: Program, rank: Rank) -> DropIn | None:
 def _keep_lone_elements(parameter: nn.Parameter) -> torch.dtype | None:
     """The model casts its lone parameter itself, so the result is the same within rounding."""
     return parameter.dtype if parameter.numel() == 1 else None
+
+
+def _check_lone_element(extra: Any, _: object) -> None:
+    if (dtype := extra.gain.dtype) != torch.float32:
+        raise Mismatch(
+            f"a parameter that param_dtype_override_fn keeps in float32 reached forward in {dtype}"
+        )
 
 
 def _fully_shard_keywords(program: Program, api: Any, rank: Rank) -> dict[str, Any]:
@@ -115,6 +123,8 @@ def _configure(program: Program, api: Any, model: Any) -> None:
             unit.set_force_sum_reduction_for_comms(True)
     if program["transport"] == "native_copy":
         model.set_reduce_scatter_input_fn(api.reduce_scatter_input_fn_with_native_copy)
+    if program["dtype"] == "override":
+        model.parts[1].extra.register_forward_pre_hook(_check_lone_element)
     if program["dtype"] == "wide_gradients":
         for parameter in model.parts[1].parameters():
             parameter.grad_dtype = torch.float64

@@ -23,6 +23,7 @@ class Choice:
     #: Those with which it fails in PyTorch's own tools, such as the state-dict helpers, whatever the engine.
     #: Only PyTorch's engines answer for that, so only their programs have these pairs.
     fails_in_tools: frozenset[str]
+    tools_fixed_by: Change | None
     #: Choices without which it would do nothing. They count unless the program names their factor.
     implies: tuple[str, ...]
     #: An engine may refuse it together with any of these factors and choices; "always" means by itself.
@@ -43,6 +44,7 @@ def _choices(
     *needs: F,
     against: str = "",
     fails_in_tools: str = "",
+    tools_fixed_by: Change | None = None,
     implies: str = "",
     refusable: str = "",
     api: str = "",
@@ -55,6 +57,7 @@ def _choices(
             needs,
             frozenset(against.split()),
             frozenset(fails_in_tools.split()),
+            tools_fixed_by,
             tuple(implies.split()),
             frozenset(refusable.split()),
             api,
@@ -318,6 +321,7 @@ _APIS = [
         implies="precision=bfloat16",
         against="optimizer scaling",
         fails_in_tools=_OPTIMIZER_HELPERS,
+        tools_fixed_by=Change.HELPERS_KEEP_GRAD_DTYPE,
         since=Change.GRAD_DTYPE,
     ),
     *_choices("defer", "finalize", F.NO_SYNC, api=FULLY_SHARD, since="FSDPModule.finalize_backward"),

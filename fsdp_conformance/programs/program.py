@@ -141,5 +141,6 @@ def compatible(first: str, second: str, owns_tools: bool = False) -> bool:
 
 def _excludes(one: Choice, other: Choice, owns_tools: bool) -> bool:
     names = {other.factor, other.name, f"api={FULLY_SHARD if other.api == EITHER else other.api}"}
-    against = one.against if owns_tools else one.against | one.fails_in_tools
+    meets_tools = owns_tools or (one.tools_fixed_by and torch_has(one.tools_fixed_by))
+    against = one.against if meets_tools else one.against | one.fails_in_tools
     return bool(against & names or LACKING.get(one.api, set()).intersection(other.needs))
