@@ -26,7 +26,7 @@ from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.trial.drive import Drive
 from fsdp_conformance.trial.job import Mode
 from fsdp_conformance.trial.layout import destroy_layout
-from fsdp_conformance.trial.setup import Setup
+from fsdp_conformance.trial.setup import OPTIONAL_FIELDS, Setup
 from fsdp_conformance.trial.sharding import Direct
 from fsdp_conformance.trial.timing import Mark, check_timing_independence, may_overtake, race_checker
 from fsdp_conformance.trial.trial import Trial
@@ -128,7 +128,8 @@ class FSDPTest(RankTestCase):
         `wrap` shards the model in the adapter's place, as in `start_wrapped`.
         """
         adapter = None if wrap is None else Direct(wrap)
-        check_timing_independence(self.context, model, Setup(**setup), scenario, adapter)
+        own = Setup(**setup) if wrap else self._trimmed(setup)
+        check_timing_independence(self.context, model, own, scenario, adapter)
 
     def overlaps(self, scenario: Callable[[Mark, Mark], object]) -> bool:
         """`scenario` calls its two arguments in turn, each on some stream. May the second run first?"""
@@ -168,13 +169,18 @@ class FSDPTest(RankTestCase):
     def _setup(self, model: ModelFactory, fields: dict[str, Any]) -> Setup:
         """The `combinations` suite may have asked for this case in another set-up, under the race checker."""
         if (text := self.context.job.program) is None:
-            return Setup(**fields)
+            return self._trimmed(fields)
         setup = Setup(**overlaid(fields, Program.parse(text), model))
         if self._watching is None:
             self._watching = ExitStack()
             self.addCleanup(self._watching.close)
             self._watching.enter_context(race_checker(self.context) or nullcontext())
         return setup
+
+    def _trimmed(self, fields: dict[str, Any]) -> Setup:
+        """After a failure, the runner asks for the case without some of its settings."""
+        dropped = {name for feature in self.context.job.without for name in OPTIONAL_FIELDS[feature]}
+        return Setup(**{name: value for name, value in fields.items() if name not in dropped})
 
     def _closing(self, drive: D) -> D:
         self.addCleanup(drive.close)

@@ -84,9 +84,14 @@ def _is_scenario(case: Case) -> bool:
         return False
     if case.extra_module or case.lacks:
         return False
+    return _is_marked(case) or only_trains(case)
+
+
+def only_trains(case: Case) -> bool:
+    """Whether the oracle alone judges it."""
     names = names_used(case)
     asserts = names & _OWN_EXPECTATIONS or any(name.startswith("assert") for name in names)
-    return _is_marked(case) or ("start" in names and "drive" not in names and not asserts)
+    return "start" in names and "drive" not in names and not asserts
 
 
 def _is_marked(case: Case) -> bool:

@@ -88,6 +88,11 @@ class Attempt:
         return frozenset().union(*said) if said else frozenset({UNKNOWN})
 
     @property
+    def features(self) -> frozenset[str]:
+        """Those that any rank used."""
+        return frozenset().union(*(status.notes.features for status in self.statuses.values()))
+
+    @property
     def unfinished(self) -> list[int]:
         over = {event.rank for event in self.events if isinstance(event, Death)}
         over |= {rank for rank, status in self.statuses.items() if status.finished}

@@ -85,7 +85,7 @@ def _whereabouts(attempt: Attempt, *, hung: bool) -> str:
 
 def _add_notes(attempt: Attempt, result: CaseResult) -> None:
     notes = [status.notes for _, status in sorted(attempt.statuses.items())]
-    result.features = sorted(set(result.features).union(*(note.features for note in notes)))
+    result.features = sorted(attempt.features.union(result.features))
     result.margin = max((note.margin for note in notes if note.margin is not None), default=None)
     charts = [note.chart for note in notes if note.chart is not None]
     result.chart = max(charts, key=lambda chart: max(chart.values, default=0) - chart.bound, default=None)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.judging.attempt import Attempt
@@ -25,6 +26,7 @@ from fsdp_conformance.ranks.pool import Pool, must_share
 from fsdp_conformance.ranks.programs import ProgramJudge, rows_for
 from fsdp_conformance.ranks.prompts import Prompts, Terminal
 from fsdp_conformance.ranks.schedule import Schedule
+from fsdp_conformance.ranks.trimming import Trimmer
 from fsdp_conformance.ranks.writers import WriterSearch
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.clause import Level
@@ -69,7 +71,7 @@ class Runner:
         inbox = Inbox(self.nodes)
         self._pool = Pool(self.nodes, inbox, settings.jobs)
         self._schedule = Schedule(self._explain, inbox, settings.jobs)
-        self._writers = WriterSearch(self._play)
+        self._writers, self._trimmer = WriterSearch(self._play), Trimmer(self._play)
         self._job_numbers = itertools.count()
         self._preloaded: set[str] = set()
         self._programs: ProgramJudge | None = None
@@ -176,6 +178,7 @@ class Runner:
         result, attempt = yield from self._evaluate(case)
         if self.settings.shrinks and not self.settings.post_mortem:
             yield from self._writers.name_writers(case, result)
+            yield from self._trimmer.find_needless(case, result, attempt)
         return excused_for_operator(result), attempt
 
     def _evaluate(self, case: Case) -> Generator[bool | None, None, _Outcome]:
@@ -247,19 +250,16 @@ class Runner:
         return case.min_devices
 
     def _play(
-        self,
-        case: Case,
-        trigger: bool | None = None,
-        reads_last: bool = False,
-        program: str | None = None,
-        tracks_writers: bool = False,
+        self, case: Case, trigger: bool | None = None, *, program: str | None = None, **fields: Any
     ) -> Generator[bool | None, None, Attempt]:
+        """The keywords are those of `CaseJob`."""
         folder = os.path.join(self.machine.scratch, str(next(self._job_numbers)))
         # From the id, so that a case draws the same numbers alone and in any company. Generated cases
         # share what they find out about a program, so all of them draw alike.
         seed = zlib.crc32(f"{self.settings.seed} {case.id if program is None else ''}".encode())
-        job = CaseJob(case.id, case.address, seed, folder, tuple(sys.path), trigger, reads_last, program)
-        job = replace(job, tracks_writers=tracks_writers)
+        job = CaseJob(
+            case.id, case.address, seed, folder, tuple(sys.path), trigger, program=program, **fields
+        )
         while (team := self._pool.lend(case, self.machines, self.settings)) is None:
             yield True
         try:

@@ -73,7 +73,8 @@ class CauseGroup:
 def findings(report: Report) -> list[CauseGroup]:
     """New ones first, then known bugs, then documented misuse. Of each, the silent and widespread lead."""
     parts = [part for case in report.cases for part in by_cause(case) if part.verdict in BROKEN]
-    broken = sorted(parts, key=lambda case: symptom(case) != SILENT)
+    profiles = {clause.id: clause.profile for clause in report.clauses}
+    broken = sorted((_trimmed(part, profiles) for part in parts), key=lambda case: symptom(case) != SILENT)
     passing = [case for case in report.cases if case.verdict is Verdict.PASS]
     by_reason = _grouped(filter(is_known, broken), lambda case: case.expected_reason)
     found = [CauseGroup(cases[0].expected_reason, cases, known=True) for cases in by_reason]
@@ -81,6 +82,13 @@ def findings(report: Report) -> list[CauseGroup]:
     for cases in _grouped((case for case in broken if not is_known(case)), _manner):
         found += _by_error(cases) if _manner(cases[0]) == LOUD else _by_circumstance(cases, passing)
     return sorted(found, key=lambda f: (f.known, bool(f.misuse), f.symptom != SILENT, -len(f.cases)))
+
+
+def _trimmed(case: CaseResult, profiles: dict[str, str]) -> CaseResult:
+    """Without the features that play no part in its failure, and without their clauses."""
+    clauses = [name for name in case.clauses if profiles.get(name) not in case.needless]
+    features = [name for name in case.features if name not in case.needless]
+    return replace(case, features=features, clauses=clauses, suite=case.suite * (clauses == case.clauses))
 
 
 def _manner(case: CaseResult) -> str:
@@ -173,19 +181,26 @@ def _by_trait(failing: list[CaseResult], passing: list[CaseResult]) -> Iterator[
             for trait in _traits(case):
                 del members[trait][case.id]
     for cases in sorted(_grouped(left.values(), _subject), key=len, reverse=True):
-        yield CauseGroup(f"{count(len(cases), 'case')} of {_subject(cases[0])}", cases)
+        yield CauseGroup(f"{count(len(cases), 'case')} {_subject(cases[0])}", cases)
 
 
 def _subject(case: CaseResult) -> str:
-    return ", ".join(case.clauses) or case.id
+    if case.clauses or not case.needless:
+        return f"of {', '.join(case.clauses) or case.id}"
+    return f"with {' and '.join(_telling_features(case)) or 'no optional feature'}"
+
+
+def _telling_features(case: CaseResult) -> list[str]:
+    """The harness reads gradients wherever it can, so that feature says little about a case."""
+    return sorted(set(case.features) - {Feature.FULL_GRADS.value})
 
 
 def _traits(case: CaseResult) -> list[_Trait]:
-    # The harness reads gradients wherever it can, so that feature says little about a case.
-    features = sorted(set(case.features) - {Feature.FULL_GRADS.value})
+    features = _telling_features(case)
     own = [(_CLAUSE + name,) for name in dict.fromkeys(case.clauses)]
     own += [(_SUITE + case.suite,)] if case.suite else []
-    return [*combinations(features, 1), *own, *combinations(features, 2), *([()] if case.clauses else [])]
+    is_of_the_spec = bool(case.clauses or case.needless)
+    return [*combinations(features, 1), *own, *combinations(features, 2), *[()] * is_of_the_spec]
 
 
 def _describe(trait: _Trait) -> str:

@@ -103,6 +103,8 @@ class CaseResult:
     where: str = ""
     #: From the expectations: what the engine's manual says against doing what the case does.
     misuse: str = ""
+    #: For `fail`: those of its `features` without which it fails in the same way.
+    needless: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -70,3 +70,5 @@ class CaseJob:
     program: str | None = None
     #: Note which lines of the engine write each tensor.
     tracks_writers: bool = False
+    #: Leave out the case's settings for these features, which are keys of `OPTIONAL_FIELDS`.
+    without: tuple[str, ...] = ()

@@ -24,6 +24,18 @@ class Units(Enum):
     EVERY_MODULE = "every_module"
 
 
+#: feature -> its fields of `Setup`. A case that only trains is as valid without them.
+OPTIONAL_FIELDS = {
+    Feature.FROZEN.value: {"frozen"},
+    Feature.COMPILE.value: {"compile"},
+    Feature.CPU_OFFLOAD.value: {"offload"},
+    Feature.HYBRID.value: {"replicas"},
+    Feature.CLIPPING.value: {"clip"},
+    Feature.NO_RESHARD.value: {"reshard_after_forward"},
+    Feature.MIXED_PRECISION.value: {"precision", "unit_precision", "raw_inputs"},
+}
+
+
 @dataclass(frozen=True)
 class Setup:
     """The keywords of `FSDPTest.start`. Fields without a comment go into the adapter's `Plan` as they are."""

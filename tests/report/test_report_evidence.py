@@ -41,6 +41,14 @@ def test_a_headline_reads_well_whatever_a_case_calls_its_tensor(what, words):
     assert findings(report)[0].headline.startswith(f"the {words} is wrong, in ")
 
 
+def test_a_finding_blames_no_feature_or_clause_that_plays_no_part():
+    report = wrong_gradient(passing_report(), HEAD)
+    report = with_verdict(report, HEAD, "fail", features=["hybrid", "tied"], needless=["tied"])
+    (finding,) = findings(report)
+    assert (finding.cause, finding.clauses) == ("1 case with hybrid", [])
+    assert "<dt>fails alike without</dt><dd>tied</dd>" in render_html(report)
+
+
 def test_programs_join_the_hand_written_cases_of_their_feature_or_their_error():
     report = with_verdict(passing_report(), PEAK, "fail", silent=False, message="KeyError: 3")
     for name in (MLP, PRIMES):

@@ -78,6 +78,8 @@ def explain(case: CaseResult, clauses: Mapping[str, ClauseInfo]) -> str:
     ]
     if case.difference:
         facts.append(f"first difference: {describe_difference(case.difference)}")
+    if case.needless:
+        facts.append(f"fails alike without: {', '.join(case.needless)}")
     facts += [describe_lines(case), f"documented misuse: {case.misuse}" if case.misuse else ""]
     if case.chart and case.chart.values:
         facts.append(f"{case.chart.title}: {describe_peak(case.chart)}")
