@@ -48,11 +48,6 @@ def host_bytes() -> int:
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
-def _settle() -> None:
-    time.sleep(0.005)  # a backend's thread needs the interpreter's lock to drop a finished collective
-    gc.collect()
-
-
 @dataclass
 class MemoryPhase:
     """Device bytes above the meter's baseline."""
@@ -85,14 +80,11 @@ class MemoryMeter:
         """Bytes on the accelerator; 0 if there is none. `collect`: unreachable cycles do not count."""
         if self._hooks.type == "cpu":
             return 0
-        if collect:
-            _settle()
-        self._hooks.synchronize()
+        self._settle(collect=collect)
         return self._hooks.memory_allocated() - self._device_baseline
 
     def on_host(self) -> int:
-        self._hooks.synchronize()  # Work that is still queued holds tensors of the host too.
-        _settle()
+        self._settle()
         return host_bytes() - self._host_baseline
 
     def held(self) -> int:
@@ -100,7 +92,7 @@ class MemoryMeter:
 
     def values_held(self) -> numpy.ndarray:
         """Every float32 in this rank's memory. No tensor, so that it does not count itself later."""
-        _settle()
+        self._settle()
         real = [t for t in live_tensors() if t.dtype == torch.float32 and not t.is_meta]
         storages = {t.untyped_storage()._cdata: t for t in real if t.untyped_storage().nbytes()}
         whole = [torch.empty(0, device=t.device).set_(t.untyped_storage()) for t in storages.values()]
@@ -133,6 +125,12 @@ class MemoryMeter:
             f"{what}: {measured:,} bytes on rank {self._rank}, where at most {int(bound):,} are due\n"
             + "\n".join(self._largest())
         )
+
+    def _settle(self, *, collect: bool = True) -> None:
+        self._hooks.synchronize()  # Work that is still queued holds tensors, of the host too.
+        if collect:
+            time.sleep(0.005)  # a backend's thread needs the interpreter's lock to drop a finished collective
+            gc.collect()
 
     def _largest(self) -> Iterator[str]:
         if self._allocations is not None:

@@ -110,3 +110,15 @@ class Sleeps(FSDPTest):
         self.assertEqual((slow.query(), fast.query()), (False, False))
         torch.accelerator.synchronize()
         self.assertEqual(value.item(), 20)
+
+    def test_queued_work_is_not_held_memory(self):
+        meter = self.memory_meter()
+
+        def queue_a_sum():
+            torch.sim._sleep(7_200_000_000_000)
+            dist.all_reduce(torch.full((1000,), 61.5, device=self.device))
+
+        queue_a_sum()
+        self.assertEqual(meter.on_host(), 0)
+        queue_a_sum()
+        self.assertNotIn(123, meter.values_held())

@@ -26,9 +26,10 @@ def deferred():
         yield runner
 
 
-def test_a_sleep_holds_its_stream_until_everything_waits(deferred):
+@pytest.mark.parametrize("name", ["test_hours_pass_in_their_order", "test_queued_work_is_not_held_memory"])
+def test_a_sleep_holds_its_stream_until_everything_waits(deferred, name):
     deferred.use_adapter("reference")
-    result = deferred.run(describe(device_cases.Sleeps, "test_hours_pass_in_their_order"))
+    result = deferred.run(describe(device_cases.Sleeps, name))
     assert result.verdict == "pass", result.message
 
 
