@@ -57,6 +57,8 @@ class Notes:
     warnings: list[RankWarning] = field(default_factory=list)
     margin: float | None = None
     chart: MemoryChart | None = None
+    #: A generated program has matched the oracle, and goes on to its other monitors.
+    matched_oracle: bool = False
 
 
 @dataclass(frozen=True)

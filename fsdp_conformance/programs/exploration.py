@@ -35,14 +35,19 @@ class Knowledge:
     suspects: Sequence[str] = ()
     results: dict[Program, CaseResult] = field(default_factory=dict)
     causes: dict[Program, CaseResult] = field(default_factory=dict)
+    #: These fail beside the oracle already, so shrinking them needs no other monitor.
+    early_failures: set[Program] = field(default_factory=set)
+    #: Passes of programs that only ran beside the oracle. They judge no pair.
+    partial_passes: dict[Program, CaseResult] = field(default_factory=dict)
 
 
 @dataclass
 class Explorer(Generic[Y]):
-    """`run` judges one program, as a refusal if asked."""
+    """`run` judges one program, as a refusal if asked. `run_early` stops after the oracle's comparisons."""
 
     run: Callable[[Program, bool], Generator[Y, None, CaseResult]]
     known: Knowledge = field(default_factory=Knowledge)
+    run_early: Callable[[Program], Generator[Y, None, CaseResult]] | None = None
 
     def explore(self, program: Program, duties: set[Pair], found: Exploration) -> Generator[Y, None, None]:
         """Run `program`. If it fails, cover the pairs in `duties` with programs that avoid the causes."""
@@ -97,11 +102,22 @@ class Explorer(Generic[Y]):
             self.known.results[program] = yield from self.run(program, False)
         return self.known.results[program]
 
+    def _early_result(self, program: Program) -> Generator[Y, None, CaseResult]:
+        known = self.known
+        if program in known.partial_passes:
+            return known.partial_passes[program]
+        if program in known.results or self.run_early is None:
+            return (yield from self.result(program))
+        result = yield from self.run_early(program)
+        (known.partial_passes if result.verdict is Verdict.PASS else known.results)[program] = result
+        return result
+
     def _shrink(self, program: Program, first: CaseResult) -> Generator[Y, None, Program]:
         """Leave out half of the choices, then a quarter, and so on, for as long as the error stays."""
+        result = self._early_result if program in self.known.early_failures else self.result
 
         def fails(smaller: Program) -> Generator[Y, None, bool]:
-            return is_same_error((yield from self.result(smaller)), first)
+            return is_same_error((yield from result(smaller)), first)
 
         if program.sizes and (yield from fails(Program(program.choices))):
             program = Program(program.choices)

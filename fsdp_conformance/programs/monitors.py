@@ -42,6 +42,9 @@ def run_program(rank: Rank, program: Program, closing: ExitStack, own: ModelFact
         _check_results(rank, program, model, setup, closing)
         closing.close()
         rank.refusal_checks.clear()
+        if rank.job.oracle_only:
+            return
+        rank.notes.matched_oracle = True
         groups_before, checker = _groups_made(), race_checker(rank)
         with checker or nullcontext():
             closing.callback((drive := Drive(rank, model, setup)).close)

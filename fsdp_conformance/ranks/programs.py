@@ -48,7 +48,7 @@ class ProgramJudge:
             return replace(result, id=blank.id, suite=blank.suite, clauses=blank.clauses), self._functions[
                 first
             ]
-        explorer = Explorer(run, self._known)
+        explorer = self._explorer(case)
         for program, duties in own:
             fitted = rows.fitted(program)
             yield from explorer.explore(fitted, pairs_of(fitted) if duties is None else duties, found)
@@ -91,14 +91,18 @@ class ProgramJudge:
             return Exploration({setup: result})
         for cause in (yield from explorer.causes_in(setup)):
             # If the generated model fails in that set-up too, the scenario plays no part.
-            shared = yield from Explorer(partial(self._run, case), self._known).causes_in(cause)
+            shared = yield from self._explorer(case).causes_in(cause)
             found.causes |= {each: self._known.causes[each] for each in shared} or {
                 cause: explorer.known.causes[cause]
             }
         return found
 
+    def _explorer(self, case: Case) -> Explorer[bool | None]:
+        run = partial(self._run, case)
+        return Explorer(run, self._known, partial(run, may_refuse=False, oracle_only=True))
+
     def _run(
-        self, case: Case, program: Program, may_refuse: bool
+        self, case: Case, program: Program, may_refuse: bool, oracle_only: bool = False
     ) -> Generator[bool | None, None, CaseResult]:
         def play(trigger: bool | None = None, **job: bool) -> Generator[bool | None, None, Attempt]:
             chosen = program.keeping(program.choices - program.refusable) if trigger is False else program
@@ -110,7 +114,11 @@ class ProgramJudge:
         result = CaseResult("", "", [], Verdict.NOT_RUN, 0.0, world_size=program.world_size)
         if may_refuse:
             return (yield from judge_refusable(play, result))[0]
-        judge((yield from play()), result)
+        judge(attempt := (yield from play(oracle_only=oracle_only)), result)
+        # A rank that died has not said how far it got.
+        is_heard = result.verdict in (Verdict.FAIL, Verdict.TIMEOUT)
+        if is_heard and not any(status.notes.matched_oracle for status in attempt.statuses.values()):
+            self._known.early_failures.add(program)
         return result
 
 

@@ -68,6 +68,8 @@ class CaseJob:
     reads_last: bool = False
     #: For a generated case: the program to run in place of its own.
     program: str | None = None
+    #: For a generated case: leave out the monitors that follow the comparison with the oracle.
+    oracle_only: bool = False
     #: Note which lines of the engine write each tensor.
     tracks_writers: bool = False
     #: Leave out the case's settings for these features, which are keys of `OPTIONAL_FIELDS`.

@@ -109,6 +109,22 @@ def test_shrinking_does_not_slide_to_another_error(suspects):
     assert found.causes[Program.parse("clip=two offload=on")].message == "KeyError: 'lost'"
 
 
+@pytest.mark.parametrize("is_early", [True, False])
+def test_shrinking_leaves_out_the_later_monitors_only_if_they_played_no_part(is_early):
+    def run(program, as_refusal, is_whole=True):
+        (whole if is_whole else partial).append(program)
+        fails = program["offload"] and (is_whole or is_early)
+        known.early_failures.update([program] if fails and is_early else [])
+        return CaseResult("", "", [], Verdict.FAIL if fails else Verdict.PASS, 0, silent=True)
+        yield
+
+    whole, partial, known = [], [], Knowledge()
+    explorer = Explorer(run, known, lambda program: run(program, False, is_whole=False))
+    list(explorer.explore(ROW, pairs_of(ROW), found := Exploration()))
+    assert list(map(str, found.causes)) == ["offload=on"] and bool(partial) == is_early
+    assert found.passed and all(program in whole for program, _ in found.passed)
+
+
 def test_only_pytorchs_engines_get_the_pairs_that_its_tools_fail():
     pair = ("checkpoint=dcp_flat", "refreeze=freeze")
     for owns_tools in (False, True):
