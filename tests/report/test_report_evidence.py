@@ -108,3 +108,11 @@ def test_claims_stand_in_one_place_and_dropping_one_fails_the_gate(command, tmp_
     assert code == 1 and "no longer claims bounded-memory, tied" in out
     assert "removed the claim of tied" in command("expect", fewer, "--update", path)[1]
     assert command("gate", fewer, "--expect", path)[0] == 0
+
+
+@pytest.mark.parametrize("has_checker", [True, False])
+def test_a_known_race_excuses_a_wrong_number_only_where_no_checker_runs(expectations_file, has_checker):
+    entry = f'case = "{MLP}"\nverdict = "fail"\nmessage = "race(s) on rank *"\nreason = "A known race."'
+    report = wrong_gradient(passing_report(delays_find_races=not has_checker), MLP)
+    judged = load_expectations(expectations_file(entry)).applied_to_report(report)
+    assert [finding.known for finding in findings(judged)] == [not has_checker]

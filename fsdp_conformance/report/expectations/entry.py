@@ -19,7 +19,9 @@ from fsdp_conformance.spec.verdicts import Verdict
 
 REASON_PLACEHOLDER = "TODO: say why"
 #: In the message of a race that the checker has found, and of one that delays have.
-_RACE, _DELAYED = "race(s)", "with delayed"
+_RACE = "race(s)"
+#: How a race shows with no checker: under a delay, or by itself as a wrong number.
+_EFFECTS = ("with delayed", "differs from the oracle", "ranks * disagree about")
 
 
 class Subject(Enum):
@@ -91,11 +93,11 @@ class Entry:
         return case.verdict in self.verdicts and not self.discrepancy(case)
 
     def under_delays(self) -> "Entry":
-        """A race that the checker has found is told in other words by delays, or escapes them."""
-        if not any(_RACE in text for text in self.messages) or _DELAYED in self.messages:
+        """A race that the checker has found shows only by its effects, or not at all."""
+        if not any(_RACE in text for text in self.messages):
             return self
         verdicts = tuple(dict.fromkeys((*self.verdicts, Verdict.PASS)))
-        return replace(self, verdicts=verdicts, messages=(*self.messages, _DELAYED))
+        return replace(self, verdicts=verdicts, messages=tuple(dict.fromkeys((*self.messages, *_EFFECTS))))
 
     def discrepancy(self, case: CaseResult) -> str:
         """How a case with an allowed verdict differs from the known one; empty if it does not."""
