@@ -9,10 +9,12 @@ from pathlib import Path
 
 from fsdp_conformance.cli.arguments import add_engine_arguments, positive_number, whole_number
 from fsdp_conformance.cli.progress import sigterm_interrupts
+from fsdp_conformance.plugin.run_info import describe_run
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.programs.source import write_source
 from fsdp_conformance.ranks.fuzzing import FailingProgram, Search, draw_programs
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.report.pace import Pace
 from fsdp_conformance.report.wording import gist
 from fsdp_conformance.spec.errors import SetupError
@@ -26,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--fsdp-seed", type=int, default=0, metavar="N", help="decides what is drawn (default: 0)")
     add("--fsdp-timeout", type=positive_number, default=30, metavar="SECONDS", help="for one program")
+    add("--fsdp-expect", type=Path, metavar="FILE", help="the causes that this file allows are no findings")
+    add("--fsdp-with", default="", metavar="CHOICES", help="choices that every program makes")
     add("--minutes", type=positive_number, metavar="N", help=f"how long to search (default: {_MINUTES})")
     add("--examples", type=whole_number, metavar="N", help="stop after this many programs, if that is sooner")
     add("--findings", type=whole_number, metavar="N", help="stop after this many findings")
@@ -41,8 +45,15 @@ def run(args: argparse.Namespace) -> int:
         )
     seconds = 60 * (args.minutes or _MINUTES)
     _check_folder(args.output)
+    expected = load_expectations(args.fsdp_expect) if args.fsdp_expect else None
     settings = Settings(
-        args.fsdp_impl, args.fsdp_device, args.fsdp_backend, args.fsdp_timeout, args.fsdp_seed
+        args.fsdp_impl,
+        args.fsdp_device,
+        args.fsdp_backend,
+        args.fsdp_timeout,
+        args.fsdp_seed,
+        given_choices=str(Program.parse(args.fsdp_with)),
+        known_causes=expected.causes if expected else (),
     )
     with sigterm_interrupts(), Runner(settings) as runner:
         print(
@@ -51,7 +62,8 @@ def run(args: argparse.Namespace) -> int:
         )
         drawn = itertools.islice(draw_programs(runner), args.examples)
         programs = _with_time_left(drawn, args.examples, seconds) if given is None else iter([given])
-        search = Search(runner, programs, seconds=seconds)
+        known = expected and expected.for_run(describe_run(runner))
+        search = Search(runner, programs, seconds=seconds, known=known)
         files = []
         try:
             for finding in itertools.islice(search.findings(), args.findings):

@@ -82,6 +82,10 @@ class _Outcomes:
         self.attempts = {name: Pursuit() for name in changes} | load_attempts(state)
         self.unshown = list(changes)
 
+    @property
+    def unexplained(self) -> list[str]:
+        return [name for name in self.unshown if name not in self._reasons]
+
     def show_catches(self) -> None:
         for name in [name for name in self.unshown if self.attempts[name].caught_by]:
             self._show_attempt(name)
@@ -99,7 +103,10 @@ class _Outcomes:
     def _show_attempt(self, name: str) -> None:
         attempt, reaching = self.attempts[name], self._package.reaching(self._changes[name])
         explained, why = self._reasons.get(name, ("", ""))
-        passed = f"passed {len(reaching & set(attempt.passed))} of {len(reaching)} cases. {why}".strip()
+        company = f", {len(attempt.shared)} only beside other changes" * bool(attempt.shared)
+        passed = (
+            f"passed {len(reaching & set(attempt.passed))} of {len(reaching)} cases{company}. {why}".strip()
+        )
         self.show(name, attempt.outcome(reaching, explained), attempt.caught_by or passed)
 
 
@@ -119,6 +126,13 @@ def _screen(screening: Screening, outcomes: _Outcomes, tally: Tally, seconds_eac
                 outcomes.show_catches()
                 if time.monotonic() > deadline:
                     return
+    for name in outcomes.unexplained:
+        with tally.counting(len(outcomes.attempts[name].shared), f"cases on {name} alone") as advance:
+            for _ in screening.try_apart(name):
+                advance()
+                if time.monotonic() > deadline:
+                    return
+        outcomes.show_catches()
 
 
 def _settings(args: argparse.Namespace, run: RunInfo) -> Settings:

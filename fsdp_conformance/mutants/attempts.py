@@ -33,12 +33,16 @@ class Pursuit:
 
     caught_by: str = ""
     passed: list[str] = field(default_factory=list)
+    #: Those of them that it has passed only beside other changes, which may have hidden it.
+    shared: list[str] = field(default_factory=list)
 
     def outcome(self, case_ids: Iterable[str], explained: str = "") -> str:
-        """A reason counts only once the change has passed all its cases."""
+        """A reason counts only once the change has passed all its cases. A survivor has passed them alone."""
         if self.caught_by:
             return "caught"
-        return (explained or "survived") if set(case_ids) <= set(self.passed) else "undecided"
+        if not set(case_ids) <= set(self.passed):
+            return "undecided"
+        return explained or ("undecided" if self.shared else "survived")
 
 
 @dataclass

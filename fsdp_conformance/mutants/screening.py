@@ -2,7 +2,7 @@
 
 Most changes fail one of their first cases. One that does not would cost a whole run of the suites, so those
 share a run, and a case that fails in it is traced to its change. A catch always counts for one change alone.
-Two changes that cancel each other can only lower the score.
+One change can hide another, so the few that are left then run alone where they had company.
 """
 
 from bisect import bisect_left
@@ -73,14 +73,29 @@ class Screening:
                     [c for c in cases[position:] if any(c.id in self._open[name] for name in group)]
                 )
                 verdict = self._runner.run(case).verdict
+                present = [name for name in group if case.id in self._reaching[name]]
                 if not self._is_disturbed(case, verdict):
                     for name in suspects:
                         self._record(name, case, verdict)
+                        self._attempts[name].shared += [case.id] * (len(present) > 1)
                     break
-                name = self._trace([name for name in group if case.id in self._reaching[name]], case)
+                name = self._trace(present, case)
                 if name in suspects:
                     self._record(name, case, self._verdict([name], case))
                 group = [other for other in group if other != name]
+            yield
+
+    def try_apart(self, name: str) -> Iterator[None]:
+        """Yields after each of the cases that the change has passed only beside others."""
+        attempt = self._attempts[name]
+        shared = set(attempt.shared)
+        cases = [case for case in self._cases if case.id in shared]
+        for position, case in enumerate(cases):
+            verdict = self._verdict([name], case, cases[position + 1 :])
+            attempt.shared.remove(case.id)
+            if verdict in CATCHES:
+                self._record(name, case, verdict)
+                return
             yield
 
     def _trace(self, suspects: list[str], case: Case) -> str:

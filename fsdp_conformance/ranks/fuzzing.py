@@ -13,6 +13,7 @@ from fsdp_conformance.programs.factors import CHOICES
 from fsdp_conformance.programs.program import Program, compatible
 from fsdp_conformance.programs.source import CORRECT
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.expectations import Expectations
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.report.symptoms import by_cause
 from fsdp_conformance.spec.verdicts import Verdict
@@ -47,8 +48,18 @@ def draw_programs(runner: Runner) -> Iterator[Program]:
 
 
 class Search:
-    def __init__(self, runner: Runner, programs: Iterator[Program], *, seconds: float) -> None:
+    """A cause that `known` allows is no finding. Pass it through `for_run` first."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        programs: Iterator[Program],
+        *,
+        seconds: float,
+        known: Expectations | None = None,
+    ) -> None:
         self.verdicts: Counter[Verdict] = Counter()
+        self._known = known
         self._runner, self._programs = runner, programs
         self._deadline = time.monotonic() + seconds
 
@@ -63,6 +74,7 @@ class Search:
                     program = Program.parse(" ".join(part.causes[0].choices))
                     if program not in seen:
                         seen.add(program)
-                        yield FailingProgram(program, part)
+                        if not (self._known and self._known.entry_for_cause(part)):
+                            yield FailingProgram(program, part)
             if Program() in seen or time.monotonic() > self._deadline:  # Every program holds the simplest.
                 return

@@ -39,7 +39,7 @@ class ScriptedRunner:
         return SimpleNamespace(verdict=self.verdict_of(self.dropped, CASES.index(case)) or Verdict.PASS)
 
 
-def screen(folder, verdict_of):
+def screen(folder, verdict_of, explained=""):
     source, reach = folder / "engine.py", folder / "reach.json"
     source.write_text("def step():\n" + "".join(f"    {call}\n" for call in CALLS))
     statements = [Statement(2 + n, "step", False, list(range(len(CASES)))) for n in range(len(CALLS))]
@@ -54,8 +54,14 @@ def screen(folder, verdict_of):
         screening.try_alone(name)
     for group in screening.groups(list(changes)):
         list(screening.try_together(group))
-    outcomes = {changes[name].old[5]: attempt.outcome(ids) for name, attempt in attempts.items()}
-    assert set(outcomes.values()) <= {"caught", "survived"}
+    outcomes = {}
+    for name, attempt in attempts.items():
+        letter = changes[name].old[5]
+        if letter not in explained and attempt.shared and not attempt.caught_by:
+            assert attempt.outcome(ids) == "undecided"
+            list(screening.try_apart(name))
+        outcomes[letter] = attempt.outcome(ids, "equivalent" * (letter in explained))
+    assert "undecided" not in outcomes.values()
     return {letter for letter, outcome in outcomes.items() if outcome == "caught"}, runner.runs
 
 
@@ -63,9 +69,16 @@ def test_late_catches_are_traced_to_their_changes(tmp_path):
     def verdict_of(dropped, case):
         return Verdict.FAIL if "a" in dropped or (case == 30 and dropped & {"c", "k"}) else None
 
-    caught, runs = screen(tmp_path, verdict_of)
+    caught, runs = screen(tmp_path, verdict_of, explained="bdefghijl")
     assert caught == {"a", "c", "k"}
     assert runs < len(CALLS) * len(CASES) / 4
+
+
+def test_a_change_that_another_hides_is_caught_alone(tmp_path):
+    def verdict_of(dropped, case):
+        return Verdict.FAIL if case == 30 and "c" in dropped and "k" not in dropped else None
+
+    assert screen(tmp_path, verdict_of)[0] == {"c"}
 
 
 def test_what_fails_only_together_is_no_catch(tmp_path):

@@ -63,6 +63,15 @@ def test_a_finding_is_a_test_file_that_fails_by_its_own_command(tmp_path, capsys
     assert repeated.returncode == 1 and "differs from the oracle" in repeated.stdout
 
 
+def test_a_known_cause_is_no_finding(tmp_path, capsys):
+    known = tmp_path / "known.toml"
+    known.write_text('format = 1\n[[expect]]\ncause = "clip=*"\nverdict = "fail"\nreason = "A local norm."')
+    engine = ["--fsdp-impl", "fsdp_conformance.mutants:clipping_uses_the_local_norm", "--fsdp-device", "cpu"]
+    search = ["--program", "zero=in_place", "--fsdp-with", "clip=two", "--output", str(tmp_path / "found")]
+    assert main(["fuzz", *engine, *search, "--fsdp-expect", str(known)]) == 0
+    assert "1 programs (1 fail); 0 finding(s)" in capsys.readouterr().out
+
+
 def test_an_unusable_folder_is_noticed_before_the_search(tmp_path, capsys):
     (tmp_path / "file").touch()
     assert main(["fuzz", "--output", str(tmp_path / "file" / "below")]) == 2
