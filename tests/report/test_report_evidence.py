@@ -110,9 +110,10 @@ def test_claims_stand_in_one_place_and_dropping_one_fails_the_gate(command, tmp_
     assert command("gate", fewer, "--expect", path)[0] == 0
 
 
-@pytest.mark.parametrize("has_checker", [True, False])
-def test_a_known_race_excuses_a_wrong_number_only_where_no_checker_runs(expectations_file, has_checker):
+@pytest.mark.parametrize(("delays", "shared"), [(False, False), (True, False), (True, True)])
+def test_a_known_race_excuses_a_wrong_number_only_where_it_can_give_one(expectations_file, delays, shared):
     entry = f'case = "{MLP}"\nverdict = "fail"\nmessage = "race(s) on rank *"\nreason = "A known race."'
-    report = wrong_gradient(passing_report(delays_find_races=not has_checker), MLP)
+    report = wrong_gradient(passing_report(delays_find_races=delays), MLP)
+    report = with_verdict(report, MLP, "fail", devices_shared=shared)
     judged = load_expectations(expectations_file(entry)).applied_to_report(report)
-    assert [finding.known for finding in findings(judged)] == [not has_checker]
+    assert [finding.known for finding in findings(judged)] == [delays and not shared]

@@ -88,6 +88,8 @@ class Entry:
     bounds: tuple[Extent, ...] = ()
     #: What the engine's manual says against doing this.
     misuse: str = ""
+    #: It names a race, and the run has no checker.
+    takes_effects: bool = False
 
     def allows(self, case: CaseResult) -> bool:
         return case.verdict in self.verdicts and not self.discrepancy(case)
@@ -97,7 +99,7 @@ class Entry:
         if not any(_RACE in text for text in self.messages):
             return self
         verdicts = tuple(dict.fromkeys((*self.verdicts, Verdict.PASS)))
-        return replace(self, verdicts=verdicts, messages=tuple(dict.fromkeys((*self.messages, *_EFFECTS))))
+        return replace(self, verdicts=verdicts, takes_effects=True)
 
     def discrepancy(self, case: CaseResult) -> str:
         """How a case with an allowed verdict differs from the known one; empty if it does not."""
@@ -111,7 +113,9 @@ class Entry:
                     return f"it has got worse: {extent}, where at most {bound} is expected"
         # Which of the two a mismatch of collectives becomes, and on which rank, depends on timing.
         has_no_words = case.verdict in (Verdict.TIMEOUT, Verdict.CRASH) and Verdict.FAIL in self.verdicts
-        matches = self.declares(case) or any(holds_pattern(case.message, text) for text in self.messages)
+        # Copies through the host hide races, so there a wrong number has another cause.
+        texts = (*self.messages, *_EFFECTS * (self.takes_effects and not case.devices_shared))
+        matches = self.declares(case) or any(holds_pattern(case.message, text) for text in texts)
         return (
             ""
             if matches or has_no_words or not (self.messages or self.refusals)
