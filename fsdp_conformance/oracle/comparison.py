@@ -1,7 +1,7 @@
 """Compares sets of named tensors, and explains the first one that differs."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -69,14 +69,17 @@ class Comparison:
         dtype: torch.dtype,
         storage_noise: Mapping[str, float] | None = None,
         suspects: Callable[[str], Suspects] = lambda name: (),
+        peers: Sequence[tuple[Tensor, Tensor]] = (),
     ) -> None:
         """Within rounding of `exact`; `plain` shows how much rounding there is.
 
         `suspects` gives what the tensor of a name would be under some faults, to say which it looks like.
+        `peers` has the plain and exact tensors of every rank, where ranks have different ones.
         """
         self.same_shapes(what, actual, exact)
         actual, plain, exact = widen(actual), widen(plain), widen(exact)
-        found = list(deviations(actual, plain, exact, dtype, storage_noise))
+        peers = [(low.detach().cpu().double(), high.detach().cpu().double()) for low, high in peers]
+        found = list(deviations(actual, plain, exact, dtype, storage_noise, peers))
         if not all(math.isfinite(deviation.tolerance) for deviation in found):
             raise HarnessError(f"the oracle's own {what} is not finite, so nothing can be judged against it")
         if (share := blindness(found)) is not None and all(deviation.margin <= 1 for deviation in found):

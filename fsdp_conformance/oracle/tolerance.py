@@ -48,15 +48,20 @@ def deviations(
     exact: Mapping[str, Tensor],
     dtype: torch.dtype,
     storage_noise: Mapping[str, float] | None = None,
+    peers: Sequence[tuple[Tensor, Tensor]] = (),
 ) -> Iterator[Deviation]:
-    """Judge a set of float64 tensors of one kind. `dtype` is the coarsest that went into them."""
+    """Judge a set of float64 tensors of one kind. `dtype` is the coarsest that went into them.
+
+    `peers` are pairs of plain and exact tensors. If given, they are the set whose relative error counts.
+    """
     eps = torch.finfo(dtype).eps
     k, floor = _HALF_PRECISION if dtype.itemsize <= 2 else _FULL_PRECISION
     sizes = {name: rms(tensor) for name, tensor in exact.items()}
     noise = {name: rms(plain[name] - tensor) for name, tensor in exact.items()}
     typical_size = math.hypot(*sizes.values()) / math.sqrt(len(sizes) or 1)
     # A tensor of a few elements can be exact by luck, so the whole set's relative error counts too.
-    typical_noise = math.hypot(*noise.values()) / (math.hypot(*sizes.values()) or 1)
+    sample = [(rms(low - high), rms(high)) for low, high in peers] or [(noise[n], sizes[n]) for n in exact]
+    typical_noise = math.hypot(*(n for n, _ in sample)) / (math.hypot(*(size for _, size in sample)) or 1)
     for name, tensor in exact.items():
         size = max(sizes[name], _CANCELLATION * typical_size)
         for_noise = k * max(noise[name], typical_noise * size)

@@ -203,9 +203,12 @@ class Lockstep(Observer):
         def gradients(tensors: Mapping[str, Tensor], factor: int = 1) -> dict[str, Tensor]:
             return {name: t.grad * factor for name, t in tensors.items() if t.grad is not None}
 
-        plain, exact = (gradients(p.batches[self._own].tensors()) for p in forward.oracles)
+        plain, exact = ([gradients(batch.tensors()) for batch in p.batches] for p in forward.oracles)
         actual = gradients(forward.batch.tensors(), self._drive.loss_divisor)
-        self._drive.compare.close("input gradient", actual, plain, exact, self.coarsest_dtype)
+        # No sum over rows goes into these, so one sensitive row decides a rank's error, and that is luck.
+        peers = [(low[name], high[name]) for low, high in zip(plain, exact, strict=True) for name in high]
+        own = plain[self._own], exact[self._own]
+        self._drive.compare.close("input gradient", actual, *own, self.coarsest_dtype, peers=peers)
 
     def check_weights(self, state: Mapping[str, Tensor]) -> None:
         self._check_parameters(state)

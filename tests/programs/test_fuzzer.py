@@ -42,6 +42,15 @@ def test_a_seeded_run_finds_nothing_in_the_reference(runner):
     assert search.verdicts == {Verdict.PASS: 6}
 
 
+def test_one_sensitive_row_does_not_fail_an_input_gradient(runner):
+    runner.use_adapter("reference")
+    program = Program.parse(
+        "frozen=teacher inputs=gradient mesh=sequence passes=separate precision=raw_inputs recompute=around "
+        "route=twice unused=never"
+    )
+    assert list(Search(runner, iter([program]), seconds=600).findings()) == []
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("mutant", MUTANTS)
