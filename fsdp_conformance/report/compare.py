@@ -181,11 +181,16 @@ def _labels(runs: list[RunInfo]) -> list[str]:
 def _history(earlier: Column, later: Column) -> History:
     before = {case.id: case.verdict for case in earlier.report.cases}
     after = {case.id: case.verdict for case in later.report.cases}
+    programs = {case.id: case.pairs.choices for case in earlier.report.cases if case.pairs}
     found = defaultdict(list)
     for case in {case.id: case for case in (*earlier.report.cases, *later.report.cases)}.values():
         if case.id in later.report.newer_cases:
             continue
         old, new = before.get(case.id), after.get(case.id)
+        if case.pairs and programs.get(case.id, case.pairs.choices) != case.pairs.choices:
+            if old is not new:  # The rows follow the claims and the release of torch.
+                found[Movement.OTHER].append(f"{case.id} {old} -> {new}, with another program")
+            continue
         if change := _classify(old, new):
             verdicts = f"{old or 'absent'} -> {new or 'absent'}"
             found[change].append(f"{case.id} [{', '.join(case.clauses)}] {verdicts}")

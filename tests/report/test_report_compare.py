@@ -3,6 +3,7 @@ import re
 import pytest
 from sample_reports import HEAD, MLP, PRIMES, failing_report, narrowed, passing_report, with_verdict
 
+from fsdp_conformance.report.results import Pairs
 from fsdp_conformance.spec.errors import SetupError
 
 
@@ -36,6 +37,13 @@ def test_changes_between_two_runs(command, old, new, change):
     assert command("compare", before, after)[1].endswith(
         f"From acme (1.2.0) to acme (1.3):\n  {change} (1):\n    {HEAD} [tied.shared] {old} -> {new}\n"
     )
+
+
+@pytest.mark.parametrize(("choice", "change"), [("clip=two", "fixed"), ("clip=one", "changed otherwise")])
+def test_a_row_is_fixed_only_if_it_is_the_same_program(command, choice, change):
+    before = with_verdict(passing_report(), HEAD, "fail", pairs=Pairs([], [], ["clip=two"]))
+    after = with_verdict(passing_report(), HEAD, "pass", pairs=Pairs([], [], [choice]))
+    assert f"  {change} (1):" in command("compare", before, after)[1]
 
 
 def test_a_failure_that_was_left_out_is_not_fixed(command):
