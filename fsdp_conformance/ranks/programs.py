@@ -68,7 +68,7 @@ class ProgramJudge:
                 found = yield from self._ride(case, scenario, setup)
                 others += [result for _, result in found.passed]
                 for cause, result in found.causes.items():
-                    word = [] if cause in self._known.causes else [ride.word]
+                    word = [] if self._known.causes.get(cause) is result else [ride.word]
                     causes[(*cause.words, *word)] = result
         unjudged = replace(blank, message="none of its scenarios can run on this machine")
         return _with_causes(blank, list(causes.items()), others or [unjudged])
@@ -90,11 +90,10 @@ class ProgramJudge:
         if not self._settings.shrinks:
             return Exploration({setup: result})
         for cause in (yield from explorer.causes_in(setup)):
-            # If the generated model fails in that set-up too, the scenario plays no part.
-            shared = yield from self._explorer(case).causes_in(cause)
-            found.causes |= {each: self._known.causes[each] for each in shared} or {
-                cause: explorer.known.causes[cause]
-            }
+            # If the generated model gives the same error in that set-up, the scenario plays no part.
+            own, shared = explorer.known.causes[cause], (yield from self._explorer(case).causes_in(cause))
+            alike = [each for each in shared if is_same_error(self._known.results[each], own)]
+            found.causes |= {each: self._known.causes[each] for each in alike} or {cause: own}
         return found
 
     def _explorer(self, case: Case) -> Explorer[bool | None]:

@@ -89,6 +89,19 @@ def unsharded_offload_is_freed_in_flight() -> str:
 
 
 @reproduction(accelerator=True)
+def unsharded_offload_loses_a_load() -> str:
+    def loop(model: Any, optimizer: Any) -> None:
+        model.load_state_dict({name: value + 1 for name, value in layers().state_dict().items()})
+        step(model, optimizer)
+
+    found = {
+        kind.name: beside_plain(loop, cpu_offload=OFFLOAD, sharding_strategy=kind)
+        for kind in (fsdp.ShardingStrategy.FULL_SHARD, fsdp.ShardingStrategy.NO_SHARD)
+    }
+    return str(found)
+
+
+@reproduction(accelerator=True)
 def scaler_races_with_offloaded_gradients() -> str:
     model, scaler = wrap(layers(), cpu_offload=OFFLOAD), ShardedGradScaler("sim")
     scaler.scale(model(data()).sum()).backward()
