@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fsdp_conformance import NotRun, Precision, Program
+from fsdp_conformance import NotRun, Precision, Program, Verdict
 from fsdp_conformance.authoring import scenarios
 from fsdp_conformance.authoring.catalog import suite_cases
+from fsdp_conformance.judging.attempt import Attempt, Raised
 from fsdp_conformance.models import MLP, ConvNet
 from fsdp_conformance.programs.overlay import SETUPS, overlaid
+from fsdp_conformance.programs.rows import Offer
+from fsdp_conformance.ranks.programs import ProgramJudge, rows_for
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.trial.settings import Settings
 
@@ -54,3 +57,20 @@ def test_a_fault_that_takes_a_scenario_and_a_setup_is_named_by_both(monkeypatch)
         "fail",
         [["precision=bfloat16", ride.word]],
     )
+
+
+@pytest.mark.parametrize("is_alike", [True, False])
+def test_a_setups_fault_hides_a_scenarios_only_if_their_errors_are_alike(monkeypatch, is_alike):
+    def play(case, trigger=None, program="", **fields):
+        is_own = case.program is None and not is_alike
+        error = Raised(0, Verdict.FAIL, "KeyError: 'lost'" if is_own else "ValueError: a known fault")
+        return Attempt([0], [error] * ("offload=on" in program))
+        yield
+
+    ride = next(ride for ride in all_rides(2) if ride.setup == LOW)
+    monkeypatch.setattr(scenarios, "rides", lambda *_: [ride])
+    judge = ProgramJudge(play, Settings(), rows_for(Settings(), Offer()))
+    with pytest.raises(StopIteration) as end:
+        next(judge.evaluate_scenarios(PORTIONS[0], Runner.blank_result(PORTIONS[0]), lambda _: True))
+    (cause,) = end.value.value.causes
+    assert cause.choices == ["offload=on", *[ride.word] * (not is_alike)]
