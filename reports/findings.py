@@ -65,7 +65,7 @@ class Section:
 
 SECTIONS = (
     Section("PyTorch 2.11 to 2.16: FSDP2", "torch-fsdp2", "torch_fsdp2"),
-    Section("PyTorch 2.11, 2.13 and 2.16: FSDP1", "torch-fsdp1", "torch_fsdp1"),
+    Section("PyTorch 2.11 to 2.16: FSDP1", "torch-fsdp1", "torch_fsdp1"),
     Section(
         "FSDP1 with `use_orig_params=False`", "torch-fsdp1-flat", "torch_fsdp1", "torch-fsdp1", "FLAT=1 "
     ),
