@@ -189,7 +189,8 @@ def _history(earlier: Column, later: Column) -> History:
         old, new = before.get(case.id), after.get(case.id)
         if case.pairs and programs.get(case.id, case.pairs.choices) != case.pairs.choices:
             if old is not new:  # The rows follow the claims and the release of torch.
-                found[Movement.OTHER].append(f"{case.id} {old} -> {new}, with another program")
+                movement = _classify(None, new) or Movement.OTHER
+                found[movement].append(f"{case.id} {old} -> {new}, with another program")
             continue
         if change := _classify(old, new):
             verdicts = f"{old or 'absent'} -> {new or 'absent'}"
