@@ -47,6 +47,11 @@ class Case:
         return bool(self.suite) and _real_folder(self.address.file) == SUITES
 
     @property
+    def trigger(self) -> bool | None:
+        """The `CaseJob.trigger` that plays the whole case."""
+        return True if self.level is Level.CORRECT_OR_REFUSED else None
+
+    @property
     def row(self) -> int | None:
         """For a case of the `combinations` suite, which of the run's programs it takes."""
         return self._number_after("row")

@@ -20,7 +20,11 @@ Tensors = Mapping[str, Tensor]
 
 
 def widen(tensors: Tensors) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu").double() for name, tensor in tensors.items()}
+    return {name: _widened(tensor) for name, tensor in tensors.items()}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu").double()
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
@@ -78,7 +82,7 @@ class Comparison:
         """
         self.same_shapes(what, actual, exact)
         actual, plain, exact = widen(actual), widen(plain), widen(exact)
-        peers = [(low.detach().cpu().double(), high.detach().cpu().double()) for low, high in peers]
+        peers = [(_widened(low), _widened(high)) for low, high in peers]
         found = list(deviations(actual, plain, exact, dtype, storage_noise, peers))
         if not all(math.isfinite(deviation.tolerance) for deviation in found):
             raise HarnessError(f"the oracle's own {what} is not finite, so nothing can be judged against it")

@@ -10,7 +10,6 @@ from fsdp_conformance.programs.exploration import is_same_error
 from fsdp_conformance.ranks.programs import Play
 from fsdp_conformance.report.evidence import is_race
 from fsdp_conformance.report.results import CaseResult
-from fsdp_conformance.spec.clause import Level
 from fsdp_conformance.spec.verdicts import Verdict
 from fsdp_conformance.trial.setup import OPTIONAL_FIELDS
 
@@ -31,13 +30,12 @@ class Trimmer:
         # Without its setting, a case's own assertion (that shards are on the host, say) fails on any engine.
         if not (only_trains(case) or result.where or is_race(result)):
             return
-        trigger = True if case.level is Level.CORRECT_OR_REFUSED else None
         used, without = attempt.features, list[str]()
         for feature in OPTIONAL_FIELDS:
             if feature not in used or self._replays >= _MOST_REPLAYS:
                 continue
             self._replays += 1
-            replay = yield from self._play(case, trigger, without=(*without, feature))
+            replay = yield from self._play(case, case.trigger, without=(*without, feature))
             judge(replay, again := CaseResult("", "", [], Verdict.NOT_RUN, 0.0))
             is_gone = feature not in replay.features  # or the case has another way to use it
             if is_gone and again.verdict is Verdict.FAIL and is_same_error(again, result):

@@ -8,7 +8,6 @@ from fsdp_conformance.judging.verdict import root_cause
 from fsdp_conformance.ranks.programs import Play
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.report.symptoms import by_cause
-from fsdp_conformance.spec.clause import Level
 from fsdp_conformance.trial.job import Mode
 
 #: In one run. A badly broken engine fails hundreds of cases in the same few ways.
@@ -31,8 +30,7 @@ class WriterSearch:
                 continue
             self._seen.add(kind)
             if choices is None:
-                trigger = True if case.level is Level.CORRECT_OR_REFUSED else None
-                attempt = yield from self._play(case, trigger, tracks_writers=True)
+                attempt = yield from self._play(case, case.trigger, tracks_writers=True)
             else:
                 sized, program = attempt_for(case, choices)
                 attempt = yield from self._play(sized, program=str(program), tracks_writers=True)

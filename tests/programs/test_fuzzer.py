@@ -48,7 +48,8 @@ def test_one_sensitive_row_does_not_fail_an_input_gradient(runner):
         "frozen=teacher inputs=gradient mesh=sequence passes=separate precision=raw_inputs recompute=around "
         "route=twice unused=never"
     )
-    assert list(Search(runner, iter([program]), seconds=600).findings()) == []
+    search = Search(runner, iter([program]), seconds=600)
+    assert (list(search.findings()), search.verdicts) == ([], {Verdict.PASS: 1})
 
 
 @pytest.mark.slow

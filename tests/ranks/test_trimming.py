@@ -39,7 +39,7 @@ def test_a_cases_own_assertion_needs_its_setting(runner):
 def test_a_correct_engine_gives_no_wrong_number_without_a_setting(runner):
     """Or a setting would seem needless, only because the case makes no sense without it."""
     runner.use_adapter("reference")
-    wrong = []
+    wrong, passed_without = [], set()
     for case in suite_cases():
         if case.program is None and not case.extra_module and not case.lacks and only_trains(case):
             for feature in OPTIONAL_FIELDS.keys() & set(runner.run(case).features):
@@ -50,4 +50,6 @@ def test_a_correct_engine_gives_no_wrong_number_without_a_setting(runner):
                 with mock.patch("fsdp_conformance.ranks.runner.CaseJob", job):
                     if (result := runner.run(case)).difference is not None:
                         wrong.append((case.id, feature, result.message))
-    assert wrong == []
+                if result.verdict == "pass":
+                    passed_without.add(feature)
+    assert (wrong, passed_without) == ([], set(OPTIONAL_FIELDS))

@@ -46,6 +46,12 @@ def test_a_row_is_fixed_only_if_it_is_the_same_program(command, choice, change):
     assert f"  {change} (1):" in command("compare", before, after)[1]
 
 
+def test_a_row_that_fails_with_another_program_is_newly_broken(command):
+    before = with_verdict(passing_report(), HEAD, "pass", pairs=Pairs([], [], ["clip=two"]))
+    after = with_verdict(passing_report(), HEAD, "fail", pairs=Pairs([], [], ["clip=one"]))
+    assert "  newly judged and broken (1):" in command("compare", before, after)[1]
+
+
 def test_a_failure_that_was_left_out_is_not_fixed(command):
     out = command("compare", failing_report(), narrowed(passing_report(), PRIMES))[1]
     assert "fail -> absent" in out and "fixed" not in out

@@ -117,3 +117,13 @@ def test_a_known_race_excuses_a_wrong_number_only_where_it_can_give_one(expectat
     report = with_verdict(report, MLP, "fail", devices_shared=shared)
     judged = load_expectations(expectations_file(entry)).applied_to_report(report)
     assert [finding.known for finding in findings(judged)] == [delays and not shared]
+
+
+def test_a_known_race_matches_what_delays_show_though_its_row_shared_devices(expectations_file):
+    entry = f'case = "{MLP}"\nverdict = "fail"\nmessage = "race(s) on rank *"\nreason = "A known race."'
+    message = "with delayed gathers, the head.weight is not bit for bit the same"
+    report = with_verdict(
+        passing_report(delays_find_races=True), MLP, "fail", message=message, devices_shared=True
+    )
+    judged = load_expectations(expectations_file(entry)).applied_to_report(report)
+    assert [finding.known for finding in findings(judged)] == [True]
