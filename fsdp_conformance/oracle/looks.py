@@ -42,7 +42,8 @@ def _multiples(got: Tensor, wanted: Tensor, ranks: int) -> Iterator[tuple[str, T
         yield "too small by a factor of the world size", wanted / ranks
     if got.numel() >= _FEWEST_ELEMENTS and wanted.any():
         factor = float((got * wanted).sum() / wanted.square().sum())
-        yield f"{factor:.4g} times the right value", wanted * factor
+        digits = 4 if abs(factor - 1) > 1e-3 else 8
+        yield f"{factor:.{digits}g} times the right value", wanted * factor
 
 
 def _where(is_wrong: Tensor, ranks: int) -> str:

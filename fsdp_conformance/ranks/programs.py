@@ -163,11 +163,15 @@ def _with_causes(
     shown = [(words, each) for words, each in causes if each.verdict.is_judged or each.verdict.is_failure]
     if not shown:
         return replace(max(runs, key=lambda each: (each.verdict is Verdict.PASS, each.margin or 0)), **shared)
-    listed = [
-        Cause([*w], r.verdict, r.message, r.silent, r.declared, r.difference, "", r.where, r.features)
-        for w, r in shown
-    ]
+    listed = [_cause(words, result) for words, result in shown]
     declared = all(cause.declared for cause in listed if cause.verdict is Verdict.REFUSED)
     return replace(
         shown[0][1], **shared, causes=listed, declared=declared and listed[0].verdict is Verdict.REFUSED
+    )
+
+
+def _cause(choices: Sequence[str], result: CaseResult) -> Cause:
+    shown = result.verdict, result.message, result.silent, result.declared, result.difference
+    return Cause(
+        [*choices], *shown, where=result.where, features=result.features, world_size=result.world_size
     )

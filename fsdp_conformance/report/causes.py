@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, product
 
 from fsdp_conformance.report.evidence import describe_symptom, engine_lines, fingerprint, is_race
 from fsdp_conformance.report.results import CaseResult, Report
@@ -14,7 +14,8 @@ from fsdp_conformance.report.text import count
 from fsdp_conformance.spec.features import Feature
 from fsdp_conformance.spec.verdicts import Verdict
 
-#: What cases have in common: features, or a clause or a suite. The empty one fits every case.
+#: What cases have in common: features and a number of ranks, or a clause or a suite.
+#: The empty one fits every case.
 _Trait = tuple[str, ...]
 _CLAUSE, _SUITE = "clause ", "suite "
 #: A trait explains failures only if this part of the cases that have it fail, and at least two.
@@ -145,7 +146,7 @@ def _has_the_same_cause(group: CauseGroup, earlier: CauseGroup) -> bool:
     if not ours.causes or is_race(ours) != is_race(theirs):
         return False
     if earlier.trait is not None:
-        return set(earlier.trait) <= set(ours.causes[0].features)
+        return set(earlier.trait) <= {*ours.causes[0].features, *_sizes(ours.causes[0].world_size)}
     if not earlier.cases[0].causes:
         return False
     # One fault often has a cause for each value of a factor.
@@ -195,12 +196,18 @@ def _telling_features(case: CaseResult) -> list[str]:
     return sorted(set(case.features) - {Feature.FULL_GRADS.value})
 
 
+def _sizes(world_size: int) -> list[str]:
+    """Many faults cannot show on two ranks, and one rank often takes a path of its own."""
+    return ["one rank"] if world_size == 1 else [f"{n} or more ranks" for n in (3, 4) if world_size >= n]
+
+
 def _traits(case: CaseResult) -> list[_Trait]:
-    features = _telling_features(case)
+    features, sizes = _telling_features(case), _sizes(case.world_size)
     own = [(_CLAUSE + name,) for name in dict.fromkeys(case.clauses)]
     own += [(_SUITE + case.suite,)] if case.suite else []
     is_of_the_spec = bool(case.clauses or case.needless)
-    return [*combinations(features, 1), *own, *combinations(features, 2), *[()] * is_of_the_spec]
+    pairs = [*combinations(features, 2), *product(features, sizes)]
+    return [*combinations([*features, *sizes], 1), *own, *pairs, *[()] * is_of_the_spec]
 
 
 def _describe(trait: _Trait) -> str:

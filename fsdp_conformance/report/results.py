@@ -49,10 +49,11 @@ class Cause:
     difference: Difference | None = None
     #: The reason of the entry in the expectations file that allows it.
     expected_reason: str = ""
-    #: These three are as in `CaseResult`.
+    #: These four are as in `CaseResult`.
     where: str = ""
     features: list[str] = field(default_factory=list)
     misuse: str = ""
+    world_size: int = 0
 
 
 @dataclass

@@ -20,6 +20,7 @@ def changed(index, value):
         (RIGHT * 3, "too large by a factor of the world size"),
         (RIGHT / 3, "too small by a factor of the world size"),
         (RIGHT * 0.9, "0.9 times the right value"),
+        (RIGHT * 1.0002, "1.0002 times the right value"),
         (RIGHT * 0, "all zeros"),
         (RIGHT.flip(0), "the right values in another order"),
         (changed(slice(3, 6), 0), "zero only in one rank's shard"),

@@ -8,7 +8,7 @@ from sample_reports import HEAD, MLP, PRIMES, failing_report, passing_report, wi
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.expectations import load_expectations
 from fsdp_conformance.report.render.terminal import summary_lines
-from fsdp_conformance.report.results import CaseResult
+from fsdp_conformance.report.results import CaseResult, Cause
 from fsdp_conformance.report.storage import RENDERINGS
 from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.spec.verdicts import Verdict
@@ -42,6 +42,25 @@ def one_fault_in_hybrid():
 def test_failures_are_grouped_by_cause_with_silent_ones_first():
     found = [(each.symptom, each.cause, len(each.clauses)) for each in findings(one_fault_in_hybrid())]
     assert found == [("silent", "cases with hybrid: 15 of 20 fail", 5), ("loud", "raises KeyError:", 1)]
+
+
+def test_a_fault_that_two_ranks_cannot_show_is_one_finding():
+    report = passing_report()
+    for clause in report.clauses:
+        for size in (1, 2, 2, 2, 3, 4):
+            name, verdict = f"{clause.id}::{len(report.cases)}", Verdict.FAIL if size > 2 else Verdict.PASS
+            report.cases.append(
+                CaseResult(name, "any", [clause.id], verdict, 0, clause.id, size, silent=True)
+            )
+    causes = [
+        Cause(["mesh=three"], Verdict.FAIL, "output differs", True, world_size=3),
+        Cause(["clip=two"], Verdict.FAIL, "norm differs", True, world_size=2),
+    ]
+    found = findings(with_verdict(report, HEAD, "fail", causes=causes, world_size=4))
+    assert [(each.cause, len(each.cases)) for each in found] == [
+        ("cases with 3 or more ranks: 10 of 10 fail", 11),
+        ("programs with clip=two", 1),
+    ]
 
 
 def test_every_rendering_lists_the_findings_in_order():
