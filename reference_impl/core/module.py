@@ -47,6 +47,7 @@ class ShardedModule(nn.Module):
             shard.note_grad_dtype()
             # A tied shard comes here once for each of its units, and may have left already.
             shard.may_leave = shard.config.shard_device == shard.config.device and not shard.param.is_meta
+        grads = {shard: grad for shard in attributes if (grad := shard.take_grad_of_own_dtype()) is not None}
         super()._apply(fn, recurse)
         own_tables = {id(module._parameters) for module in self.modules()}
         for shard, slots in self._fsdp_unit.slots.items():
@@ -55,6 +56,10 @@ class ShardedModule(nn.Module):
                 table[name].__dict__.update(attributes[shard])
                 shard.adopt(table[name])
             shard.may_leave = outer_may_leave[shard]
+        for shard, grad in grads.items():
+            if grad.device != shard.param.device:  # In place: an unsynced backward watches this object.
+                torch.utils.swap_tensors(grad, grad.to(shard.param.device))
+            shard.param.grad = grad
         return self
 
 

@@ -86,6 +86,13 @@ class ShardedParameter:
         if getattr(self.param, "_has_grad_dtype_override", self.param.grad_dtype != self.param.dtype):
             self._own_grad_dtype = self.param.grad_dtype
 
+    def take_grad_of_own_dtype(self) -> torch.Tensor | None:
+        """A cast or a move makes a new DTensor, which refuses this gradient until it has that dtype again."""
+        if self.distribution is None or self._own_grad_dtype is None:
+            return None
+        grad, self.param.grad = self.param.grad, None
+        return grad
+
     def wrap(self, data: torch.Tensor) -> torch.Tensor:
         """A tensor of the shard's shape, in the form in which users see the shard."""
         return data if self.distribution is None else self.distribution.wrap(data)
