@@ -74,6 +74,8 @@ _SAVES_OPTIMIZER = "refreeze"
 # PyTorch's own `set_state_dict` needs a state for every parameter, and cannot take a full state into these.
 _LACKS_STATE = "refreeze unused route=skipping reduction=unused"
 _NO_FULL_STATE = "extra=scalar offload mesh=tensor mesh=sequence placement=own_mesh"
+# Nor can it take a full state into an optimizer that keeps none.
+_STATELESS = "dtype=wide_gradients"
 # The helpers of torch 2.15 create an optimizer's state from gradients in the parameters' own dtype.
 _OPTIMIZER_HELPERS = (
     "checkpoint=optimizer checkpoint=sharded checkpoint=background "
@@ -282,7 +284,7 @@ _APIS = [
         "dcp_full dcp_broadcast",
         api=EITHER,
         against="mesh=subgroups",  # A full state always goes over the default group.
-        fails_in_tools=f"{_LACKS_STATE} {_NO_FULL_STATE} schedule",
+        fails_in_tools=f"{_LACKS_STATE} {_NO_FULL_STATE} {_STATELESS} schedule",
         refusable="evaluate",
     ),
     *_choices("edit", "replace assign", F.LATE_CHANGES, api=FULLY_SHARD, against="tie", refusable="always"),
