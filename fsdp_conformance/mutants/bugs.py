@@ -29,6 +29,8 @@ class Bug:
     patch: str = ""
     #: Without a patch: the release that has the bug.
     release: str = ""
+    #: What mends that release, if it is the installed torch. Written like `patch`.
+    fix: str = ""
     #: Parts of case ids. With a patch they only decide what runs first; without, only these cases count.
     cases: Sequence[str] = ()
     #: The choices of a generated program, for the case `as_given`.
@@ -43,11 +45,10 @@ class Bug:
     def link(self) -> str:
         return "https://github.com/" + self.name.replace("#", "/issues/")
 
-    def changed_files(self) -> tuple[tuple[str, str], ...]:
-        root = source_files("torch.distributed.fsdp")[0].parent
-        return tuple(
-            (str(root / name), text) for name, text in Patch(self.patch).apply(root.joinpath).items()
-        )
+
+def changed_files(patch: str) -> tuple[tuple[str, str], ...]:
+    root = source_files("torch.distributed.fsdp")[0].parent
+    return tuple((str(root / name), text) for name, text in Patch(patch).apply(root.joinpath).items())
 
 
 @cache
@@ -59,14 +60,14 @@ def bugs() -> dict[str, Bug]:
 def hunt_bug(
     runner: Runner, control: Runner, bug: Bug, cases: Sequence[Case], seconds: float
 ) -> MutantResult:
-    """A case catches it if it fails, and passes without the patch, or else on the reference engine."""
+    """A case catches it if it fails, and passes without the bug, or else on the reference engine."""
     if bug.left_out:
         return MutantResult("left-out", bug.left_out)
     own = _cases_for(bug, cases)
     if not own:
         return MutantResult("missed", "no case is known to fail for it")
     try:
-        load_engine(runner, bug.adapter, bug.changed_files(), bug.program)
+        load_engine(runner, bug.adapter, changed_files(bug.patch), bug.program)
     except SetupError as error:
         return MutantResult(
             "not-run" if bug.patch and bug.adapter.startswith("torch-") else "left-out", str(error)
@@ -76,7 +77,8 @@ def hunt_bug(
     for count, case in enumerate(own, 1):
         result = runner.run(case)
         if result.verdict in CATCHES:
-            load_engine(control, bug.adapter if bug.patch else DEFAULT_ADAPTER, choices=bug.program)
+            mended = bug.adapter if bug.patch or bug.fix else DEFAULT_ADAPTER
+            load_engine(control, mended, changed_files(bug.fix), bug.program)
             if control.run(case).verdict in (Verdict.PASS, Verdict.REFUSED):
                 return MutantResult("caught", f"{case.id} ({gist(result)})")
         if time.monotonic() > deadline and count < len(own):

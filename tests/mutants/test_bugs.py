@@ -7,7 +7,7 @@ import torch
 
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.cli import main
-from fsdp_conformance.mutants.bugs import bugs
+from fsdp_conformance.mutants.bugs import bugs, changed_files
 from fsdp_conformance.programs.program import Program
 
 for_its_torch = pytest.mark.skipif(
@@ -22,7 +22,7 @@ def test_each_report_can_be_brought_about():
         assert sum(map(bool, (bug.patch, bug.release, bug.left_out))) == 1, bug.name
         assert all(any(part in name for name in ids) for part in bug.cases), bug.name
         Program.parse(bug.program)
-        for path, text in bug.changed_files():
+        for path, text in changed_files(bug.patch or bug.fix):
             assert text != Path(path).read_text(), bug.name
             compile(text, path, "exec")
 
