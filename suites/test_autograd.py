@@ -208,6 +208,23 @@ class TestAutograd(FSDPTest):
             trial.step()
         trial.check_weights()
 
+    @grid(order=("first", "second"))
+    @conforms("autograd.grad")
+    def test_loss_uses_the_inputs_gradient(self, order: str, trigger: bool) -> None:
+        inputs: list[Tensor] = []  # The oracles' forwards and losses come between the model's two.
+
+        def remember(_: nn.Module, args: tuple[Tensor]) -> Tensor:
+            inputs.append(args[0].detach().requires_grad_())
+            return inputs[-1]
+
+        def loss(output: Tensor, phase: float) -> Tensor:
+            options = {"retain_graph": True, "create_graph": order == "second"}
+            (slope,) = torch.autograd.grad(output.sum(), inputs.pop(), **options)  # type: ignore[arg-type]
+            return Model.loss((output, slope * output[:, :1]), phase)
+
+        trial = self.start(MLP, prepare=lambda model: model.stem.register_forward_pre_hook(remember))
+        trial.train(2, loss=loss if trigger else None)
+
     @grid(view=(False, True))
     @conforms("autograd.in-place")
     def test_in_place_on_a_units_output(self, view: bool) -> None:

@@ -3,6 +3,11 @@
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 
 from fsdp_conformance import (
     ADAMW,
@@ -10,6 +15,7 @@ from fsdp_conformance import (
     Feature,
     Format,
     FSDPTest,
+    FullyShard,
     ModelFactory,
     Precision,
     Units,
@@ -157,6 +163,23 @@ class TestLoading(FSDPTest):
         trial.load(MLP().state_dict())
         trial.zero_grad()
         trial.train(2)
+
+    @grid(way=("sharded", "full", "broadcast"))
+    @conforms("checkpoint.partial")
+    def test_only_the_trainable_part(self, way: str) -> None:
+        frozen = ("stem", "blocks.0", "blocks.1.up")
+        source, target = (self.start(MLP, through=FullyShard(), frozen=frozen, variant=n) for n in range(2))
+        source.train(1)
+        target.train(1)
+        is_full, broadcasts = way != "sharded", way == "broadcast"
+        saving = StateDictOptions(is_full, cpu_offload=broadcasts, ignore_frozen_params=True)
+        saved = get_model_state_dict(source.model, options=saving)
+        due = target.state() | {name: t for name, t in source.state().items() if not name.startswith(frozen)}
+        with target.loading(due):
+            loading = StateDictOptions(is_full, strict=False, broadcast_from_rank0=broadcasts)
+            set_model_state_dict(target.model, saved, options=loading)
+        self.compare.identical("loaded", target.state(), due)
+        target.train(1)
 
     @grid(variant=("plain", "mixed_precision"))
     @conforms("checkpoint.local")

@@ -127,6 +127,23 @@ class TestOptimizer(FSDPTest):
             trial.step()
         trial.check_weights()
 
+    @needs_features(Feature.REFREEZE)
+    @conforms("optimizer.groups")
+    def test_group_added_for_a_unit_that_thaws(self) -> None:
+        later: dict[torch.optim.Optimizer, list[nn.Parameter]] = {}
+
+        def of_trainable(named: list[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
+            optimizer = MOMENTUM_SGD([pair for pair in named if "blocks.1." not in pair[0]])
+            later[optimizer] = [parameter for name, parameter in named if "blocks.1." in name]
+            return optimizer
+
+        trial = self.start(MLP, optimizer=of_trainable, frozen=("blocks.1",))
+        trial.train(1)
+        trial.set_requires_grad("blocks.1", True)
+        for optimizer, parameters in later.items():
+            optimizer.add_param_group({"params": parameters, "lr": 0.06})
+        trial.train(2)
+
     @grid(grad=(False, True), reshard=(True, False), world_size=(2,))
     @conforms("optimizer.after-forward")
     def test_built_after_a_forward(self, grad: bool, reshard: bool, trigger: bool) -> None:

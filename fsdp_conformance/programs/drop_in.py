@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
     set_optimizer_state_dict,
 )
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 from fsdp_conformance.adapters.namespace import Namespace
@@ -24,6 +23,7 @@ from fsdp_conformance.programs.program import Program
 from fsdp_conformance.spec.errors import Mismatch
 from fsdp_conformance.trial.drive import Drive
 from fsdp_conformance.trial.drop_in import DropIn, FullyShard, Wrapper
+from fsdp_conformance.trial.layout import further_mesh
 from fsdp_conformance.trial.rank import Rank
 
 #: value of `defer` -> the setter that gets `False` in all microbatches but the last
@@ -78,9 +78,7 @@ def _fully_shard_keywords(program: Program, api: Any, rank: Rank) -> dict[str, A
     elif program["placement"] == "ragged":
         keywords["shard_placement_fn"] = lambda p: Shard(1) if p.dim() == 2 else None
     elif program["placement"] == "own_mesh":
-        if "own" not in rank.meshes:
-            rank.meshes["own"] = init_device_mesh(rank.device.type, (2, 2), mesh_dim_names=("copies", "own"))
-        own = api.ShardPlacementResult(Shard(0), api.HSDPMeshInfo(rank.meshes["own"], 1, 0))
+        own = api.ShardPlacementResult(Shard(0), api.HSDPMeshInfo(further_mesh(rank, copies=2, own=2), 1, 0))
         keywords["shard_placement_fn"] = lambda p: own if p.dim() == 2 else None
     return keywords
 

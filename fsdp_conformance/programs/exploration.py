@@ -66,7 +66,21 @@ class Explorer(Generic[Y]):
             found.causes |= {cause: self.known.causes[cause] for cause in self._within(candidate)}
             candidate = _avoiding(program, list(self.known.causes), open_pairs)
             if not pairs_of(candidate) & open_pairs:
-                return
+                break
+        for cause in self._within(program):
+            yield from self._look_before(cause, program, open_pairs, found)
+
+    def _look_before(
+        self, cause: Program, program: Program, open_pairs: set[Pair], found: Exploration
+    ) -> Generator[Y, None, None]:
+        """No program can avoid a choice that always fails. Another fault shows if it comes first."""
+        if len(cause.choices) != 1 or self.known.causes[cause].verdict is not Verdict.FAIL:
+            return
+        hidden = {pair for pair in open_pairs if not cause.choices.isdisjoint(pair)}
+        candidate = _avoiding(program, [other for other in self.known.causes if other != cause], hidden)
+        if pairs_of(candidate) & hidden:
+            yield from self._explain(candidate, (yield from self.result(candidate)))
+            found.causes |= {each: self.known.causes[each] for each in self._within(candidate)}
 
     def causes_in(self, program: Program) -> Generator[Y, None, list[Program]]:
         """Those that give its own error. If it fails and none is known, it is shrunk to a new one."""

@@ -18,7 +18,8 @@ class Choice:
     factor: str
     value: str
     needs: tuple[F, ...]
-    #: The factors and choices that it cannot go with: even plain PyTorch has no one answer for the two.
+    #: The factors and choices that it cannot go with: even plain PyTorch has no one answer for the two,
+    #: or one of them would undo the other.
     against: frozenset[str]
     #: Those with which it fails in PyTorch's own tools, such as the state-dict helpers, whatever the engine.
     #: Only PyTorch's engines answer for that, so only their programs have these pairs.
@@ -65,11 +66,11 @@ def _choices(
         )
 
 
-# PyTorch's own clipping, scaling and batched optimizers take no parameters from different meshes.
-_ONE_MESH = "clip scaling optimizer=foreach optimizer=fused"
+# PyTorch's own scaler and batched optimizers take no parameters from different meshes.
+_ONE_MESH = "scaling optimizer=foreach optimizer=fused"
 # Only SGD without momentum treats a zero gradient like none, and an engine may give either.
 _PLAIN_SGD = "optimizer"
-# Through an API these would be PyTorch's helpers, which fail it. `optimizer_frozen` asks the adapter instead.
+# Through an API these are PyTorch's helpers, which fail it. `optimizer_frozen` asks the adapter instead.
 _SAVES_OPTIMIZER = "refreeze"
 # PyTorch's own `set_state_dict` needs a state for every parameter, and cannot take a full state into these.
 _LACKS_STATE = "refreeze unused route=skipping reduction=unused"
@@ -81,55 +82,50 @@ _OPTIMIZER_HELPERS = (
     "checkpoint=optimizer checkpoint=sharded checkpoint=background "
     "checkpoint=dcp_flat checkpoint=dcp_full checkpoint=dcp_broadcast"
 )
-# With `fully_shard` these would be PyTorch's own scaler and norm, which fail on offloaded and empty shards.
+# With `fully_shard` these are PyTorch's own scaler and norm, which fail on offloaded and empty shards.
 _TOOLS = f"api={FULLY_SHARD}"
-# These are asked of an adapter. The drivers of the two APIs know nothing of them.
-_EITHER_API = f"api={FULLY_SHARD} api={WRAPPER}"
+# A buffer that differs between ranks is saved from one of them.
+_LOADS = "checkpoint resume edit=load"
+# A batch norm's buffers must have the dtype of its weights.
+_LOW_WEIGHTS = "precision=bfloat16 precision=reduce_wide precision=raw_inputs precision=output scaling"
+# PyTorch then has no gradient for the inside of a checkpoint.
+_REENTRANT = "recompute=reentrant recompute=reentrant_inside"
+# These run a unit again, on the input that it has changed.
+_RUNS_AGAIN = (
+    "recompute=around recompute=across recompute=reentrant recompute=selective "
+    "recompute=offloaded recompute=wrapper recompute=composable"
+)
 
 _MODEL = [
-    *_choices("inputs", "tokens", against="precision=raw_inputs"),
-    *_choices("inputs", "gradient", F.AUTOGRAD, against="tie=ends scaling passes=retained"),
+    *_choices("inputs", "tokens"),
+    *_choices("inputs", "gradient", F.AUTOGRAD, against="tie=ends scaling"),
     *_choices("extra", "buffers tiny"),
     *_choices("extra", "scalar", refusable="always"),
-    *_choices(
-        "extra", "batch_norm", against="precision scaling recompute checkpoint resume edit=load route=twice"
-    ),
-    *_choices("signature", "keywords dict dataclass unused_output", F.AUTOGRAD, against="hooks"),
-    *_choices("signature", "view", F.AUTOGRAD, against="hooks recompute"),
+    *_choices("extra", "batch_norm", against=f"{_LOW_WEIGHTS} {_LOADS}"),
+    *_choices("signature", "keywords unused_output", F.AUTOGRAD),
+    # PyTorch's backward hooks take only tensors and tuples, and forbid changing those in place.
+    *_choices("signature", "dict dataclass view", F.AUTOGRAD, against="hooks=backward"),
     # Each unit is handed one dict, and reads what an earlier unit wrote into it.
-    *_choices("signature", "shared_dict", F.AUTOGRAD, against="precision=per_unit"),
+    *_choices("signature", "shared_dict", F.AUTOGRAD),
     *_choices(
-        "signature", "changed_input", F.AUTOGRAD, against="hooks=backward recompute", refusable="always"
+        "signature", "changed_input", F.AUTOGRAD, against=f"hooks=backward {_RUNS_AGAIN}", refusable="always"
     ),
     *_choices(
         "tie",
         "ends",
         F.TIED,
         implies="inputs=tokens",
-        against="frozen=stem precision=raw_inputs",
         refusable="units start=meta start=meta_broadcast",
     ),
     *_choices("tie", "within", F.TIED, refusable="units=every units=inner start=meta start=meta_broadcast"),
-    *_choices("tie", "across", F.TIED, refusable="always", against="frozen=most precision=per_unit"),
+    *_choices("tie", "across", F.TIED, refusable="always"),
     *_choices("frozen", "unit", F.FROZEN, against="refreeze", refusable="units=root units=inner group"),
     # A further unit, which runs under `no_grad`.
     *_choices("frozen", "teacher", F.FROZEN, against="unused=unit unused=no_grad", refusable="units=root"),
-    *_choices("frozen", "biases", F.FROZEN, against="refreeze", refusable="always"),
-    *_choices(
-        "frozen",
-        "stem most",
-        F.FROZEN,
-        against="refreeze recompute=reentrant recompute=reentrant_inside",
-        refusable="always",
-    ),
-    *_choices(
-        "frozen",
-        "base",
-        F.FROZEN,
-        F.FINETUNING,
-        against="refreeze recompute=reentrant recompute=reentrant_inside",
-        refusable="always",
-    ),
+    *_choices("frozen", "biases", F.FROZEN, refusable="always"),
+    *_choices("frozen", "stem", F.FROZEN, against=_REENTRANT, refusable="always"),
+    *_choices("frozen", "most", F.FROZEN, against=f"refreeze {_REENTRANT}", refusable="always"),
+    *_choices("frozen", "base", F.FROZEN, F.FINETUNING, against=_REENTRANT, refusable="always"),
     *_choices("route", "twice", F.TIED),
     *_choices("route", "chunked_head", F.TIED, implies="units=ends"),
     *_choices("route", "reordered", F.CONTROL_FLOW),
@@ -154,10 +150,8 @@ _MODEL = [
     *_choices(
         "unused", "on_some_ranks", F.CONTROL_FLOW, against=f"{_PLAIN_SGD} units=every", refusable="always"
     ),
-    *_choices(
-        "recompute", "inside around across reentrant reentrant_inside selective offloaded", F.RECOMPUTE
-    ),
-    *_choices("recompute", "wrapper wrapper_inside composable", F.RECOMPUTE, against="signature=keywords"),
+    *_choices("recompute", "inside around across reentrant reentrant_inside selective", F.RECOMPUTE),
+    *_choices("recompute", "offloaded wrapper wrapper_inside composable", F.RECOMPUTE),
     *_choices("hooks", "forward backward tensor", F.AUTOGRAD),
     *_choices("hooks", "parameter", F.PARAMETER_HOOKS),
 ]
@@ -165,17 +159,18 @@ _SETUP = [
     *_choices("mesh", "one three four"),
     *_choices("mesh", "hybrid replicas", F.HYBRID),
     *_choices("mesh", "subgroups", F.SUBGROUPS),
-    *_choices("mesh", "tensor sequence", F.TENSOR_PARALLEL, against=f"{_ONE_MESH} start offload"),
+    *_choices("mesh", "tensor sequence", F.TENSOR_PARALLEL, fails_in_tools=_ONE_MESH),
     *_choices(
         "mesh",
         "experts",
         F.EXPERTS,
-        against=f"{_EITHER_API} scaling optimizer=foreach start offload precision=per_unit",
+        # A broadcast would give every rank the first one's experts, which nothing can initialise anew.
+        against="start=broadcast start=meta start=meta_broadcast",
+        fails_in_tools=_ONE_MESH,
     ),
-    *_choices(
-        "mesh", "context", F.CONTEXT_PARALLEL, against=f"{_EITHER_API} extra=batch_norm inputs=gradient"
-    ),
-    *_choices("units", "root every nested inner ends", against="precision=per_unit"),
+    *_choices("mesh", "context", F.CONTEXT_PARALLEL, against="extra=batch_norm inputs=gradient"),
+    *_choices("units", "root every nested inner", against="precision=per_unit"),
+    *_choices("units", "ends"),
     *_choices("reshard", "never", F.NO_RESHARD),
     *_choices("precision", "bfloat16", F.MIXED_PRECISION),
     *_choices("precision", "reduce_wide reduce_narrow", F.MIXED_PRECISION, F.REDUCE_DTYPE),
@@ -184,24 +179,22 @@ _SETUP = [
         "per_unit",
         F.MIXED_PRECISION,
         F.UNIT_PRECISION,
-        against="signature=keywords group route recompute=wrapper",
+        against="signature=keywords group route=reordered",
     ),
     *_choices("precision", "raw_inputs", F.MIXED_PRECISION, F.INPUT_CAST),
     *_choices("precision", "output", F.MIXED_PRECISION, F.OUTPUT_DTYPE),
+    *_choices("precision", "buffers", F.MIXED_PRECISION, F.BUFFER_DTYPE, implies="extra=buffers"),
     *_choices(
-        "precision",
-        "buffers",
-        F.MIXED_PRECISION,
-        F.BUFFER_DTYPE,
-        implies="extra=buffers",
-        against="checkpoint resume edit=load",
+        "scaling", "steady", F.MIXED_PRECISION, F.LOSS_SCALING, against="precision", fails_in_tools=_TOOLS
     ),
     *_choices(
         "scaling",
-        "steady overflow",
+        "overflow",
         F.MIXED_PRECISION,
         F.LOSS_SCALING,
-        against=f"precision checkpoint resume edit=gradients {_TOOLS}",
+        # No checkpoint has the lowered scale, and the gradients are infinite.
+        against="precision checkpoint resume read=gradients",
+        fails_in_tools=_TOOLS,
     ),
     *_choices("offload", "on", F.CPU_OFFLOAD),
     *_choices("start", "host", F.HOST_INIT),
@@ -212,14 +205,9 @@ _SETUP = [
     *_choices("optimizer", "adamw foreach"),
     *_choices("optimizer", "fused", api=EITHER),
     *_choices("optimizer", "groups", F.PARAM_GROUPS),
-    *_choices(
-        "optimizer",
-        "adafactor",
-        F.WHOLE_SHAPES,
-        against=f"{_EITHER_API} mesh=tensor mesh=sequence mesh=experts checkpoint resume",
-    ),
+    *_choices("optimizer", "adafactor", F.WHOLE_SHAPES),
     *_choices("clip", "two one", F.CLIPPING),
-    *_choices("clip", "infinity", F.CLIPPING, against=_TOOLS, refusable="always"),
+    *_choices("clip", "infinity", F.CLIPPING, fails_in_tools=_TOOLS, refusable="always"),
 ]
 _LOOP = [
     *_choices("microbatches", "synced"),
@@ -230,7 +218,7 @@ _LOOP = [
     *_choices("evaluate", "first after_step with_graph before_step between_microbatches", F.CONTROL_FLOW),
     *_choices("loss", "tokens"),
     *_choices("read", "weights"),
-    *_choices("read", "gradients", F.FULL_GRADS, against="scaling"),
+    *_choices("read", "gradients", F.FULL_GRADS),
     *_choices("zero", "in_place", against="refreeze"),
     *_choices("zero", "discard after_forward"),
     *_choices("schedule", "decay"),
@@ -239,7 +227,6 @@ _LOOP = [
         "freeze unfreeze",
         F.FROZEN,
         F.REFREEZE,
-        against="resume",
         refusable="units=root units=inner group",
     ),
     *_choices("edit", "load", F.LOAD_STATE, refusable="evaluate"),
@@ -250,7 +237,7 @@ _LOOP = [
         "optimizer",
         F.LOAD_STATE,
         F.OPTIMIZER_STATE,
-        against=_SAVES_OPTIMIZER,
+        fails_in_tools=_SAVES_OPTIMIZER,
         refusable="evaluate",
     ),
     *_choices(
@@ -261,22 +248,28 @@ _LOOP = [
         F.FROZEN,
         F.REFREEZE,
         implies="refreeze=freeze",
-        against=f"{_EITHER_API} refreeze=unfreeze",
+        against=f"api={FULLY_SHARD} api={WRAPPER} refreeze=unfreeze",
         refusable="evaluate units=root units=inner",
     ),
-    *_choices("checkpoint", "sharded", F.SHARDED_CHECKPOINT, against=_SAVES_OPTIMIZER, refusable="evaluate"),
-    *_choices("checkpoint", "background", F.ASYNC_SAVE, against=_SAVES_OPTIMIZER, refusable="evaluate"),
+    *_choices(
+        "checkpoint", "sharded", F.SHARDED_CHECKPOINT, fails_in_tools=_SAVES_OPTIMIZER, refusable="evaluate"
+    ),
+    *_choices(
+        "checkpoint", "background", F.ASYNC_SAVE, fails_in_tools=_SAVES_OPTIMIZER, refusable="evaluate"
+    ),
     *_choices("resume", "new_model", F.SHARDED_CHECKPOINT, implies="checkpoint=sharded"),
     *_choices("stream", "side", F.STREAMS),
 ]
 _FOUR_SHARDS = "mesh=one mesh=three mesh=hybrid mesh=replicas mesh=subgroups mesh=tensor mesh=sequence"
-_NO_REPLICAS = "mesh=one mesh=three mesh=four mesh=subgroups mesh=tensor mesh=sequence"
+_NO_REPLICAS = (
+    "mesh=one mesh=three mesh=four mesh=subgroups mesh=tensor mesh=sequence mesh=experts mesh=context"
+)
 _NEWER = "FSDPModule.set_reduce_scatter_max_input_buffers"
 _APIS = [
     *_choices("api", FULLY_SHARD, api=FULLY_SHARD),
     *_choices("api", WRAPPER, api=WRAPPER),
     *_choices("edit", "in_place data gradients", api=EITHER),
-    *_choices("edit", "move", api=FULLY_SHARD, against="offload"),
+    *_choices("edit", "move", api=FULLY_SHARD, refusable="offload"),
     *_choices("zero", "module", api=EITHER),
     *_choices("checkpoint", "dcp_flat", api=EITHER, fails_in_tools=_LACKS_STATE, refusable="evaluate"),
     *_choices(
@@ -299,7 +292,8 @@ _APIS = [
         "own_mesh",
         api=FULLY_SHARD,
         implies="mesh=four",
-        against=f"{_FOUR_SHARDS} {_ONE_MESH} offload transport reshard=pairs defer=all_reduce",
+        against=f"{_FOUR_SHARDS} transport reshard=pairs defer=all_reduce",
+        fails_in_tools=_ONE_MESH,
         since="ShardPlacementResult",
     ),
     *_choices(
@@ -367,12 +361,7 @@ _APIS = [
         against="optimizer=groups refreeze read=gradients mesh=tensor mesh=sequence",
     ),
     *_choices("prefetch", "forward late none unlimited", api=WRAPPER),
-    *_choices(
-        "reshard",
-        "no_shard",
-        api=WRAPPER,
-        against="mesh=hybrid mesh=replicas mesh=tensor mesh=sequence checkpoint=local",
-    ),
+    *_choices("reshard", "no_shard", api=WRAPPER, against="mesh=hybrid mesh=replicas"),
     *_choices("edit", "summon", api=WRAPPER),
     *_choices("transport", "comm_hook", api=WRAPPER, against="mesh=hybrid mesh=replicas"),
 ]
@@ -381,5 +370,12 @@ CHOICES = {choice.name: choice for choice in (*_MODEL, *_SETUP, *_LOOP, *_APIS)}
 #: What an API has no way of its own to do.
 LACKING = {
     FULLY_SHARD: {F.BUFFER_DTYPE, F.BROADCAST_INIT, F.LOAD_STATE},
-    WRAPPER: {F.OUTPUT_DTYPE, F.FORWARD_METHODS, F.PARAMETER_HOOKS},
+    WRAPPER: {
+        F.OUTPUT_DTYPE,
+        F.FORWARD_METHODS,
+        F.PARAMETER_HOOKS,
+        F.WHOLE_SHAPES,
+        F.EXPERTS,
+        F.CONTEXT_PARALLEL,
+    },
 }

@@ -64,9 +64,12 @@ class ProgramLoop:
         if self.program["evaluate"] == "first":
             self.drive.evaluate()
         self.step(0)
+        self.refreeze()
+        self._edit_weights()
+
+    def refreeze(self) -> None:
         if self.program["refreeze"]:
             self.drive.set_requires_grad("parts.1", self.program["refreeze"] == "unfreeze")
-        self._edit_weights()
 
     def add_schedule(self) -> None:
         """What building one of PyTorch's schedulers does to an optimizer."""

@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_modul
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fsdp_conformance.models import Block
+from fsdp_conformance.oracle.batch import map_tensors
 from fsdp_conformance.oracle.parallel_layers import GroupedExperts, gather_over
-from fsdp_conformance.oracle.workload import Model, floats, tokens
+from fsdp_conformance.oracle.workload import Model, floats, named_tensors, tokens
 from fsdp_conformance.programs.program import Program
 
 PARTS = 3
@@ -213,10 +214,10 @@ def prepare(program: Program, model: Any) -> None:
     """What a user does to a finished model before sharding it."""
     for index, part in enumerate(model.parts):
         if program["hooks"] == "forward":
-            part.register_forward_pre_hook(lambda _, args: (args[0] * 0.75, *args[1:]))
-            part.register_forward_hook(lambda _, __, output: output + 0.25)
+            part.register_forward_pre_hook(_scale_input, with_kwargs=True)
+            part.register_forward_hook(lambda _, __, output: map_tensors(lambda each: each + 0.25, output))
         elif program["hooks"] == "backward":
-            part.register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * 0.75,))
+            part.register_full_backward_pre_hook(lambda _, gradients: map_tensors(_scaled, gradients))
         elif program["hooks"] == "tensor":
             part.register_forward_hook(_scale_gradient)
         if program["recompute"] == "wrapper":
@@ -227,6 +228,15 @@ def prepare(program: Program, model: Any) -> None:
             composable_checkpoint(part)
 
 
-def _scale_gradient(module: nn.Module, args: object, output: Tensor) -> None:
-    if output.requires_grad:
-        output.register_hook(lambda gradient: gradient * 0.75)
+def _scaled(tensor: Tensor) -> Tensor:
+    return tensor * 0.75
+
+
+def _scale_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    return (*map(_scaled, args[:1]), *args[1:]), map_tensors(_scaled, kwargs)
+
+
+def _scale_gradient(module: nn.Module, args: object, output: object) -> None:
+    for _, tensor in named_tensors(output):
+        if tensor.requires_grad:
+            tensor.register_hook(_scaled)

@@ -77,7 +77,8 @@ def _check_results(
         ProgramLoop(program, trial).begin()
         restore = save(program, trial)
         if program["resume"]:
-            ProgramLoop(program, trial := start(1)).add_schedule()
+            (loop := ProgramLoop(program, trial := start(1))).add_schedule()
+            loop.refreeze()
             restore(trial)
         elif program["checkpoint"]:
             ProgramLoop(program, trial).step(2)  # which the checkpoint then takes back

@@ -88,7 +88,11 @@ def _parameters_and_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, obj
         frozen = "" if parameter.requires_grad else "frozen "
         for key, value in optimizer.state.get(parameter, {}).items():
             if isinstance(value, Tensor) and local_piece(parameter).numel():
-                shown = float(local_piece(value)) if key == "step" else _kind(value)
+                # Where a statistic of rows or columns lies is left to DTensor, and changes no result.
+                kind = (
+                    _kind(value) if value.shape == parameter.shape else f"{value.dtype} {tuple(value.shape)}"
+                )
+                shown = float(local_piece(value)) if key == "step" else kind
                 # No step would show that a frozen parameter's state was made anew.
                 is_blank = frozen and not local_piece(value).any()
                 found[f"the optimizer's {key} for {frozen}parameter {number}"] = "zero" if is_blank else shown

@@ -89,8 +89,10 @@ _FIELDS: dict[str, dict[str, Any]] = {
 
 
 def chosen_fields(program: Program) -> dict[str, Any]:
-    chosen = (fields for name, fields in _FIELDS.items() if name in program.spelled_out)
-    return {key: value for fields in chosen for key, value in fields.items()}
+    chosen = [fields for name, fields in _FIELDS.items() if name in program.spelled_out]
+    merged = {key: value for fields in chosen for key, value in fields.items()}
+    frozen = tuple(name for fields in chosen for name in fields.get("frozen", ()))
+    return merged | ({"frozen": frozen} if frozen else {})
 
 
 def setup_for(program: Program, rank: Rank) -> Setup:

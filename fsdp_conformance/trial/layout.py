@@ -25,15 +25,7 @@ class Layout:
 
 
 def layout_for(rank: Rank, setup: Setup) -> Layout:
-    backend = None
-    # With or without offload: DTensor's caches cannot tell apart meshes that differ only in backend.
-    config = rank.config
-    if (
-        rank.adapter.offload_needs_cpu_backend
-        and config.mode is Mode.PROCESS
-        and "gloo" not in config.backend
-    ):
-        backend = config.backend_with_cpu
+    backend = _backend(rank)
     key = (setup.replicas, setup.groups, setup.tensor_parallel, setup.context_parallel, backend)
     if key not in rank.meshes:
         rank.meshes[key] = (
@@ -41,10 +33,23 @@ def layout_for(rank: Rank, setup: Setup) -> Layout:
         )
     if (ways := setup.expert_parallel) is None:
         return rank.meshes[key]
-    if (ways, backend) not in rank.meshes:
-        sizes = {"expert_shard": rank.world_size // ways, "expert": ways}
-        rank.meshes[ways, backend] = _mesh(rank, sizes, backend)
-    return replace(rank.meshes[key], expert_mesh=rank.meshes[ways, backend])
+    experts = further_mesh(rank, expert_shard=rank.world_size // ways, expert=ways)
+    return replace(rank.meshes[key], expert_mesh=experts)
+
+
+def further_mesh(rank: Rank, **sizes: int) -> DeviceMesh:
+    """One with these dimensions, beside a layout's own. It is made once."""
+    key = (*sizes.items(), _backend(rank))
+    if key not in rank.meshes:
+        rank.meshes[key] = _mesh(rank, sizes, _backend(rank))
+    return rank.meshes[key]
+
+
+def _backend(rank: Rank) -> str | None:
+    """With or without offload: DTensor's caches cannot tell apart meshes that differ only in backend."""
+    config = rank.config
+    lacks_cpu = config.mode is Mode.PROCESS and "gloo" not in config.backend
+    return config.backend_with_cpu if lacks_cpu and rank.adapter.offload_needs_cpu_backend else None
 
 
 def destroy_layout(rank: Rank, layout: Layout) -> None:

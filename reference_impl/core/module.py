@@ -48,7 +48,19 @@ class ShardedModule(nn.Module):
             # A tied shard comes here once for each of its units, and may have left already.
             shard.may_leave = shard.config.shard_device == shard.config.device and not shard.param.is_meta
         grads = {shard: grad for shard in attributes if (grad := shard.take_grad_of_own_dtype()) is not None}
-        super()._apply(fn, recurse)
+        offloaded = {
+            id(tensor): shard.config.shard_device
+            for shard in attributes
+            for tensor in (shard.param, shard.param.grad)
+            if shard.config.shard_device != shard.config.device
+        }
+
+        def staying_offloaded(tensor: torch.Tensor) -> torch.Tensor:
+            """Bringing a DTensor back later would make a new parameter, which no optimizer holds."""
+            result = fn(tensor)
+            return result if result.is_meta else result.to(offloaded.get(id(tensor), result.device))
+
+        super()._apply(staying_offloaded, recurse)
         own_tables = {id(module._parameters) for module in self.modules()}
         for shard, slots in self._fsdp_unit.slots.items():
             for table, name in [slot for slot in slots if id(slot[0]) in own_tables][-1:]:

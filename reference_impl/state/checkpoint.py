@@ -30,11 +30,13 @@ from .model import (
     whole_shapes,
 )
 from .optimizer import (
+    cpu_copy,
     is_elementwise,
     is_sharded,
     load_optimizer_pieces,
     optimizer_mismatches,
     own_optimizer_state,
+    placed_like,
 )
 from .piece import Piece
 
@@ -80,7 +82,7 @@ def _entries(model: nn.Module, optimizer: Optimizer | None) -> dict[str, Any]:
             for key, value in values.items():
                 shard = find_shard(params[name])
                 sharded = shard is not None and is_sharded(key, value, shard)
-                entries[f"optimizer.{name}.{key}"] = _entry(value, shard if sharded else None)
+                entries[f"optimizer.{name}.{key}"] = _entry(value, shard) if sharded else cpu_copy(value)
     return {**entries, "manifest": copy.deepcopy(manifest)}
 
 
@@ -170,9 +172,13 @@ class _Reader:
                 sharded = shard and is_elementwise(key, self._shape(entry), shard.layout.whole_shape)
                 wanted[entry] = shard if sharded else None
         values = self._read(wanted)
-        values |= {entry: shard.wrap(values[entry]) for entry, shard in wanted.items() if shard}
+
+        def placed(name: str, entry: str) -> Any:
+            shard = wanted[entry]
+            return shard.wrap(values[entry]) if shard else placed_like(params[name], values[entry])
+
         return {
-            name: {key: values[f"optimizer.{name}.{key}"] for key in keys}
+            name: {key: placed(name, f"optimizer.{name}.{key}") for key in keys}
             for name, keys in state_keys.items()
         }
 

@@ -21,6 +21,20 @@ def is_elementwise(key: str, shape: torch.Size | None, param_shape: torch.Size) 
     return key not in _COUNTERS and shape == param_shape
 
 
+def _broadcasts(shape: torch.Size, param_shape: torch.Size) -> bool:
+    """Whether it is the parameter's shape, or that of a statistic of its rows or columns."""
+    return len(shape) == len(param_shape) and all(
+        a in (1, b) for a, b in zip(shape, param_shape, strict=True)
+    )
+
+
+def placed_like(param: torch.Tensor, value: Any) -> Any:
+    """A statistic of a DTensor's rows or columns is small, so every rank keeps all of it."""
+    if not (isinstance(param, DTensor) and isinstance(value, torch.Tensor) and value.dim()):
+        return value
+    return DTensor.from_local(value, param.device_mesh)
+
+
 def group_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
     names = {param: name for name, param in named_parameters(model).items()}
     try:
@@ -68,11 +82,11 @@ def whole_optimizer_state(model: nn.Module, own: Mapping[str, Any]) -> dict[str,
         gathered = gather_whole(model, pieces.get)
         for name, value in values.items():
             shard = find_shard(params[name])
-            whole[name][key] = gathered[shard] if shard in gathered else _cpu_copy(value)
+            whole[name][key] = gathered[shard] if shard in gathered else cpu_copy(value)
     return {"state": whole, "param_groups": copy.deepcopy(own["param_groups"])}
 
 
-def _cpu_copy(value: Any) -> Any:
+def cpu_copy(value: Any) -> Any:
     if isinstance(value, DTensor):  # Such as statistics of a parameter's rows.
         value = value.full_tensor()
     return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
@@ -99,7 +113,7 @@ def optimizer_mismatches(
         problems += [
             f"size mismatch for {key} of {name}: the state has {shape} and the model {expected}"
             for key, shape in entries.items()
-            if shape and shape != expected
+            if shape and not _broadcasts(shape, expected)
         ]
     return problems
 
@@ -122,8 +136,9 @@ def optimizer_pieces(model: nn.Module, state: Mapping[str, Any]) -> dict[str, An
         shard = find_shard(params[name])
         if shard and is_elementwise(key, getattr(value, "shape", None), shard.layout.whole_shape):
             value = shard.unwrap(value) if isinstance(value, DTensor) else shard.layout.shard_of(value)
-            return shard.wrap(_cpu_copy(value.contiguous()))
-        return _cpu_copy(value)  # The optimizer would otherwise train the caller's tensors.
+            return shard.wrap(cpu_copy(value.contiguous()))
+        # A copy, or the optimizer would train the caller's tensors.
+        return placed_like(params[name], cpu_copy(value))
 
     return {
         name: {key: piece(name, key, value) for key, value in entries.items()}

@@ -109,6 +109,20 @@ def test_shrinking_does_not_slide_to_another_error(suspects):
     assert found.causes[Program.parse("clip=two offload=on")].message == "KeyError: 'lost'"
 
 
+@pytest.mark.parametrize("suspects", [[], ["offload=on"]])
+def test_a_choice_that_always_fails_does_not_hide_an_earlier_error(suspects):
+    def run(program, as_refusal):
+        is_new = {"offload=on", "clip=two"} <= program.choices
+        message = "KeyError: 'lost'" if is_new else "ValueError: a known fault"
+        return CaseResult("", "", [], Verdict.FAIL if program["offload"] else Verdict.PASS, 0, message)
+        yield
+
+    explorer = Explorer(run, Knowledge(suspects))
+    for program in (Program.parse("offload=on units=root"), ROW):
+        list(explorer.explore(program, pairs_of(program), found := Exploration()))
+    assert sorted(map(str, found.causes)) == ["clip=two offload=on", "offload=on"]
+
+
 @pytest.mark.parametrize("is_early", [True, False])
 def test_shrinking_leaves_out_the_later_monitors_only_if_they_played_no_part(is_early):
     def run(program, as_refusal, is_whole=True):
@@ -132,10 +146,10 @@ def test_only_pytorchs_engines_get_the_pairs_that_its_tools_fail():
         assert any(pair in pairs_of(program) for program in programs_of(rows)) == owns_tools
 
 
-def test_a_known_cause_is_not_run_again():
+def test_a_known_cause_is_not_shrunk_again():
     other = Program.parse("offload=on route=twice units=root")
     _, runs = explore("offload=on", programs=(ROW, other))
-    assert [str(program) for program in runs if program["route"]] == ["route=twice units=root"]
+    assert [str(program) for program in runs if program["route"]] == ["route=twice units=root", str(other)]
 
 
 @pytest.mark.parametrize("name", ["clip=two mesh=three", "CLIP=* mesh=three"])

@@ -143,8 +143,8 @@ class FSDP2Sharded(TorchCheckpoints):
             self.module.set_requires_gradient_sync(True)
 
     def clip_grad_norm(self, clip: Clip) -> Tensor:
-        parameters = self.module.parameters()
-        if self.plan.expert_units:
+        parameters = list(self.module.parameters())
+        if len({getattr(parameter, "device_mesh", None) for parameter in parameters}) > 1:
             return self._clip_over_meshes(clip)
         return self._whole(
             nn.utils.clip_grad_norm_(parameters, clip.max_norm, clip.norm_type, clip.error_if_nonfinite)
@@ -155,7 +155,7 @@ class FSDP2Sharded(TorchCheckpoints):
         by_mesh = defaultdict(list)
         for parameter in self.module.parameters():
             if parameter.grad is not None:
-                by_mesh[parameter.device_mesh].append(parameter)
+                by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
         norms = [
             self._whole(
                 nn.utils.get_total_norm([p.grad for p in group], clip.norm_type, clip.error_if_nonfinite)

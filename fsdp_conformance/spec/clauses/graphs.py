@@ -1,4 +1,4 @@
-"""Tied and frozen parameters, control flow, autograd and recomputation."""
+"""Tied and frozen parameters, control flow, autograd, PyTorch's layers and recomputation."""
 
 from fsdp_conformance.spec.clause import Clause, Level
 from fsdp_conformance.spec.features import Feature
@@ -155,6 +155,15 @@ CLAUSES = (
         feature=Feature.AUTOGRAD,
     ),
     Clause(
+        "autograd.grad",
+        "`torch.autograd.grad` for the inputs adds nothing to the parameters' gradients, and with "
+        "`create_graph=True` a loss on its result trains correctly.",
+        "Adversarial training and gradient penalties do this, and an engine takes it for the step's "
+        "backward.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
         "autograd.in-place",
         "A unit's output may be changed in place, even if it is a view.",
         "An in-place change rewrites the graph and drops hooks on the output.",
@@ -178,6 +187,21 @@ CLAUSES = (
         "A registered method other than `forward` sees unsharded parameters and trains them.",
         "`generate` and `encode` bypass forward hooks.",
         feature=Feature.FORWARD_METHODS,
+    ),
+    Clause(
+        "layers.standard",
+        "PyTorch's encoder layers, embeddings with padding, parametrizations and layers under autocast "
+        "train and evaluate correctly as units.",
+        "They reach their parameters in other ways than a linear layer, and some keep what they compute "
+        "from them.",
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "layers.layouts",
+        "Parameters that are not contiguous, such as transposed or channels-last ones, train correctly.",
+        "An engine that takes a tensor's memory for its rows permutes the elements.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.AUTOGRAD,
     ),
     Clause(
         "recompute.inside",

@@ -73,6 +73,13 @@ CLAUSES = (
         feature=Feature.LOAD_STATE,
     ),
     Clause(
+        "checkpoint.partial",
+        "With `strict=False`, PyTorch's `set_model_state_dict` loads the given entries of a `fully_shard` "
+        "model, and leaves the others as they are.",
+        "Fine-tuning saves and loads the trainable parameters alone.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
         "checkpoint.local",
         "Each rank's own state, loaded between steps, restores the model bit for bit.",
         "In-memory snapshots are how jobs roll back.",
