@@ -106,7 +106,7 @@ class ReferenceAdapter(Adapter):
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
         engine = self.engine
         # Before a broadcast only some ranks are on the meta device, and a DTensor's random draw needs all.
-        initialize = (lambda module: None) if plan.broadcast else engine.reset_parameters
+        initializes = plan.placement is Placement.META and not plan.broadcast
         for unit in (*plan.units, model):
             precision = plan.precision_of(unit)
             engine.fully_shard(
@@ -120,7 +120,7 @@ class ReferenceAdapter(Adapter):
                     output_dtype=precision.output if unit is model or unit in plan.unit_precision else None,
                 ),
                 offload_policy=engine.CPUOffloadPolicy() if plan.offload else None,
-                param_init_fn=initialize if plan.placement is Placement.META else None,
+                param_init_fn=engine.reset_parameters if initializes else None,
                 sync_module_states=plan.broadcast,
             )
         for experts in plan.expert_units:
