@@ -38,7 +38,7 @@ class Bug:
     #: For a report that was unknown when the cases were written: its batch, and the result of the first try.
     batch: int = 0
     caught_blind: bool = False
-    #: Why `sim` cannot show it.
+    #: Why no case can fail for it: `sim` cannot show it, or the spec allows it. In a batch, that is a miss.
     left_out: str = ""
 
     @property

@@ -286,7 +286,7 @@ _APIS = [
     *_choices(
         "reshard", "pairs", api=FULLY_SHARD, implies="mesh=four", against=f"{_FOUR_SHARDS} defer=all_reduce"
     ),
-    *_choices("placement", "columns", api=FULLY_SHARD, against="mesh=three"),
+    *_choices("placement", "columns", api=FULLY_SHARD, against="mesh=three", refusable="reshard=pairs"),
     *_choices(
         "placement",
         "own_mesh",

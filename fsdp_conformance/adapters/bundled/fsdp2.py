@@ -85,6 +85,7 @@ class TorchFSDP2Adapter(FSDP2Adapter):
     refusals = (
         *FSDP2Adapter.refusals,
         Refusal(NotImplementedError, "does not support gradients sharded unevenly"),
+        Refusal(NotImplementedError, "does not support non-contiguous parameters"),
     )
 
 

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import reproduction
-from pieces import RecomputedTwice, Routed, data, layers, races_in, step
+from pieces import RecomputedTwice, Routed, data, device, layers, races_in, step
 from torch import nn
+from torch.distributed.checkpoint import load, save
 from torch.distributed.checkpoint import state_dict as dcp
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.utils.checkpoint import checkpoint
 from torch_fsdp2_faults.common import FULL, sgd, shard
 
@@ -146,3 +147,31 @@ def unit_stays_unsharded_after_reentrant_checkpoints() -> object:
     model = shard(RecomputedTwice(*layers()))
     model(data()).sum().backward()
     return nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+
+
+@reproduction(accelerator=True)
+def offloaded_model_is_moved() -> str:
+    model = shard(layers(), offload_policy=CPUOffloadPolicy())
+    step(model, optimizer := sgd(model))
+    model.cpu().to(device())
+    step(model, optimizer)
+    return "trained"
+
+
+@reproduction()
+def folder_from_before_unfreezing() -> None:
+    model = shard(layers())
+    model[1].requires_grad_(False)
+    step(model, optimizer := torch.optim.Adam(model.parameters()))
+    model[1].requires_grad_(True)
+    save(dcp.get_optimizer_state_dict(model, optimizer), checkpoint_id="folder")
+    step(model, optimizer)
+    load(dcp.get_optimizer_state_dict(model, optimizer), checkpoint_id="folder")
+
+
+@reproduction()
+def gradient_penalty() -> str:
+    model, x = shard(layers()), data().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    return "trained"

@@ -14,7 +14,9 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 from torch_fsdp2_faults.common import FULL, shard, whole
 
 
@@ -80,3 +82,25 @@ def annotations_are_taken_in_another_order() -> str:
         spmd.assert_type(parameter, {mesh.get_group("data"): spmd.R, mesh.get_group("tensor"): spmd.I})
     shard(model, mesh=mesh, dp_mesh_dims=DataParallelMeshDims(shard="data"))(data(1, 4)).sum().backward()
     return f"the bias's gradient is {float(model.bias.grad.full_tensor()[0])}, and should be 1.0"
+
+
+@reproduction(world_size=4)
+def columns_resharded_to_fewer_ranks() -> str:
+    """Only a weight whose rows the smaller group does not divide."""
+    model = nn.Sequential(nn.Linear(8, 7, bias=False))
+    shard(model, reshard_after_forward=2, shard_placement_fn=lambda _: Shard(1))(data(2, 8)).sum().backward()
+    return "trained"
+
+
+@reproduction(world_size=4)
+def list_is_recomputed_before_a_deferred_all_reduce() -> str:
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    stem, first, second = layers()[0], nn.Linear(4, 6), nn.Linear(6, 4)
+    model = shard(nn.Sequential(stem, first, second), units=[[first, second]], mesh=mesh)
+    model.forward = lambda x: checkpoint(
+        second, checkpoint(first, stem(x), use_reentrant=True), use_reentrant=True
+    )
+    for is_last in (False, True):
+        model.set_requires_all_reduce(is_last)
+        model(data()).sum().backward()
+    return "trained"
