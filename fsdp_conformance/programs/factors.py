@@ -199,7 +199,7 @@ _SETUP = [
     *_choices("offload", "on", F.CPU_OFFLOAD),
     *_choices("start", "host", F.HOST_INIT),
     *_choices("start", "meta", F.META_INIT),
-    *_choices("start", "moved", F.LATE_CHANGES, refusable="offload"),
+    *_choices("start", "moved", F.LATE_CHANGES, refusable="offload mesh=tensor mesh=sequence"),
     *_choices("start", "broadcast", F.BROADCAST_INIT),
     *_choices("start", "meta_broadcast", F.META_INIT, F.BROADCAST_INIT),
     *_choices("optimizer", "adamw foreach"),
