@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_conformance import PLAIN_SGD, FSDPTest, Model, Precision, Units, conforms, floats, grid
-from fsdp_conformance.models import MLP, Stack
+from fsdp_conformance.models import MLP, Block, Stack
 
 
 class Pair(NamedTuple):
@@ -95,6 +95,23 @@ class Choosy(Model):
         return x
 
 
+class Storing(Block):
+    """Hands `store` a tensor that it does not return, made before or after its output."""
+
+    def __init__(self, store: Callable[[Tensor], object], when: str) -> None:
+        super().__init__()
+        self.store, self.when = store, when
+        self.router = nn.Linear(11, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.when == "before":
+            self.store(self.router(x))
+        output = super().forward(x)
+        if self.when != "before":
+            self.store(self.router(output))
+        return output
+
+
 class Viewing(nn.Linear):
     """Returns a view, as `nn.Linear` does for three dimensions on some releases of torch."""
 
@@ -165,6 +182,22 @@ class TestAutograd(FSDPTest):
     def test_loss_uses_one_output_of_the_root(self) -> None:
         trial = self.start(lambda: Boxed("tuple"), optimizer=PLAIN_SGD)
         trial.train(2, loss=lambda output, phase: Model.loss(output[1], phase))
+
+    @grid(when=("before", "after", "instead"), reshard=(True, False))
+    @conforms("autograd.side-outputs")
+    def test_loss_uses_a_stored_tensor(self, when: str, reshard: bool, trigger: bool) -> None:
+        stored: list[Tensor] = []  # The oracles' forwards and losses come between the model's two.
+
+        def model() -> MLP:
+            plain = MLP(depth=1)
+            plain.blocks.append(Storing(lambda tensor: stored.append(tensor), when))
+            return plain
+
+        def loss(output: Tensor, phase: float) -> Tensor:
+            return Model.loss((stored.pop(), None if when == "instead" else output), phase)
+
+        trial = self.start(model, reshard_after_forward=reshard, optimizer=PLAIN_SGD)
+        trial.train(2, loss=loss if trigger else None)
 
     @grid(frozen=(False, True))
     @conforms("autograd.input-gradients")

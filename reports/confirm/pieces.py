@@ -78,3 +78,11 @@ def races_in(run: Callable[[], object]) -> str:
     with sim.record_races() as log:
         run()
     return f"{len(log.races)} race(s): {log.races[0] if log.races else ''}"
+
+
+class Storing(nn.Sequential):
+    """Its first layers' output is kept, for a loss that does not use what the model returns."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.stored = self[1](self[0](x))
+        return self[2](self.stored)

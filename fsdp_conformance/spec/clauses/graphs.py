@@ -131,6 +131,13 @@ CLAUSES = (
         feature=Feature.AUTOGRAD,
     ),
     Clause(
+        "autograd.side-outputs",
+        "The loss may use a tensor that a unit has stored and not returned.",
+        "Routers keep their auxiliary losses so, and no hook on the outputs sees them.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
         "autograd.input-gradients",
         "Gradients reach the model's inputs.",
         "Prompt tuning and pipeline stages depend on them.",

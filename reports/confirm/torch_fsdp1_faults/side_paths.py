@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import reproduction
-from pieces import data, layers, races_in, step
+from pieces import Storing, data, layers, races_in, step
 from torch import Tensor, nn
 from torch.distributed.checkpoint import load, save
 from torch.distributed.checkpoint import state_dict as dcp
@@ -139,3 +139,9 @@ def inputs_gradient_before_the_backward() -> str:
     torch.autograd.grad(loss, x, retain_graph=True)
     loss.backward()
     return "trained"
+
+
+@reproduction()
+def loss_on_a_stored_tensor() -> None:
+    wrap(nn.Sequential(wrap(unit := Storing(*layers()), nested=False)), nested=False)(data())
+    unit.stored.sum().backward()

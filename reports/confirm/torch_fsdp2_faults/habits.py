@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import reproduction
-from pieces import RecomputedTwice, Routed, data, device, layers, races_in, step
+from pieces import RecomputedTwice, Routed, Storing, data, device, layers, races_in, step
 from torch import nn
 from torch.distributed.checkpoint import load, save
 from torch.distributed.checkpoint import state_dict as dcp
@@ -175,3 +175,10 @@ def gradient_penalty() -> str:
     (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
     slope.square().sum().backward()
     return "trained"
+
+
+@reproduction()
+def loss_on_a_stored_tensor() -> None:
+    model = shard(nn.Sequential(Storing(*layers())))
+    model(data())
+    model[0].stored.sum().backward()
