@@ -104,10 +104,10 @@ class Storing(Block):
         self.router = nn.Linear(11, 3)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.when == "before":
+        if self.when != "after":
             self.store(self.router(x))
         output = super().forward(x)
-        if self.when != "before":
+        if self.when == "after":
             self.store(self.router(output))
         return output
 
