@@ -190,7 +190,7 @@ class TestAutograd(FSDPTest):
 
         def model() -> MLP:
             plain = MLP(depth=1)
-            plain.blocks.append(Storing(lambda tensor: stored.append(tensor), when))
+            plain.blocks.append(Storing(lambda tensor: stored.append(tensor), when) if trigger else Block())
             return plain
 
         def loss(output: Tensor, phase: float) -> Tensor:

@@ -9,6 +9,8 @@ from enum import Enum
 from types import CodeType
 from typing import Any, cast
 
+import torch
+
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.imports.locations import PACKAGE, SUITES
 
@@ -39,7 +41,8 @@ def origin_of(error: BaseException, adapter: Adapter) -> Origin:
     stack = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     entered = next((index for index, code in enumerate(stack) if is_own(code)), None)
     if entered is None:
-        return Origin.ELSEWHERE
+        # No adapter offers this, so a case calls it itself, and the engine's hooks run inside.
+        return Origin.IMPLEMENTATION if torch.autograd.grad.__code__ in stack else Origin.ELSEWHERE
     while not is_own(stack[-1]) and _only_passes_on(stack[-1], error):
         stack.pop()
     foreign = [code for code in stack[entered:] if not is_own(code)]
