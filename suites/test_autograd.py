@@ -251,8 +251,9 @@ class TestAutograd(FSDPTest):
             return inputs[-1]
 
         def loss(output: Tensor, phase: float) -> Tensor:
-            options = {"retain_graph": True, "create_graph": order == "second"}
-            (slope,) = torch.autograd.grad(output.sum(), inputs.pop(), **options)  # type: ignore[arg-type]
+            (slope,) = torch.autograd.grad(
+                output.sum(), inputs.pop(), retain_graph=True, create_graph=order == "second"
+            )
             return Model.loss((output, slope * output[:, :1]), phase)
 
         trial = self.start(MLP, prepare=lambda model: model.stem.register_forward_pre_hook(remember))

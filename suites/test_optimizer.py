@@ -175,15 +175,16 @@ class TestOptimizer(FSDPTest):
         Checkpoint.of(original, Format.FULL_WITH_OPTIMIZER).restore(resumed)
         resumed.train(2)
 
+    @grid(format=(Format.FULL_WITH_OPTIMIZER, Format.SHARDED))
     @needs_features(Feature.PARAM_GROUPS)
     @conforms("optimizer.state")
-    def test_state_keeps_an_empty_group(self) -> None:
+    def test_state_keeps_an_empty_group(self, format: Format) -> None:
         """Trainers make one for the biases, also where the model has none."""
         original, resumed = (
             self.start(lambda: Stack(bias=False), optimizer=grouped, variant=variant) for variant in range(2)
         )
         original.train(1)
-        Checkpoint.of(original, Format.FULL_WITH_OPTIMIZER).restore(resumed)
+        Checkpoint.of(original, format).restore(resumed)
         resumed.train(2)
 
     @grid(world_size=(4,))

@@ -64,3 +64,27 @@ class _WithFewOperators(_Whole):
 class LacksAnOperator(Adapter):
     def shard(self, model, plan, make_optimizer):
         return _WithFewOperators(model, make_optimizer(model), plan)
+
+
+class _Guard:
+    is_running = False
+
+    def watch(self, module, args, output):
+        output.register_hook(self.check)
+
+    def check(self, gradient):
+        if not self.is_running:
+            raise RuntimeError("call backward on the engine")
+
+    def backward(self, loss):
+        self.is_running = True
+        loss.backward()
+        self.is_running = False
+
+
+class OwnsEveryBackward(FSDP2Adapter):
+    def shard(self, model, plan, make_optimizer):
+        sharded, guard = super().shard(model, plan, make_optimizer), _Guard()
+        model.register_forward_hook(guard.watch)
+        sharded.backward = guard.backward
+        return sharded

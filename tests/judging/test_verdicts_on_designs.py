@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from fsdp_conformance.suites import test_optimizer, test_parity, test_sharding
+from fsdp_conformance.suites import test_autograd, test_optimizer, test_parity, test_sharding
 
 from fsdp_conformance.report.standing import has_excuse
 
@@ -39,3 +39,9 @@ def test_a_missing_operator_fails_only_the_cases_about_optimizers(run_case):
     other = run_case(test_sharding.TestSharding, "test_optimizer_state_w2", adapter)
     assert (about_it.verdict, other.verdict) == ("fail", "not-run")
     assert all("needs the operator aten.lerp_" in result.message for result in (about_it, other))
+
+
+def test_an_engine_may_refuse_inside_a_backward_that_the_case_starts(run_case):
+    method = "test_loss_uses_the_inputs_gradient_first"
+    result = run_case(test_autograd.TestAutograd, method, f"{DESIGNS}:OwnsEveryBackward")
+    assert (result.verdict, "call backward on the engine" in result.message) == ("refused", True)

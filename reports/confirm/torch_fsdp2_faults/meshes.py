@@ -92,14 +92,24 @@ def columns_resharded_to_fewer_ranks() -> str:
     return "trained"
 
 
-@reproduction(world_size=4)
-def list_is_recomputed_before_a_deferred_all_reduce() -> str:
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+def recomputed_list(**options: Any) -> Any:
     stem, first, second = layers()[0], nn.Linear(4, 6), nn.Linear(6, 4)
-    model = shard(nn.Sequential(stem, first, second), units=[[first, second]], mesh=mesh)
+    model = shard(nn.Sequential(stem, first, second), units=[[first, second]], **options)
     model.forward = lambda x: checkpoint(
         second, checkpoint(first, stem(x), use_reentrant=True), use_reentrant=True
     )
+    return model
+
+
+@reproduction()
+def list_is_recomputed() -> str:
+    recomputed_list()(data()).sum().backward()
+    return "trained"
+
+
+@reproduction(world_size=4)
+def list_is_recomputed_before_a_deferred_all_reduce() -> str:
+    model = recomputed_list(mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))
     for is_last in (False, True):
         model.set_requires_all_reduce(is_last)
         model(data()).sum().backward()
