@@ -11,6 +11,7 @@ from pieces import (
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+from torch.utils.checkpoint import checkpoint
 from torch_fsdp2_faults.common import sgd, shard
 
 
@@ -77,3 +78,22 @@ def hook_reads_an_offloaded_gradient_in_flight() -> str:
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
     return races_in(lambda: model(data()).sum().backward())
+
+
+@reproduction(accelerator=True)
+def recomputed_list_races_with_the_step() -> str:
+    class Recomputed(nn.Sequential):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            for layer in self:
+                x = checkpoint(nn.Sequential(layer, nn.Tanh()), x, use_reentrant=False)
+            return x
+
+    model, x = Recomputed(*layers(4)), data()
+    optimizer = sgd(shard(model, units=[[model[1], model[2]], model[3]]))
+
+    def train() -> None:
+        for _ in range(2):
+            model(x).sum().backward()
+            optimizer.step()
+
+    return races_in(train)
