@@ -97,27 +97,22 @@ def test_one_fault_hides_no_other():
     }
 
 
+def with_two_errors(program, as_refusal):
+    is_new = {"offload=on", "clip=two"} <= program.choices
+    message = "KeyError: 'lost'" if is_new else "ValueError: a known fault"
+    return CaseResult("", "", [], Verdict.FAIL if program["offload"] else Verdict.PASS, 0, message)
+    yield
+
+
 @pytest.mark.parametrize("suspects", [[], ["offload=*"]])
 def test_shrinking_does_not_slide_to_another_error(suspects):
-    def run(program, as_refusal):
-        is_new = {"offload=on", "clip=two"} <= program.choices
-        message = "KeyError: 'lost'" if is_new else "ValueError: a known fault"
-        return CaseResult("", "", [], Verdict.FAIL if program["offload"] else Verdict.PASS, 0, message)
-        yield
-
-    list(Explorer(run, Knowledge(suspects)).explore(ROW, pairs_of(ROW), found := Exploration()))
+    list(Explorer(with_two_errors, Knowledge(suspects)).explore(ROW, pairs_of(ROW), found := Exploration()))
     assert found.causes[Program.parse("clip=two offload=on")].message == "KeyError: 'lost'"
 
 
 @pytest.mark.parametrize("suspects", [[], ["offload=on"]])
 def test_a_choice_that_always_fails_does_not_hide_an_earlier_error(suspects):
-    def run(program, as_refusal):
-        is_new = {"offload=on", "clip=two"} <= program.choices
-        message = "KeyError: 'lost'" if is_new else "ValueError: a known fault"
-        return CaseResult("", "", [], Verdict.FAIL if program["offload"] else Verdict.PASS, 0, message)
-        yield
-
-    explorer = Explorer(run, Knowledge(suspects))
+    explorer = Explorer(with_two_errors, Knowledge(suspects))
     for program in (Program.parse("offload=on units=root"), ROW):
         list(explorer.explore(program, pairs_of(program), found := Exploration()))
     assert sorted(map(str, found.causes)) == ["clip=two offload=on", "offload=on"]
