@@ -31,7 +31,13 @@ def add_package_arguments(parser: argparse.ArgumentParser) -> None:
     add("--package", metavar="PACKAGE", help="change this installed package, after `reach PACKAGE`")
     add("--fsdp-impl", metavar="NAME", help="the adapter that uses it")
     add("--reach", type=Path, metavar="FILE", help=f"beside report.json of the same run (default: {_REACH})")
-    add("--undo", type=Path, metavar="FOLDER", help="undo the changes since this older copy of the package")
+    add(
+        "--undo",
+        type=Path,
+        action="append",
+        metavar="FOLDER",
+        help="undo the changes since this older copy of the package; repeat it for several versions",
+    )
     add("--sample", type=whole_number, metavar="N", help=f"how many changes (default: {_SAMPLE})")
     add("--seconds-each", type=positive_number, metavar="S", help="then leave it undecided")
     add("--explained", type=Path, metavar="FILE", help="reasons for the changes that no case should catch")
@@ -50,7 +56,7 @@ def mutate_package(args: argparse.Namespace, choose: Callable[[Rows], Sequence[C
             f"There is no {reach}. First run: "
             f"fsdp-conformance reach {args.package} --fsdp-impl {args.fsdp_impl}"
         )
-    package = Package(args.package.strip(), reach, read_report(reach.parent), args.undo)
+    package = Package(args.package.strip(), reach, read_report(reach.parent), args.undo or ())
     settings, changes = _settings(args, package.report.run), _sample(args, package)
     if args.list:
         print("\n".join(f"{name} {change}" for name, change in changes.items()))

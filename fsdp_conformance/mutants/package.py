@@ -22,8 +22,8 @@ class Package:
     name: str
     reach: Path
     report: Report
-    #: The same package in an older version. With it, the changes are those since then, undone.
-    older: Path | None = None
+    #: The same package in older versions. With them, the changes are those since then, undone.
+    older: Sequence[Path] = ()
 
     def __post_init__(self) -> None:
         self._root, self._files = source_files(self.name)
@@ -43,20 +43,21 @@ class Package:
     def sample(self, seed: int) -> dict[str, Change]:
         """All changes that a sound case reaches, in an order that depends on the seed. Their names do not."""
         names = [str(file.relative_to(self._root)) for file in self._files]
-        if self.older is not None and not any((self.older / name).is_file() for name in names):
+        if self.older:
+            changes = {name: c for folder in self.older for name, c in self._undone(names, folder).items()}
+        else:
+            changes = named(c for name in names for c in changes_in(name, _source(self._root / name)))
+        drawn = {name: changes[name] for name in shuffled(changes, seed) if self.reaching(changes[name])}
+        return _one_for_each_place(drawn) if self.older else drawn
+
+    def _undone(self, names: list[str], folder: Path) -> dict[str, Change]:
+        if not (common := [name for name in names if (folder / name).is_file()]):
             raise SetupError(
-                f"--undo: {self.older} has none of the files of {self.name}, such as {names[-1]}. "
+                f"--undo: {folder} has none of the files of {self.name}, such as {names[-1]}. "
                 "Name the package's own folder in the older version."
             )
-        changes = named(change for name in names for change in self._changes_in(name))
-        return {name: changes[name] for name in shuffled(changes, seed) if self.reaching(changes[name])}
-
-    def _changes_in(self, name: str) -> Iterable[Change]:
-        source = (self._root / name).read_text(encoding="utf-8")
-        if self.older is None:
-            return changes_in(name, source)
-        older = self.older / name
-        return undone_in(name, source, older.read_text(encoding="utf-8")) if older.is_file() else ()
+        sources = ((name, _source(self._root / name), _source(folder / name)) for name in common)
+        return named(change for each in sources for change in undone_in(*each))
 
     def reaching(self, change: Change) -> set[str]:
         earlier = [s for s in self._statements.get(change.file, ()) if s.line <= change.line]
@@ -67,9 +68,7 @@ class Package:
         by_file = defaultdict(list)
         for change in changes:
             by_file[self._root / change.file].append(change)
-        return tuple(
-            (str(path), apply_all(own, path.read_text(encoding="utf-8"))) for path, own in by_file.items()
-        )
+        return tuple((str(path), apply_all(own, _source(path))) for path, own in by_file.items())
 
     def most_different_first(self, cases: Sequence[Case]) -> list[Case]:
         """Each runs the most statements, for its time, that those before it have not. Then again."""
@@ -86,3 +85,16 @@ class Package:
             seen |= runs[best.id]
             order.append(left.pop(left.index(best)))
         return order
+
+
+def _source(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+def _one_for_each_place(changes: dict[str, Change]) -> dict[str, Change]:
+    """Several versions undo the same fix, each in its own words. It must count once."""
+    kept: dict[str, Change] = {}
+    for name, change in changes.items():
+        if not any(map(change.overlaps, kept.values())):
+            kept[name] = change
+    return kept

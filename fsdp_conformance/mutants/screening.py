@@ -15,10 +15,13 @@ from fsdp_conformance.mutants.bench import CATCHES, load_engine
 from fsdp_conformance.mutants.operators import Change
 from fsdp_conformance.mutants.package import Package
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.spec.errors import SetupError, type_name
 from fsdp_conformance.spec.verdicts import Verdict
 
 #: Tracing a catch in a shared run costs about as much as this many cases.
 _CASES_ALONE = 16
+#: What older code raises when the attributes and signatures around it have changed.
+_MISFITS = frozenset(map(type_name, (AttributeError, NameError, TypeError)))
 
 
 class Screening:
@@ -44,13 +47,17 @@ class Screening:
         return [case for case in self._cases if case.id in wanted]
 
     def try_alone(self, name: str) -> None:
-        """Raises `SetupError` if the change cannot be applied."""
+        """Raises `SetupError` if the change cannot be applied, or is older code that no longer fits."""
         file = self._changes[name].file
         cases = sorted(self.cases_left([name]), key=lambda case: -self._catches[file, case.id])
         cases = cases[: max(_CASES_ALONE - len(self._attempts[name].passed), 0)]
         for position, case in enumerate(cases):
             # Most fail their first case, so no other starts beside that.
-            self._record(name, case, self._verdict([name], case, cases[position + 1 :] if position else ()))
+            verdict = self._verdict([name], case, cases[position + 1 :] if position else ())
+            is_first_of_older = self._package.older and not self._attempts[name].passed
+            if is_first_of_older and verdict in CATCHES and _MISFITS & set(self._runner.raised_types):
+                raise SetupError(f"it does not fit the newer code, and raises {self._runner.raised_types[0]}")
+            self._record(name, case, verdict)
             if self._attempts[name].caught_by:
                 return
 

@@ -1,5 +1,6 @@
 """Changes that share a run get the outcomes that they would get alone, from far fewer runs."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from fsdp_conformance.trial.settings import Settings
 
 CALLS = [f"call_{letter}()" for letter in "abcdefghijkl"]
 CASES = suite_cases()[:120]
+IDS = [case.id for case in CASES]
 
 
 class ScriptedRunner:
@@ -39,14 +41,24 @@ class ScriptedRunner:
         return SimpleNamespace(verdict=self.verdict_of(self.dropped, CASES.index(case)) or Verdict.PASS)
 
 
-def screen(folder, verdict_of, explained=""):
+def package_in(folder, older=()):
     source, reach = folder / "engine.py", folder / "reach.json"
     source.write_text("def step():\n" + "".join(f"    {call}\n" for call in CALLS))
     statements = [Statement(2 + n, "step", False, list(range(len(CASES)))) for n in range(len(CALLS))]
-    ids = [case.id for case in CASES]
-    write_json(reach, Reach(str(source), ids, {"engine.py": statements}))
+    write_json(reach, Reach(str(source), IDS, {"engine.py": statements}))
     results = [replace(Runner.blank_result(case), verdict=Verdict.PASS) for case in CASES]
-    package = Package(str(source), reach, SimpleNamespace(cases=results))
+    return Package(str(source), reach, SimpleNamespace(cases=results), older)
+
+
+def older_version(folder, **replaced):
+    folder.mkdir()
+    lines = [replaced.get(call[5], call) for call in CALLS]
+    (folder / "engine.py").write_text("def step():\n" + "".join(f"    {line}\n" for line in lines))
+    return folder
+
+
+def screen(folder, verdict_of, explained=""):
+    package = package_in(folder)
     changes, runner = package.sample(0), ScriptedRunner(verdict_of)
     attempts = {name: Pursuit() for name in changes}
     screening = Screening(package, runner, changes, attempts, CASES)
@@ -58,9 +70,9 @@ def screen(folder, verdict_of, explained=""):
     for name, attempt in attempts.items():
         letter = changes[name].old[5]
         if letter not in explained and attempt.shared and not attempt.caught_by:
-            assert attempt.outcome(ids) == "undecided"
+            assert attempt.outcome(IDS) == "undecided"
             list(screening.try_apart(name))
-        outcomes[letter] = attempt.outcome(ids, "equivalent" * (letter in explained))
+        outcomes[letter] = attempt.outcome(IDS, "equivalent" * (letter in explained))
     assert "undecided" not in outcomes.values()
     return {letter for letter, outcome in outcomes.items() if outcome == "caught"}, runner.runs
 
@@ -93,6 +105,33 @@ def test_an_error_is_no_catch_and_hides_none(tmp_path, spoilt):
         return Verdict.CRASH if case == spoilt and "g" in dropped else None
 
     assert screen(tmp_path, verdict_of)[0] == {"g"}
+
+
+def test_several_older_versions_undo_each_place_once(tmp_path):
+    older = [
+        older_version(tmp_path / "1", b="print(1)", h="print(2)"),
+        older_version(tmp_path / "2", b="print(3)", e="print(4)"),
+    ]
+    assert sorted(change.old[5] for change in package_in(tmp_path, older).sample(0).values()) == [
+        "b",
+        "e",
+        "h",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("error", "failing", "is_caught"),
+    [("AttributeError", 0, False), ("AttributeError", 5, True), ("RuntimeError", 0, True)],
+)
+def test_older_code_that_no_longer_fits_is_no_catch(tmp_path, error, failing, is_caught):
+    package = package_in(tmp_path, [older_version(tmp_path / "1", b="print(1)")])
+    runner = ScriptedRunner(lambda dropped, case: runner.runs > failing and Verdict.FAIL)
+    runner.raised_types = (f"builtins.{error}",)
+    (name,) = changes = package.sample(0)
+    screening = Screening(package, runner, changes, attempts := {name: Pursuit()}, CASES)
+    with nullcontext() if is_caught else pytest.raises(SetupError, match="does not fit"):
+        screening.try_alone(name)
+    assert bool(attempts[name].caught_by) == is_caught
 
 
 def test_a_reason_counts_only_after_all_the_cases():
