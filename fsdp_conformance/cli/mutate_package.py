@@ -65,7 +65,8 @@ def mutate_package(args: argparse.Namespace, choose: Callable[[Rows], Sequence[C
     outcomes = _Outcomes(package, changes, reasons, args.state or _STATE, tally)
     try:
         with Runner(settings) as runner:
-            screening = Screening(package, runner, changes, outcomes.attempts, choose(runner.rows))
+            cases = package.steered(choose(runner.rows), runner)
+            screening = Screening(package, runner, changes, outcomes.attempts, cases)
             runner.preload(screening.cases_left(outcomes.unshown))
             _screen(screening, outcomes, tally, args.seconds_each or math.inf)
     finally:

@@ -72,3 +72,8 @@ def _spread(cases: list[Case]) -> list[Case]:
     width = len(cases).bit_length()
     order = sorted(range(len(cases)), key=lambda index: f"{index:0{width}b}"[::-1])
     return sorted((cases[index] for index in order), key=lambda case: case.world_size == 1)
+
+
+def gist(result: CaseResult) -> str:
+    first_line = result.message.partition("\n")[0]
+    return f"{result.verdict}: {first_line[:160]}"

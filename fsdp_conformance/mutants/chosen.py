@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fsdp_conformance.adapters.namespace import torch_has
 from fsdp_conformance.authoring.description import Case
-from fsdp_conformance.mutants.bench import CATCHES, Bench, breadth_first
+from fsdp_conformance.mutants.bench import CATCHES, Bench, breadth_first, gist
 from fsdp_conformance.mutants.catalog import Mutant
 from fsdp_conformance.programs.factors import CHOICES
 from fsdp_conformance.report.results import CaseResult
@@ -55,8 +55,3 @@ def vet(bench: Bench, variant: Mutant, cases: Sequence[Case], advance: Callable[
     warned = sum(result.verdict is Verdict.WARN for result in results)
     outcome = "accepted" if judged else "not-run"
     return MutantResult(outcome, f"{judged} of {len(results)} cases judged it, {warned} with a warning")
-
-
-def gist(result: CaseResult) -> str:
-    first_line = result.message.partition("\n")[0]
-    return f"{result.verdict}: {first_line[:160]}"

@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.mutants.operators import Change, apply_all, changes_in, named, shuffled
 from fsdp_conformance.mutants.reach import Reach, source_files
 from fsdp_conformance.mutants.undoing import undone_in
+from fsdp_conformance.programs.exploration import avoiding
+from fsdp_conformance.programs.program import Program, pairs_of
+from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.files import read_json
 from fsdp_conformance.report.results import Report
 from fsdp_conformance.spec.errors import SetupError
@@ -33,12 +36,27 @@ class Package:
             raise SetupError(
                 f"{self.reach} is about {reach.package}. Run `fsdp-conformance reach {self.name}` first."
             )
-        #: Without a change. Only these can catch one. A generated case with a cause passed only in part.
+        #: Without a change. Only these can catch one. Those with causes passed in part: see `steered`.
         self.sound = {
             case.id: case
             for case in self.report.cases
-            if case.verdict in (Verdict.PASS, Verdict.REFUSED) and not case.causes
+            if (case.pairs if case.causes else case.verdict in (Verdict.PASS, Verdict.REFUSED))
         }
+
+    def steered(self, cases: Sequence[Case], runner: Runner) -> list[Case]:
+        """A generated program with known causes gives way to the most of it that passes without them."""
+        changed = {}
+        for case in cases:
+            if case.program is not None and case.id in self.sound and self.sound[case.id].causes:
+                causes = [Program.parse(" ".join(each.choices)) for each in self.sound.pop(case.id).causes]
+                program = avoiding(case.program, causes, pairs_of(case.program))
+                changed[case.id] = replace(case, program=program, world_size=program.world_size)
+        if changed:
+            runner.plan(list(changed.values()))
+        for case in changed.values():
+            if (result := runner.run(case)).verdict is Verdict.PASS:
+                self.sound[case.id] = result
+        return [changed.get(case.id, case) for case in cases]
 
     def sample(self, seed: int) -> dict[str, Change]:
         """All changes that a sound case reaches, in an order that depends on the seed. Their names do not."""

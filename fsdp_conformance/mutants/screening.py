@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.mutants.attempts import Pursuit
-from fsdp_conformance.mutants.bench import CATCHES, load_engine
+from fsdp_conformance.mutants.bench import CATCHES, gist, load_engine
 from fsdp_conformance.mutants.operators import Change
 from fsdp_conformance.mutants.package import Package
 from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.errors import SetupError, type_name
-from fsdp_conformance.spec.verdicts import Verdict
 
 #: Tracing a catch in a shared run costs about as much as this many cases.
 _CASES_ALONE = 16
@@ -53,11 +53,11 @@ class Screening:
         cases = cases[: max(_CASES_ALONE - len(self._attempts[name].passed), 0)]
         for position, case in enumerate(cases):
             # Most fail their first case, so no other starts beside that.
-            verdict = self._verdict([name], case, cases[position + 1 :] if position else ())
-            is_first_of_older = self._package.older and not self._attempts[name].passed
-            if is_first_of_older and verdict in CATCHES and _MISFITS & set(self._runner.raised_types):
+            result = self._result([name], case, cases[position + 1 :] if position else ())
+            fails_at_once = result.verdict in CATCHES and not self._attempts[name].passed
+            if self._package.older and fails_at_once and _MISFITS & set(self._runner.raised_types):
                 raise SetupError(f"it does not fit the newer code, and raises {self._runner.raised_types[0]}")
-            self._record(name, case, verdict)
+            self._record(name, case, result)
             if self._attempts[name].caught_by:
                 return
 
@@ -79,16 +79,16 @@ class Screening:
                 self._runner.plan(
                     [c for c in cases[position:] if any(c.id in self._open[name] for name in group)]
                 )
-                verdict = self._runner.run(case).verdict
+                result = self._runner.run(case)
                 present = [name for name in group if case.id in self._reaching[name]]
-                if not self._is_disturbed(case, verdict):
+                if not self._is_disturbed(case, result):
                     for name in suspects:
-                        self._record(name, case, verdict)
+                        self._record(name, case, result)
                         self._attempts[name].shared += [case.id] * (len(present) > 1)
                     break
                 name = self._trace(present, case)
                 if name in suspects:
-                    self._record(name, case, self._verdict([name], case))
+                    self._record(name, case, self._result([name], case))
                 group = [other for other in group if other != name]
             yield
 
@@ -98,10 +98,10 @@ class Screening:
         shared = set(attempt.shared)
         cases = [case for case in self._cases if case.id in shared]
         for position, case in enumerate(cases):
-            verdict = self._verdict([name], case, cases[position + 1 :])
+            result = self._result([name], case, cases[position + 1 :])
             attempt.shared.remove(case.id)
-            if verdict in CATCHES:
-                self._record(name, case, verdict)
+            if result.verdict in CATCHES:
+                self._record(name, case, result)
                 return
             yield
 
@@ -109,26 +109,26 @@ class Screening:
         """The one that disturbs the case when it is added to those before it."""
 
         def disturbs(last: int) -> bool:
-            return self._is_disturbed(case, self._verdict(suspects[: last + 1], case))
+            return self._is_disturbed(case, self._result(suspects[: last + 1], case))
 
         return suspects[bisect_left(range(len(suspects) - 1), True, key=disturbs)]
 
-    def _is_disturbed(self, case: Case, verdict: Verdict) -> bool:
-        return verdict is not self._package.sound[case.id].verdict
+    def _is_disturbed(self, case: Case, result: CaseResult) -> bool:
+        return result.verdict is not self._package.sound[case.id].verdict
 
-    def _verdict(self, names: list[str], case: Case, later: Sequence[Case] = ()) -> Verdict:
+    def _result(self, names: list[str], case: Case, later: Sequence[Case] = ()) -> CaseResult:
         self._apply(names)
         self._runner.plan([case, *later])
-        return self._runner.run(case).verdict
+        return self._runner.run(case)
 
     def _apply(self, names: list[str]) -> None:
         files = self._package.changed_files(self._changes[name] for name in names)
         load_engine(self._runner, self._runner.settings.adapter, files)
 
-    def _record(self, name: str, case: Case, verdict: Verdict) -> None:
+    def _record(self, name: str, case: Case, result: CaseResult) -> None:
         self._open[name].discard(case.id)
-        if verdict in CATCHES:
-            self._attempts[name].caught_by = f"{case.id} ({verdict})"
+        if result.verdict in CATCHES:
+            self._attempts[name].caught_by = f"{case.id} ({gist(result)})"
             self._catches[self._changes[name].file, case.id] += 1
         else:
             self._attempts[name].passed.append(case.id)

@@ -64,7 +64,7 @@ class Explorer(Generic[Y]):
                 else:
                     yield from self._explain(candidate, result)
             found.causes |= {cause: self.known.causes[cause] for cause in self._within(candidate)}
-            candidate = _avoiding(program, list(self.known.causes), open_pairs)
+            candidate = avoiding(program, list(self.known.causes), open_pairs)
             if not pairs_of(candidate) & open_pairs:
                 break
         for cause in self._within(program):
@@ -77,7 +77,7 @@ class Explorer(Generic[Y]):
         if len(cause.choices) != 1 or self.known.causes[cause].verdict is not Verdict.FAIL:
             return
         hidden = {pair for pair in open_pairs if not cause.choices.isdisjoint(pair)}
-        candidate = _avoiding(program, [other for other in self.known.causes if other != cause], hidden)
+        candidate = avoiding(program, [other for other in self.known.causes if other != cause], hidden)
         if pairs_of(candidate) & hidden:
             yield from self._explain(candidate, (yield from self.result(candidate)))
             found.causes |= {each: self.known.causes[each] for each in self._within(candidate)}
@@ -188,7 +188,7 @@ def _holds(program: Program, cause: Program) -> bool:
     return cause.choices <= program.spelled_out and cause.sizes in (0, program.sizes)
 
 
-def _avoiding(program: Program, causes: list[Program], open_pairs: set[Pair]) -> Program:
+def avoiding(program: Program, causes: list[Program], open_pairs: set[Pair]) -> Program:
     """As much of `program` as holds no cause, starting with the choices that are in the most open pairs."""
 
     def is_clear(choices: Iterable[str]) -> bool:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fsdp_conformance import Verdict
+from fsdp_conformance import Program, Verdict
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.mutants.attempts import Pursuit, explanations
 from fsdp_conformance.mutants.package import Package
@@ -14,6 +14,7 @@ from fsdp_conformance.mutants.reach import Reach, Statement
 from fsdp_conformance.mutants.screening import Screening
 from fsdp_conformance.ranks.runner import Runner
 from fsdp_conformance.report.files import write_json
+from fsdp_conformance.report.results import Cause
 from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.trial.settings import Settings
 
@@ -38,7 +39,9 @@ class ScriptedRunner:
 
     def run(self, case):
         self.runs += 1
-        return SimpleNamespace(verdict=self.verdict_of(self.dropped, CASES.index(case)) or Verdict.PASS)
+        return SimpleNamespace(
+            verdict=self.verdict_of(self.dropped, CASES.index(case)) or Verdict.PASS, message=""
+        )
 
 
 def package_in(folder, older=()):
@@ -132,6 +135,20 @@ def test_older_code_that_no_longer_fits_is_no_catch(tmp_path, error, failing, is
     with nullcontext() if is_caught else pytest.raises(SetupError, match="does not fit"):
         screening.try_alone(name)
     assert bool(attempts[name].caught_by) == is_caught
+
+
+def test_a_program_with_a_known_cause_still_catches_without_it(tmp_path):
+    package = package_in(tmp_path)
+    program = Program.parse("offload=on clip=two route=twice mesh=four", "row_1")
+    rows = [replace(case, program=program) for case in CASES[:2]]
+    for row, cause in zip(rows, (["clip=two", "offload=on"], ["mesh=four"]), strict=True):
+        package.sound[row.id].causes = [Cause(cause, Verdict.FAIL, "")]
+    verdicts = iter([Verdict.PASS, Verdict.FAIL])
+    runner = SimpleNamespace(plan=list, run=lambda case: SimpleNamespace(verdict=next(verdicts)))
+    first, second = package.steered(rows, runner)
+    assert len(first.program.choices) == 3 and not {"clip=two", "offload=on"} <= first.program.choices
+    assert first.row is None and second.world_size == 2
+    assert package.sound.keys() & {first.id, second.id} == {first.id}
 
 
 def test_a_reason_counts_only_after_all_the_cases():
