@@ -9,8 +9,8 @@ from pathlib import Path
 import tomlkit
 
 from fsdp_conformance.authoring.description import Case
-from fsdp_conformance.mutants.bench import CATCHES, breadth_first, load_engine
-from fsdp_conformance.mutants.chosen import MutantResult, gist
+from fsdp_conformance.mutants.bench import CATCHES, breadth_first, gist, load_engine
+from fsdp_conformance.mutants.chosen import MutantResult
 from fsdp_conformance.mutants.patch import Patch
 from fsdp_conformance.mutants.reach import source_files
 from fsdp_conformance.ranks.runner import Runner
