@@ -87,8 +87,11 @@ def _spoil(model: nn.Module) -> None:
 
 class _Ordinary(Sharded):
     def full_state(self) -> Mapping[str, Tensor]:
-        state = self.module.state_dict()
-        return {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in state.items()}
+        # An offloaded shard goes to the device first, as the mesh's backend may take nothing else.
+        return {
+            name: t.to(self.plan.device).full_tensor() if isinstance(t, DTensor) else t  # type: ignore[attr-defined]
+            for name, t in self.module.state_dict().items()
+        }
 
     def clip_grad_norm(self, clip: Clip) -> Tensor:
         module: Any = self.module

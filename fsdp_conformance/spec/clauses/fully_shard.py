@@ -58,6 +58,30 @@ CLAUSES = (
         "If shards are plain tensors, each of these runs without an error and gives a wrong result.",
     ),
     _clause(
+        "own_meshes.methods",
+        "In a unit whose parameters lie on several meshes, each setting and method has the effect on every "
+        "mesh that it has in a unit with one.",
+        "A setter that reaches only the first mesh leaves the experts with another divisor or schedule.",
+    ),
+    _clause(
+        "state_helpers.names",
+        "PyTorch's `get_model_state_dict` gives the keys of the plain model, and `set_model_state_dict` "
+        "takes them, also under `torch.compile`, activation checkpointing and hooks that rename keys.",
+        "A checkpoint has to load into a model that is wrapped in another way.",
+    ),
+    _clause(
+        "state_helpers.meta",
+        "A model on the meta device has all its keys. `set_model_state_dict` makes a full state its shards, "
+        "which then train.",
+        "Pretrained weights are loaded this way, without allocating the model first.",
+    ),
+    _clause(
+        "state_helpers.optimizer",
+        "Saving an optimizer with PyTorch's helpers changes no step, even while gradients exist. A load "
+        "brings back all its state, nested too. With `strict=False`, what was not saved starts anew.",
+        "A run that resumes with part of its optimizer's state goes on without an error.",
+    ),
+    _clause(
         "unit_lists.one-unit",
         "The modules of a list are gathered by one collective and reduced by one.",
         "Small layers are grouped to save collectives.",

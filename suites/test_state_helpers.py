@@ -1,0 +1,191 @@
+"""PyTorch's `get_state_dict` and `set_state_dict` on a `fully_shard` model, as trainers call them."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+
+from fsdp_conformance import ADAMW, Drive, FSDPTest, FullyShard, conforms, grid, recipe
+from fsdp_conformance.models import MLP, Block, TiedLM
+
+#: name -> the options for saving, and those for loading
+WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "sharded": ({}, {}),
+    "flat": ({"flatten_optimizer_state_dict": True}, {"flatten_optimizer_state_dict": True}),
+    "full": ({"full_state_dict": True}, {"full_state_dict": True}),
+    "broadcast": (
+        {"full_state_dict": True, "cpu_offload": True},
+        {"full_state_dict": True, "broadcast_from_rank0": True},
+    ),
+}
+WAYS_FOR_WEIGHTS = ("sharded", "full", "broadcast")
+
+
+def options(way: str, **loading: Any) -> tuple[StateDictOptions, StateDictOptions]:
+    return StateDictOptions(**WAYS[way][0]), StateDictOptions(**WAYS[way][1] | loading)
+
+
+class Disguise(nn.Module):
+    """Its hooks keep its own level out of the keys, so that it takes the checkpoints of its block."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.block = block
+        self.register_state_dict_post_hook(
+            lambda _, state, prefix, __: rename(state, f"{prefix}block.", prefix)
+        )
+        self.register_load_state_dict_pre_hook(
+            lambda _, state, prefix, *__: rename(state, prefix, f"{prefix}block.")
+        )
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        return {"up": "block", "down": "block"}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.block(x)
+
+
+def rename(state: dict[str, Any], old: str, new: str) -> None:
+    moved = {new + key.removeprefix(old): state.pop(key) for key in list(state) if key.startswith(old)}
+    state.update(moved)
+
+
+def wrapped(wrapper: Any) -> TiedLM:
+    model = TiedLM()
+    model.register_buffer("unsaved", torch.ones(3), persistent=False)
+    model.blocks[1] = wrapper(model.blocks[1])
+    return model
+
+
+BLOCK_WRAPPERS = {"checkpointed": checkpoint_wrapper, "disguised": Disguise}
+
+
+def compiled(drive: Drive) -> Any:
+    """Only the helpers get it, so nothing is traced."""
+    return torch.compile(drive.model, backend="eager")
+
+
+class Nesting(torch.optim.Optimizer):
+    """Keeps dicts inside a parameter's state, and a count that is no tensor, as Shampoo does."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__(parameters, {"lr": 0.05})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for parameter in self.param_groups[0]["params"]:
+            blank = {"steps": 0, "sums": {"gradient": torch.zeros_like(parameter)}}
+            own = self.state[parameter].setdefault("average", blank)
+            own["steps"] += 1
+            own["sums"]["gradient"].add_(parameter.grad)
+            parameter.sub_(own["sums"]["gradient"], alpha=self.param_groups[0]["lr"] / own["steps"])
+
+
+OPTIMIZERS = {"adamw": ADAMW, "nesting": recipe(Nesting)}
+
+
+class TestStateHelpers(FSDPTest):
+    world_size = 3
+
+    def check_same_run(self, resumed: Drive, original: Drive) -> None:
+        resumed.clock = original.clock
+        original.train(1)
+        resumed.train(1)
+        self.compare.identical("resumed run's", resumed.state(), original.state())
+
+    def check_keys(self, state: dict[str, Any], plain: nn.Module) -> None:
+        self.assertEqual(self.exchange(sorted(state))[0], sorted(plain.state_dict()))
+
+    @grid(wrapper=BLOCK_WRAPPERS, way=WAYS_FOR_WEIGHTS)
+    @conforms("state_helpers.names")
+    def test_wrappers_leave_no_trace(self, wrapper: str, way: str) -> None:
+        source, target = (
+            self.drive(lambda: wrapped(BLOCK_WRAPPERS[wrapper]), through=FullyShard(), variant=variant)
+            for variant in range(2)
+        )
+        saving, loading = options(way)
+        self.check_keys(saved := get_model_state_dict(compiled(source), options=saving), TiedLM())
+        set_model_state_dict(compiled(target), saved, options=loading)
+        self.check_same_run(target, source)
+
+    @grid(way=WAYS_FOR_WEIGHTS)
+    @conforms("state_helpers.names")
+    def test_missing_and_unknown_keys_under_a_wrapper(self, way: str) -> None:
+        source, target = (self.start(MLP, through=FullyShard(), variant=variant) for variant in range(2))
+        saving, loading = options(way, strict=False)
+        saved = get_model_state_dict(source.model, options=saving)
+        saved = {name.replace("head.", "old_head."): entry for name, entry in saved.items()}
+        due = source.state() | {name: t for name, t in target.state().items() if name.startswith("head.")}
+        with target.loading(due):
+            set_model_state_dict(compiled(target), saved, options=loading)
+        target.train(1)
+
+    @grid([{"way": "full"}, {"way": "broadcast"}, {"way": "broadcast", "offload": True}])
+    @conforms("state_helpers.meta")
+    def test_full_state_into_a_meta_model(self, way: str, offload: bool = False) -> None:
+        def shard(model: Any) -> nn.Module:
+            state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+            mesh = init_device_mesh(self.device.type, (self.world_size,))
+            policy = self.api.CPUOffloadPolicy(False) if offload else self.api.OffloadPolicy()
+            for unit in (*model.to("meta").blocks, model):
+                self.api.fully_shard(unit, mesh=mesh, offload_policy=policy)
+            self.check_keys(get_model_state_dict(model), MLP())
+            given = {} if way == "broadcast" and self.rank else state
+            set_model_state_dict(model, given, options=options(way, cpu_offload=offload)[1])
+            return model
+
+        self.start_wrapped(MLP, shard).train(2)
+
+    @grid(optimizer=OPTIMIZERS, way=WAYS)
+    @conforms("state_helpers.optimizer")
+    def test_optimizer_resumes_under_wrappers(self, optimizer: str, way: str) -> None:
+        source, target = (
+            self.drive(
+                lambda: wrapped(checkpoint_wrapper),
+                through=FullyShard(),
+                optimizer=OPTIMIZERS[optimizer],
+                variant=variant,
+            )
+            for variant in range(2)
+        )
+        source.train(2)
+        saving, loading = options(way)
+        weights, state = copy.deepcopy(
+            get_state_dict(compiled(source), source.sharded.optimizer, options=saving)
+        )
+        set_model_state_dict(target.model, weights, options=loading)
+        set_optimizer_state_dict(target.model, target.sharded.optimizer, state, options=loading)
+        self.check_same_run(target, source)
+
+    @grid(steps_before=(0, 1))
+    @conforms("state_helpers.optimizer")
+    def test_save_between_backward_and_step(self, steps_before: int) -> None:
+        trial = self.start(MLP, through=FullyShard(), optimizer=ADAMW)
+        trial.train(steps_before)
+        trial.accumulate()
+        get_state_dict(trial.model, trial.sharded.optimizer)
+        trial.step()
+        trial.train(1)
+
+    @conforms("state_helpers.optimizer")
+    def test_more_is_trained_than_was_saved(self) -> None:
+        source = self.start(MLP, through=FullyShard(), optimizer=ADAMW, frozen=("blocks.1",))
+        source.train(2)
+        target = self.start(MLP, through=FullyShard(), optimizer=ADAMW)
+        state = copy.deepcopy(get_optimizer_state_dict(source.model, source.sharded.optimizer))
+        loading = StateDictOptions(strict=False)
+        set_optimizer_state_dict(target.model, target.sharded.optimizer, state, options=loading)
+        for oracle, earlier in zip(target.oracles, source.oracles, strict=True):
+            oracle.load_optimizer_state(earlier.optimizer_state())
+        target.train(2)
