@@ -1,14 +1,15 @@
 """PyTorch's own layers, which do more with their parameters than multiply by them."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations
 
-from fsdp_conformance import FSDPTest, Model, conforms, floats, grid
+from fsdp_conformance import FSDPTest, Model, Precision, conforms, floats, grid
 
-WIDTH = 6
+WIDTH, BF16 = 6, torch.bfloat16
 
 
 class Lookup(nn.Embedding):
@@ -37,8 +38,35 @@ class Convolution(nn.Conv2d):
         return super().forward(x.view(-1, 4, 2, 3).repeat(1, 1, 2, 1))[:, :, :2].reshape(x.shape)
 
 
+class Recurrent(nn.LSTM):
+    """It computes with a list of its weights, which it keeps beside the module's parameters."""
+
+    def __init__(self) -> None:
+        super().__init__(WIDTH, WIDTH, batch_first=True)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(x)[0]
+
+
+class Rotary(nn.Module):
+    """Turns pairs of features by complex numbers. Llama keeps those in a buffer, and S4 trains them."""
+
+    def __init__(self, trained: bool = False) -> None:
+        super().__init__()
+        turns = torch.polar(torch.ones(4, WIDTH // 2), 3 * torch.rand(4, WIDTH // 2))
+        self.turns = nn.Parameter(turns) if trained else nn.Buffer(turns)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pairs = torch.complex(*x.to(self.turns.dtype.to_real()).chunk(2, -1))
+        return torch.view_as_real(pairs * self.turns).flatten(-2).to(x.dtype)
+
+
 def linear() -> nn.Linear:
     return nn.Linear(WIDTH, WIDTH)
+
+
+def rotated() -> nn.Module:
+    return nn.Sequential(linear(), Rotary())
 
 
 def transposed() -> nn.Module:
@@ -72,6 +100,8 @@ STANDARD: dict[str, Callable[[], nn.Module]] = {
     # Its forward writes to buffers what it has computed from the weight.
     "spectral_norm": lambda: parametrizations.spectral_norm(linear()),
     "autocast": lambda: Autocast(WIDTH, WIDTH),
+    "recurrent": Recurrent,
+    "complex_buffer": rotated,
 }
 #: name -> the usual layer, and the one with another layout
 LAYOUTS: dict[str, tuple[Callable[[], nn.Module], Callable[[], nn.Module]]] = {
@@ -93,3 +123,14 @@ class TestLayers(FSDPTest):
     @conforms("layers.layouts")
     def test_other_layout(self, layout: str, trigger: bool) -> None:
         self.start(lambda: Layered(LAYOUTS[layout][trigger])).train(2)
+
+    @grid(cast_buffers=(False, True))
+    @conforms("layers.standard")
+    def test_complex_buffer_in_mixed_precision(self, cast_buffers: bool) -> None:
+        self.start(
+            lambda: Layered(rotated), precision=Precision(BF16, buffer=BF16 if cast_buffers else None)
+        ).train(2)
+
+    @conforms("layers.complex")
+    def test_complex_parameter(self, trigger: bool) -> None:
+        self.start(lambda: Layered(partial(Rotary, trained=True) if trigger else rotated)).train(2)

@@ -42,7 +42,7 @@ class Batch:
 
     def to(self, device: torch.device, dtype: torch.dtype | None) -> "Batch":
         """A copy, so that a model may change its input in place."""
-        return self.map(lambda t: t.to(device, dtype if t.is_floating_point() else None, copy=True))
+        return self.map(lambda t: t.to(device, dtype_for(t, dtype), copy=True))
 
     def tensors(self) -> dict[str, Tensor]:
         return dict(named_tensors(self.args, "args")) | dict(named_tensors(self.kwargs, "kwargs"))
@@ -72,3 +72,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
     return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
+
+
+def dtype_for(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
+    """Its dtype where floats get `dtype`, or `None` for its own. A complex tensor only follows float64."""
+    if tensor.is_complex():
+        return torch.complex128 if dtype == torch.float64 else None
+    return dtype if tensor.is_floating_point() else None

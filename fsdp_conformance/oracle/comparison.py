@@ -24,7 +24,8 @@ def widen(tensors: Tensors) -> dict[str, Tensor]:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu").double()
+    on_host = tensor.detach().to("cpu")
+    return (torch.view_as_real(on_host.resolve_conj()) if on_host.is_complex() else on_host).double()
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance.oracle.batch import Batch, cast_floats, map_tensors
+from fsdp_conformance.oracle.batch import Batch, cast_floats, dtype_for, map_tensors
 from fsdp_conformance.oracle.optimizers import OptimizerRecipe
 from fsdp_conformance.oracle.policies import Clip, Precision
 from fsdp_conformance.oracle.workload import Loss
@@ -63,7 +63,10 @@ class Oracle:
     ) -> None:
         self.arithmetic = arithmetic
         self.loss_scale = arithmetic.loss_scale or 1.0
-        self.model = copy.deepcopy(model).to(arithmetic.device, arithmetic.master)
+        # `Module.to` would cast complex tensors to a real dtype too.
+        self.model = copy.deepcopy(model)._apply(
+            lambda t: t.to(arithmetic.device, dtype_for(t, arithmetic.master))
+        )
         #: The parameters that a step since the last load had a gradient for, however small.
         self.learned: set[str] = set()
         #: In float64, to explain a failure: each rank's gradients from each backward since the last step,

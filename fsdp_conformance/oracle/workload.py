@@ -39,7 +39,8 @@ def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
 def regression_loss(output: Any, phase: float) -> Tensor:
     """Squared distance of every floating-point output from a target that changes with each batch."""
     terms: list[Tensor] = []
-    for _, tensor in named_tensors(output):
+    for _, found in named_tensors(output):
+        tensor = torch.view_as_real(found.resolve_conj()) if found.is_complex() else found
         if tensor.is_floating_point() and tensor.numel():
             wide = tensor if tensor.dtype == torch.float64 else tensor.float()
             # Made on the device: a copy from the host would synchronise, and hide races.

@@ -220,7 +220,9 @@ class Lockstep(Observer):
         names = [name for name in exact if name in self.exact.aliases]
         # A gradient that cancels, like that of a bias before a batch norm, is zero only up to rounding.
         idle = [name for name in names if self.exact.aliases[name] not in self.plain.learned]
-        untouched = [name for name in idle if torch.equal(exact[name], self.origin[name].double())]
+        untouched = [
+            name for name in idle if torch.equal(exact[name], self.origin[name].to(exact[name].dtype))
+        ]
         self._drive.compare.identical(
             "untrained parameter", _only(untouched, state), _only(untouched, self.origin)
         )
@@ -275,7 +277,7 @@ class Lockstep(Observer):
             plain, exact = (oracle.state(place) for oracle in self.oracles)
             for name in names:
                 actual = {name: state[name]}
-                if exact[name].is_floating_point():
+                if exact[name].is_floating_point() or exact[name].is_complex():
                     self._drive.compare.close(
                         "buffer", actual, {name: plain[name]}, {name: exact[name]}, self.coarsest_dtype
                     )

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from fsdp_conformance import MOMENTUM_SGD, Mismatch, Precision
+from fsdp_conformance import MOMENTUM_SGD, Mismatch, Precision, Workload
 from fsdp_conformance.models import MLP, ConvNet
 from fsdp_conformance.observe.records import Notes
 from fsdp_conformance.oracle.batch import Batch
@@ -96,3 +96,24 @@ def test_a_diverged_oracle_is_the_harnesss_fault(compare):
 def test_moved_data_must_be_identical(compare, actual, message):
     with pytest.raises(Mismatch, match=message):
         compare.identical("state", actual, {"w": torch.ones(1)})
+
+
+def test_complex_weights_inputs_and_outputs_keep_their_imaginary_parts():
+    def make():
+        model = torch.nn.Linear(3, 2, dtype=torch.complex64)
+        return Workload(
+            model, lambda generator: torch.randn(4, 3, dtype=torch.complex64, generator=generator)
+        )
+
+    workload = build(make, 0)
+    exact, plain = (trained(workload, Arithmetic(master=m)).state(0) for m in (torch.float64, None))
+    assert exact["weight"].dtype == torch.complex128
+    assert not torch.allclose(plain["weight"].imag, workload.model.weight.imag)
+    torch.testing.assert_close(exact["weight"].cfloat(), plain["weight"])
+
+
+def test_a_wrong_imaginary_part_is_a_mismatch(compare):
+    right = {"weight": torch.tensor([1 + 2j, 3 - 1j])}
+    compare.close("gradient", right, right, right, torch.float32)
+    with pytest.raises(Mismatch, match="differs from the oracle"):
+        compare.close("gradient", {"weight": right["weight"].conj()}, right, right, torch.float32)

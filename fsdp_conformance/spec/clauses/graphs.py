@@ -197,8 +197,8 @@ CLAUSES = (
     ),
     Clause(
         "layers.standard",
-        "PyTorch's encoder layers, embeddings with padding, parametrizations and layers under autocast "
-        "train and evaluate correctly as units.",
+        "PyTorch's encoder and recurrent layers, embeddings with padding, parametrizations, layers under "
+        "autocast and layers with complex buffers train and evaluate correctly as units.",
         "They reach their parameters in other ways than a linear layer, and some keep what they compute "
         "from them.",
         feature=Feature.AUTOGRAD,
@@ -207,6 +207,13 @@ CLAUSES = (
         "layers.layouts",
         "Parameters that are not contiguous, such as transposed or channels-last ones, train correctly.",
         "An engine that takes a tensor's memory for its rows permutes the elements.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "layers.complex",
+        "Complex parameters train correctly.",
+        "A cast to a real dtype drops their imaginary parts, with only a warning.",
         Level.CORRECT_OR_REFUSED,
         feature=Feature.AUTOGRAD,
     ),
