@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fsdp_conformance.imports.user_code import as_setup_error
 from fsdp_conformance.oracle.batch import Batch
 from fsdp_conformance.oracle.workload import ModelFactory, Workload, as_workload
 from fsdp_conformance.spec.errors import SetupError
@@ -16,8 +17,9 @@ def without_randomness(factory: ModelFactory) -> Callable[[], Workload]:
     """Each module that draws random numbers runs in evaluation mode. Its children do not."""
 
     def steady() -> Workload:
-        workload = as_workload(factory())
-        names = _modules_that_draw(workload)
+        with as_setup_error("Building the model and running it unsharded"):  # No engine is to blame.
+            workload = as_workload(factory())
+            names = _modules_that_draw(workload)
         for module in map(workload.model.get_submodule, names):
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward in evaluation mode
                 module.dropout = 0.0

@@ -4,14 +4,14 @@ import math
 import pytest
 import torch
 
-from fsdp_conformance import MOMENTUM_SGD, Mismatch, Precision, Workload
+from fsdp_conformance import MOMENTUM_SGD, Mismatch, Precision, Workload, floats, without_randomness
 from fsdp_conformance.models import MLP, ConvNet
 from fsdp_conformance.observe.records import Notes
 from fsdp_conformance.oracle.batch import Batch
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.plain import Arithmetic, Oracle
 from fsdp_conformance.oracle.workload import build
-from fsdp_conformance.spec.errors import HarnessError
+from fsdp_conformance.spec.errors import HarnessError, SetupError
 
 
 def trained(workload, arithmetic, ranks=3, steps=1):
@@ -117,3 +117,12 @@ def test_a_wrong_imaginary_part_is_a_mismatch(compare):
     compare.close("gradient", right, right, right, torch.float32)
     with pytest.raises(Mismatch, match="differs from the oracle"):
         compare.close("gradient", {"weight": right["weight"].conj()}, right, right, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.nn.Linear(3, 2).weight.add_(1), lambda: Workload(torch.nn.Linear(3, 2), floats(4, 5))],
+)
+def test_a_model_that_fails_in_plain_pytorch_is_no_fault_of_the_engine(make):
+    with pytest.raises(SetupError, match="running it unsharded failed: RuntimeError"):
+        without_randomness(make)()
