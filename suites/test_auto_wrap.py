@@ -1,5 +1,6 @@
 """FSDP1's ways of choosing units, through the implementation's own API."""
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -144,6 +145,27 @@ class TestAutoWrap(FSDPTest):
         }
         self.assertEqual(found, {"": "SHARD_GRAD_OP", "blocks.0": "SHARD_GRAD_OP", "blocks.2": "FULL_SHARD"})
         trial.train(2)
+
+    @grid(on_meta=("all", "one_block", "nothing"))
+    @conforms("auto_wrap.init-function")
+    def test_init_function_gives_the_weights(self, on_meta: str) -> None:
+        def wrap(model: Any) -> nn.Module:
+            parts = {"all": [model], "one_block": [model.blocks[1]], "nothing": []}[on_meta]
+            values = {
+                module: copy.deepcopy(module.state_dict()) for part in parts for module in part.modules()
+            }
+
+            @torch.no_grad()
+            def fill(module: nn.Module) -> None:
+                module.to_empty(device=self.device, recurse=False)
+                for name, parameter in module.named_parameters(recurse=False):
+                    parameter.copy_(values[module][name]) if module in values else parameter.zero_()
+
+            for part in parts:
+                part.to("meta")
+            return self.fsdp(model, self.api.ModuleWrapPolicy({Block}), param_init_fn=fill)
+
+        self.start_wrapped(MLP, wrap).train(1)
 
     @conforms("auto_wrap.manual")
     def test_wrap_outside_does_nothing(self) -> None:

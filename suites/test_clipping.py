@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fsdp_conformance import PLAIN_SGD, Clip, FSDPTest, PerRank, Precision, Units, conforms, grid
+from fsdp_conformance import PLAIN_SGD, Clip, FSDPTest, PerRank, Precision, Units, conforms, grid, recipe
 from fsdp_conformance.models import MLP, Spiked, Stack, TiedLM
 
 TIGHT, LOOSE = 0.25, 1000.0
@@ -38,6 +38,11 @@ class TestClipping(FSDPTest):
         trial = self.start(MLP, clip=Clip(1.0))
         for weight in (0.1, 0.2, 0.3, 0.45, 0.7):
             trial.train(1, weight=weight)
+
+    @conforms("clipping.norm")
+    def test_norm_below_the_guard_against_zero(self) -> None:
+        """The norm is about 1e-8, and what is added to it before the division is usually 1e-6."""
+        self.start(MLP, clip=Clip(TIGHT), optimizer=recipe(torch.optim.SGD, lr=2e6)).train(2, weight=1e-8)
 
     @grid(situation=SITUATIONS)
     @conforms("clipping.norm")

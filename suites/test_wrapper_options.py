@@ -131,11 +131,16 @@ class TestWrapperOptions(WrapperTest):
             dtypes, {"norm": torch.float32 if exempt else torch.bfloat16, "next": torch.bfloat16}
         )
 
-    @grid([{}, {"orig": True}], keep=(False, True))
+    @grid([{}, {"orig": True}, {"strategy": "NO_SHARD"}], keep=(False, True))
     @conforms("wrapper_options.precision")
-    def test_low_precision_gradients(self, keep: bool, orig: bool = False) -> None:
+    def test_low_precision_gradients(
+        self, keep: bool, orig: bool = False, strategy: str = "FULL_SHARD"
+    ) -> None:
         precision = self.api.MixedPrecision(torch.bfloat16, keep_low_precision_grads=keep)
-        model = self.fsdp(Block(), mixed_precision=precision, use_orig_params=orig)
+        sharding = self.api.ShardingStrategy[strategy]
+        model = self.fsdp(
+            Block(), mixed_precision=precision, use_orig_params=orig, sharding_strategy=sharding
+        )
         model(torch.ones(1, 11, device=self.device)).sum().backward()
         found = {p.grad.dtype for p in model.parameters() if p.grad is not None}
         self.assertEqual(found, {torch.bfloat16 if keep else torch.float32})

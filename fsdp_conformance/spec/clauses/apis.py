@@ -33,6 +33,13 @@ CLAUSES = (
         feature=Feature.FSDP1_API,
     ),
     Clause(
+        "auto_wrap.init-function",
+        "`param_init_fn` gives their values to the modules of a unit that is on the meta device, and is not "
+        "called for other units.",
+        "If `reset_parameters` runs in its place, the model starts from other weights, with no error.",
+        feature=Feature.FSDP1_API,
+    ),
+    Clause(
         "auto_wrap.ignored",
         "Ignored modules are neither wrapped, sharded nor reduced.",
         "Users manage those parameters themselves.",
