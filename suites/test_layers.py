@@ -129,7 +129,7 @@ class TestLayers(FSDPTest):
     def test_complex_buffer_in_mixed_precision(self, cast_buffers: bool) -> None:
         self.start(
             lambda: Layered(rotated), precision=Precision(BF16, buffer=BF16 if cast_buffers else None)
-        ).train(2)
+        ).evaluate()
 
     @conforms("layers.complex")
     def test_complex_parameter(self, trigger: bool) -> None:

@@ -175,6 +175,13 @@ class TestPrecision(FSDPTest):
         self.assertEqual(set(drive.state()["blocks.1.total"].tolist()), {512 if buffer is BF16 else 514})
         self.assertEqual(drive.state()["blocks.1.count"].item(), 513, "an integer buffer")
 
+    @conforms("precision.buffer-dtype")
+    def test_buffer_dtype_under_a_root_without_parameters(self) -> None:
+        units = ("stem", "blocks.0", "blocks.1", "head")
+        drive = self.drive(counting_mlp, units=units, precision=Precision(BF16, buffer=BF16))
+        drive.train(2)
+        self.assertEqual(drive.model.blocks[1].seen, {BF16})
+
     @grid([{"param": BF16, "output": FP32}, {"param": FP32, "output": BF16}])
     @conforms("precision.output-dtype")
     def test_output_dtype(self, param: torch.dtype, output: torch.dtype) -> None:

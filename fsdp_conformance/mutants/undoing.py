@@ -6,6 +6,7 @@ The older source is read from a folder, such as an unpacked wheel or a git workt
 import ast
 import builtins
 import difflib
+import re
 import symtable
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from fsdp_conformance.mutants.operators import Change, line_starts, span_of
 
 _BLOCKS = ("body", "orelse", "finalbody")
+_MESSAGES = re.compile(r"warnings\.warn|_?log(ger|ging)?\.\w+")
 
 
 def undone_in(file: str, source: str, older: str) -> Iterator[Change]:
@@ -46,18 +48,23 @@ def _functions(node: ast.AST, prefix: str) -> Iterator[tuple[str, ast.FunctionDe
 
 
 def _code_of(block: Sequence[ast.stmt]) -> list[ast.stmt]:
-    """Without docstrings, and without checks that only raise, which no clause is about."""
+    """Without docstrings, messages and checks that only raise, which change no result."""
 
     def is_check(statement: ast.stmt) -> bool:
         if isinstance(statement, ast.If):
             return not statement.orelse and all(isinstance(each, ast.Raise) for each in statement.body)
         return isinstance(statement, ast.Assert)
 
-    return [s for s in block if not is_check(s) and not _is_docstring(s)]
+    return [s for s in block if not is_check(s) and not _only_speaks(s)]
 
 
-def _is_docstring(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+def _only_speaks(statement: ast.stmt) -> bool:
+    if not isinstance(statement, ast.Expr):
+        return False
+    value = statement.value
+    return isinstance(value, ast.Constant) or (
+        isinstance(value, ast.Call) and bool(_MESSAGES.fullmatch(ast.unparse(value.func)))
+    )
 
 
 def _differences(

@@ -53,6 +53,8 @@ class Comparison:
                 raise Mismatch(
                     f"{what} {name} has shape {tuple(actual[name].shape)}, not {tuple(tensor.shape)}"
                 )
+            if actual[name].is_complex() != tensor.is_complex():
+                raise Mismatch(f"{what} {name} has dtype {actual[name].dtype}, not {tensor.dtype}")
 
     def identical(self, what: str, actual: Tensors, expected: Tensors) -> None:
         """Bit for bit, for data that is only moved."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import Routed, data, distance, layers, races_in
+from pieces import Routed, Turning, data, distance, layers, races_in
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -138,6 +138,15 @@ def offloaded_prefetch_is_dropped_in_flight() -> str:
         engine.train()
 
     return races_in_training(evaluate, **OFFLOAD, stage3_prefetch_bucket_size=16)
+
+
+@reproduction()
+def complex_weights_turn_real() -> str:
+    engine = initialize(nn.Sequential(*layers(1), Turning()))
+    before = engine(data()).detach()
+    engine.backward(0 * engine(data()).sum())
+    engine.step()
+    return f"norm of the output around a step with no gradient: {before.norm()}, {engine(data()).norm()}"
 
 
 if __name__ == "__main__":

@@ -75,5 +75,13 @@ def model_parallel_ignores_sync_batchnorm() -> str:
     return f"trained with {fit(strategy, sync_batchnorm=True)[1].norm_class}"
 
 
+@reproduction()
+def complex_tensors_turn_real() -> str:
+    runner = Fabric(strategy=fabric.strategies.FSDPStrategy(), **hardware())
+    runner.launch()
+    (model := layers()).register_buffer("turns", torch.full((2,), 1j))
+    return f"a buffer of 1j is {runner.setup_module(model).turns.tolist()}"
+
+
 if __name__ == "__main__":
     main(redirect_cuda=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import Routed, data, distance, layers, races_in, step
+from pieces import Routed, Turning, data, distance, layers, races_in, step
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -162,6 +162,12 @@ def deleted_model_stays() -> str:
     shard(layers(width=128))[0](data(1, 128)).sum().backward()
     gc.collect()
     return f"{torch.accelerator.memory_allocated()} bytes are left"
+
+
+@reproduction()
+def complex_weights_turn_real() -> str:
+    model, _ = shard(Turning())
+    return distance({"output": model(data())}, {"output": Turning()(data())})
 
 
 if __name__ == "__main__":

@@ -86,3 +86,14 @@ class Storing(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         self.stored = self[1](self[0](x))
         return self[2](self.stored)
+
+
+class Turning(nn.Module):
+    """Multiplies by the imaginary unit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.turns = nn.Parameter(torch.full((4,), 1j, device=device()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x * self.turns).imag

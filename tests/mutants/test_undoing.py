@@ -56,3 +56,8 @@ def test_each_change_is_undone_alone_and_rewording_is_no_change():
 
 def test_a_version_that_needs_a_deleted_name_is_left_out():
     assert not any("log" in change.new for change in undone_in("unit.py", NEWER, OLDER))
+
+
+def test_logs_and_warnings_are_no_changes():
+    newer = "def step(x):\n    warnings.warn('old', stacklevel=2)\n    logger.info('%s', x)\n    return x\n"
+    assert not list(undone_in("unit.py", newer, "def step(x):\n    warnings.warn('old')\n    return x\n"))

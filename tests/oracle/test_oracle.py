@@ -117,6 +117,8 @@ def test_a_wrong_imaginary_part_is_a_mismatch(compare):
     compare.close("gradient", right, right, right, torch.float32)
     with pytest.raises(Mismatch, match="differs from the oracle"):
         compare.close("gradient", {"weight": right["weight"].conj()}, right, right, torch.float32)
+    with pytest.raises(Mismatch, match=r"has dtype torch\.float32"):
+        compare.close("gradient", {"weight": right["weight"].real}, right, right, torch.float32)
 
 
 @pytest.mark.parametrize(
