@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 
 from fsdp_conformance.ranks import messages
 from fsdp_conformance.ranks.cluster.link import interface_of, is_loopback
+from fsdp_conformance.ranks.outbox import Outbox
 from fsdp_conformance.ranks.processes import spawn_module
 from fsdp_conformance.spec.errors import SetupError
 from fsdp_conformance.trial.settings import Settings
@@ -32,15 +33,13 @@ class NodeLost(SetupError):
 class Node:
     def __init__(self, connection: Connection, name: str, host: str = LOOPBACK) -> None:
         self.connection = connection
+        self._outbox = Outbox(connection)
         self.name = name
         #: The address at which other nodes' ranks reach this one's.
         self.host = host
 
     def send(self, message: object) -> None:
-        try:
-            self.connection.send(message)
-        except OSError as error:
-            raise NodeLost(self.loss_message()) from error
+        self._outbox.send(message)
 
     def receive(self) -> object:
         try:
@@ -85,6 +84,7 @@ class Node:
         return f"Lost {self.name}: the connection to it broke."
 
     def close(self) -> None:
+        self._outbox.close()
         self.connection.close()
 
 

@@ -1,13 +1,12 @@
 """Lends teams to cases: a warm one where there is one, on devices that no other running case uses."""
 
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.ranks.inbox import Inbox
 from fsdp_conformance.ranks.messages import Machine
-from fsdp_conformance.ranks.node import Node, NodeLost
+from fsdp_conformance.ranks.node import Node
 from fsdp_conformance.ranks.team import Team
 from fsdp_conformance.trial.job import Mode, WorkerConfig
 from fsdp_conformance.trial.settings import Settings
@@ -80,8 +79,7 @@ class Pool:
     def take_back(self, team: Team, *, keep: bool) -> None:
         self._idle[team] = self._busy.pop(team)[0]
         if not (keep and team.usable):
-            with suppress(NodeLost):
-                self._retire([team])
+            self._retire([team])
 
     def clear(self) -> None:
         self._retire(list(self._idle))

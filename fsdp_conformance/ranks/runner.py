@@ -6,7 +6,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Callable, Generator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from fsdp_conformance.programs.rows import Offer, Rows
 from fsdp_conformance.ranks.cluster.agreement import check_alike
 from fsdp_conformance.ranks.inbox import Inbox
 from fsdp_conformance.ranks.messages import Machine, Preload
-from fsdp_conformance.ranks.node import LocalNode, Node, NodeLost
+from fsdp_conformance.ranks.node import LocalNode, Node
 from fsdp_conformance.ranks.pool import Pool, must_share
 from fsdp_conformance.ranks.programs import ProgramJudge, rows_for
 from fsdp_conformance.ranks.prompts import Prompts, Terminal
@@ -215,8 +215,7 @@ class Runner:
         return result, attempt
 
     def close(self) -> None:
-        with suppress(NodeLost):
-            self._schedule.plan([])  # Cases that started early still hold ranks.
+        self._schedule.plan([])  # Cases that started early still hold ranks.
         for node in self._own_nodes:
             node.close()
 
