@@ -25,7 +25,8 @@ def test_what_was_sent_arrives_before_the_end():
     with closing(Node(ours, "node")) as node:
         node.send("last")
     assert theirs.recv() == "last"
-    pytest.raises(EOFError, theirs.recv)
+    with pytest.raises(EOFError):
+        theirs.recv()
 
 
 def test_a_lost_node_shows_when_it_is_read():
@@ -33,4 +34,5 @@ def test_a_lost_node_shows_when_it_is_read():
     theirs.close()
     with closing(Node(ours, "node")) as node:
         node.send("order")
-        pytest.raises(NodeLost, node.receive)
+        with pytest.raises(NodeLost):
+            node.receive()
