@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_conformance import FSDPTest, Precision, Units, conforms, grid
-from fsdp_conformance.models import MLP, Block
+from fsdp_conformance import FSDPTest, FullyShard, Precision, Units, conforms, grid
+from fsdp_conformance.models import MLP, Block, Stack
 
 
 class DropoutBlock(Block):
@@ -51,6 +51,20 @@ class Recomputed(MLP):
                 partial(self.run, route[start : start + self.span]), x, use_reentrant=self.reentrant
             )
         return self.head(x)
+
+
+class Doubled(Stack):
+    """Each layer runs twice in a region, so the first call's output is recomputed too."""
+
+    def __init__(self, recomputes: bool) -> None:
+        super().__init__()
+        self.recomputes = recomputes
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            region = nn.Sequential(layer, nn.Tanh(), layer)
+            x = checkpoint(region, x, use_reentrant=False) if self.recomputes else region(x)
+        return x
 
 
 #: name -> (setup, arguments of `train`)
@@ -101,3 +115,14 @@ class TestRecompute(FSDPTest):
     def test_with(self, span: int, reentrant: bool, companion: str) -> None:
         setup, training = COMPANIONS[companion]
         self.start(lambda: Recomputed(span, reentrant), **setup).train(2, **training)
+
+    @conforms("recompute.combined")
+    def test_units_cast_their_inputs_and_outputs_again(self) -> None:
+        through, low = FullyShard(policy={"output_dtype": torch.float32}), Precision(torch.bfloat16)
+        kept, recomputed = (
+            self.drive(partial(Doubled, recomputes), through=through, precision=low)
+            for recomputes in (False, True)
+        )
+        kept.train(2)
+        recomputed.train(2)
+        self.compare.identical("with activation checkpointing,", recomputed.state(), kept.state())
