@@ -13,6 +13,8 @@ class Bundled:
     #: The distributions that it needs beyond torch, separated by spaces, and the extra that brings them.
     libraries: str = ""
     extra: str = ""
+    #: In place of an extra, where pip finds a library that no index has.
+    source: str = ""
 
     @property
     def target(self) -> str:
@@ -26,7 +28,8 @@ class Bundled:
     def install(self) -> str:
         """Names the torch that is installed, so that pip cannot replace it."""
         torch = metadata.version("torch").partition("+")[0]
-        return f"pip install 'fsdp-conformance[{self.extra}]' torch=={torch}"
+        wanted = self.source or f"fsdp-conformance[{self.extra}]"
+        return f"pip install '{wanted}' torch=={torch}"
 
 
 BUNDLED = {
@@ -43,10 +46,16 @@ BUNDLED = {
         "megatron:MegatronExperimentalAdapter", "megatron-fsdp", "megatron-fsdp"
     ),
     "simple-fsdp": Bundled("simple_fsdp:SimpleFSDPAdapter", "torchtitan", "simple-fsdp"),
+    "ya-fsdp": Bundled(
+        "ya_fsdp:YaFSDPAdapter", "ya-fsdp", source="git+https://github.com/yandex/YaFSDP@669fc36"
+    ),
     "accelerate-fsdp2": Bundled("hugging_face.accelerate:AccelerateFSDP2", "accelerate", "accelerate-fsdp2"),
     "accelerate-fsdp1": Bundled("hugging_face.accelerate:AccelerateFSDP1", "accelerate", "accelerate-fsdp1"),
     "transformers-trainer": Bundled(
         "hugging_face.trainer:TrainerAdapter", "transformers accelerate greenlet", "transformers-trainer"
+    ),
+    "transformers-fsdp2": Bundled(
+        "hugging_face.distributed_config:DistributedConfigAdapter", "transformers", "transformers-fsdp2"
     ),
     "lightning-fsdp": Bundled("lightning.fsdp:LightningFSDPAdapter", "lightning", "lightning-fsdp"),
     "lightning-fsdp2": Bundled(

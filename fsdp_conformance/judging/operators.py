@@ -23,9 +23,11 @@ def describe_missing_operator(error: BaseException, text: str, frames: Sequence[
     is_lacking = isinstance(error, NotImplementedError) or _LACKS.search(text)
     if not (operator and is_lacking and any("/torch/optim/" in frame.filename for frame in frames)):
         return ""
+    is_batched = operator[1].startswith(("_foreach", "_fused"))
+    otherwise = "" if is_batched else ", or declare Limit.FOREACH_STEPS_ONLY if they need foreach=True"
     return (
         f"{_WORDS} aten.{operator[1]}, which the engine's parameters or its device lack. Implement it for "
-        f"them.\n{type(error).__name__}: {text}"
+        f"them{otherwise}.\n{type(error).__name__}: {text}"
     )
 
 

@@ -19,6 +19,8 @@ def recipe(optimizer: Callable[..., torch.optim.Optimizer], **options: Any) -> O
 # the training; the cases and programs with `foreach` and `fused` are about such steps.
 #: The default. Adam would be nearly blind to a gradient's scale.
 MOMENTUM_SGD = recipe(torch.optim.SGD, lr=0.03, momentum=0.8, weight_decay=0.05, foreach=False)
+#: The default for an engine that is made for batched AdamW, which needs no operator for SGD's decay.
+UNDECAYED_SGD = recipe(torch.optim.SGD, lr=0.03, momentum=0.8, foreach=False)
 #: For models with unused parameters: it treats a zero gradient like none, and both are legitimate.
 PLAIN_SGD = recipe(torch.optim.SGD, lr=0.05, foreach=False)
 #: Adam magnifies the rounding of an element near zero by 1 / `eps`. With `eps` as large as a typical

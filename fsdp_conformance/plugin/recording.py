@@ -147,7 +147,9 @@ class Recording:
         run.seconds = round(time.monotonic() - self._started, 2)
         was_stopped = session.exitstatus in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERRUPTED)
         if was_stopped or len(report.cases) < self._meta["selected"]:
-            cause = session.shouldstop or session.shouldfail or self._interruption or "the run ended early"
+            cause = (
+                session.shouldstop or session.shouldfail or self._interruption or "some cases did not start"
+            )
             run.interrupted = str(cause)
         if self.expectations is not None and not run.selection and not run.interrupted:
             left_out = [from_json(CaseResult, case) for case in self._meta["left_out"]]

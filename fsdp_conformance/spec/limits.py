@@ -10,6 +10,8 @@ class Limit(str, Enum):
     NO_NESTED_UNITS = "no-nested-units"
     #: Unsharded weights are always bfloat16 or float16. The optimizer's own are still float32.
     HALF_PRECISION_ONLY = "half-precision-only"
+    #: The parameters have the `_foreach` operators of an optimizer's step, and not those for one tensor.
+    FOREACH_STEPS_ONLY = "foreach-steps-only"
 
     def __str__(self) -> str:
         return self.value

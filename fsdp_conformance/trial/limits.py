@@ -6,6 +6,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from fsdp_conformance.adapters.interface import Adapter
+from fsdp_conformance.oracle.optimizers import MOMENTUM_SGD, UNDECAYED_SGD, NamedParameters, OptimizerRecipe
 from fsdp_conformance.oracle.workload import Workload
 from fsdp_conformance.spec.errors import Unsupported
 from fsdp_conformance.spec.limits import Limit
@@ -15,6 +17,8 @@ from fsdp_conformance.trial.setup import Setup, Units
 
 def within_limits(rank: Rank, setup: Setup) -> Setup:
     """A case that chose no precision runs in the engine's. The oracle follows, and so does the tolerance."""
+    if Limit.FOREACH_STEPS_ONLY in rank.adapter.limits and setup.optimizer is MOMENTUM_SGD:
+        setup = replace(setup, optimizer=UNDECAYED_SGD)
     if Limit.HALF_PRECISION_ONLY not in rank.adapter.limits:
         return setup
     if setup.precision.param is None and not (setup.cast or setup.unit_precision):
@@ -39,6 +43,19 @@ def model_within_limits(rank: Rank, setup: Setup, workload: Workload) -> Setup:
     if setup.units is not Units.NESTED:
         raise _ruled_out(rank, Limit.NO_NESTED_UNITS)
     return replace(setup, units=outermost)
+
+
+def optimizer_within_limits(adapter: Adapter, recipe: OptimizerRecipe) -> OptimizerRecipe:
+    """Only the engine's optimizer changes. The oracle's gives the same update either way."""
+
+    def with_foreach(named: NamedParameters) -> torch.optim.Optimizer:
+        optimizer = recipe(named)
+        for options in (optimizer.defaults, *optimizer.param_groups):
+            if "foreach" in options and not options.get("fused"):
+                options["foreach"] = True
+        return optimizer
+
+    return with_foreach if Limit.FOREACH_STEPS_ONLY in adapter.limits else recipe
 
 
 def _outermost(names: Sequence[str]) -> list[str]:

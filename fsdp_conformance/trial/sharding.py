@@ -14,6 +14,7 @@ from fsdp_conformance.oracle.policies import Clip
 from fsdp_conformance.oracle.workload import Workload
 from fsdp_conformance.spec.errors import HarnessError
 from fsdp_conformance.trial.layout import Layout
+from fsdp_conformance.trial.limits import optimizer_within_limits
 from fsdp_conformance.trial.setup import Setup
 
 
@@ -54,10 +55,12 @@ def shard(
         expert_units=tuple(experts),
         expert_mesh=None if layout.expert_mesh is None else layout.expert_mesh["expert_shard"],
     )
-    return check_sharded(adapter, adapter.shard(model, plan, _optimizer_factory(setup, device)))
+    return check_sharded(adapter, adapter.shard(model, plan, _optimizer_factory(adapter, setup, device)))
 
 
-def _optimizer_factory(setup: Setup, device: torch.device) -> OptimizerFactory:
+def _optimizer_factory(adapter: Adapter, setup: Setup, device: torch.device) -> OptimizerFactory:
+    recipe = optimizer_within_limits(adapter, setup.optimizer)
+
     def make_optimizer(source: nn.Module | Iterable[tuple[str, nn.Parameter]], /) -> torch.optim.Optimizer:
         if not isinstance(source, nn.Module):
             if setup.placement is Placement.MOVED_AFTER or setup.cast or setup.after_wrap:
@@ -67,14 +70,14 @@ def _optimizer_factory(setup: Setup, device: torch.device) -> OptimizerFactory:
             named = list(source)
             if not all(isinstance(item, tuple) for item in named):
                 raise HarnessError("pass make_optimizer the wrapped module, or its named_parameters()")
-            return setup.optimizer(named)
+            return recipe(named)
         if setup.placement is Placement.MOVED_AFTER:
             source.to(device)
         if setup.cast is not None:
             source.to(setup.cast)
         if setup.after_wrap is not None:
             setup.after_wrap(source)
-        return setup.optimizer(list(source.named_parameters()))
+        return recipe(list(source.named_parameters()))
 
     return make_optimizer
 

@@ -66,6 +66,30 @@ class LacksAnOperator(Adapter):
         return _WithFewOperators(model, make_optimizer(model), plan)
 
 
+class _OnlyBatchedAdditions(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("add", "add_", "_foreach_add"):
+            raise NotImplementedError(f"{func} is not implemented for these shards")
+        return func(*args, **kwargs or {})
+
+
+class StepsInBatches(FSDP2Adapter):
+    def shard(self, model, plan, make_optimizer):
+        sharded = super().shard(model, plan, make_optimizer)
+        step = sharded.step
+
+        def batched_step():
+            with _OnlyBatchedAdditions():
+                return step()
+
+        sharded.step = batched_step
+        return sharded
+
+
+class DeclaresBatchedSteps(StepsInBatches):
+    limits = frozenset({Limit.FOREACH_STEPS_ONLY})
+
+
 class _Guard:
     is_running = False
 

@@ -41,6 +41,15 @@ def test_a_missing_operator_fails_only_the_cases_about_optimizers(run_case):
     assert all("needs the operator aten.lerp_" in result.message for result in (about_it, other))
 
 
+def test_an_engine_for_batched_steps_alone_is_judged_once_it_says_so(run_case):
+    silent, declared = (
+        run_case(test_parity.TestParity, "test_training_mlp_nested_w2", f"{DESIGNS}:{name}")
+        for name in ("StepsInBatches", "DeclaresBatchedSteps")
+    )
+    assert (silent.verdict, declared.verdict) == ("not-run", "pass"), declared.message
+    assert "needs the operator" in silent.message
+
+
 def test_an_engine_may_refuse_inside_a_backward_that_the_case_starts(run_case):
     method = "test_loss_uses_the_inputs_gradient_first"
     result = run_case(test_autograd.TestAutograd, method, f"{DESIGNS}:OwnsEveryBackward")
