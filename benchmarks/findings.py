@@ -1,6 +1,6 @@
 """How well a report names an unknown fault: one-line changes to an engine, and the findings of each.
 
-    python benchmarks/findings.py torch.distributed.fsdp._fully_shard REPORT [--seed 28] [--count 20]
+python benchmarks/findings.py torch.distributed.fsdp._fully_shard REPORT [--seed 28] [--count 20]
 """
 
 import argparse

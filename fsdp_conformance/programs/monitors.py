@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from fsdp_conformance.oracle.optimizers import PLAIN_SGD
 from fsdp_conformance.oracle.workload import ModelFactory
-from fsdp_conformance.programs.factors import WRAPPER
+from fsdp_conformance.programs.factors import CHOICES, WRAPPER
 from fsdp_conformance.programs.loop import PASSES, ProgramLoop, batches_per_step, is_generated, on_its_stream
 from fsdp_conformance.programs.model import ProgramModel
 from fsdp_conformance.programs.program import Program
@@ -126,9 +126,6 @@ def _monitored(program: Program, groups_before: int, drive: Drive) -> None:
     loop = ProgramLoop(program, drive, partial(_bounded_traffic, program, drive))
     loop.begin()
     groups = _groups_made()
-    # Making one mesh counts as a group for each of its rows and columns.
-    if (made := groups - groups_before) > 2 * program.world_size:
-        raise Mismatch(f"sharding {len(drive.unit_names) + 1} units made {made} process groups")
     held = [_device_memory(drive)]
     has_settled = False
     for _ in range(4):  # What is allocated on first use stops growing.
@@ -141,6 +138,20 @@ def _monitored(program: Program, groups_before: int, drive: Drive) -> None:
         raise Mismatch(f"device memory grows with every step: {', '.join(map(str, held))} bytes")
     if _groups_made() > groups:
         raise Mismatch("every step makes new process groups")
+    # Making one mesh counts as a group for each of its rows and columns.
+    made, due = groups - groups_before, 2 * program.world_size
+    if any(drive.rank.exchange(made > due)) and made > max(due, _groups_for_one_unit(program, drive.rank)):
+        raise Mismatch(f"sharding {len(drive.unit_names) + 1} units made {made} process groups")
+
+
+def _groups_for_one_unit(program: Program, rank: Rank) -> int:
+    """A library may make any number of meshes for each model."""
+    plain = program.keeping({"units=root", f"mesh={program['mesh']}"} & CHOICES.keys())
+    before = _groups_made()
+    drive = Drive(rank, partial(ProgramModel, plain), setup_for(plain, rank))
+    drive.train(1)
+    drive.close()
+    return _groups_made() - before
 
 
 def _groups_made() -> int:

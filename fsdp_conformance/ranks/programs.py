@@ -32,6 +32,8 @@ class ProgramJudge:
     def __init__(self, play: Play, settings: Settings, rows: Rows) -> None:
         self._play, self._settings, self._rows = play, settings, rows
         self._known = Knowledge(settings.known_causes)
+        #: For an engine whose simplest program fails a monitor, as all others then would.
+        self._known_unmonitored = Knowledge(settings.known_causes)
         self._functions: dict[Program, frozenset[str]] = {}
 
     def evaluate(
@@ -49,9 +51,14 @@ class ProgramJudge:
                 first
             ]
         explorer = self._explorer(case)
+        simplest = yield from explorer.result(Program())
+        if is_unmonitored := simplest.verdict is Verdict.FAIL and Program() not in self._known.early_failures:
+            explorer = Explorer(partial(run, oracle_only=True), self._known_unmonitored)
         for program, duties in own:
             fitted = rows.fitted(program)
             yield from explorer.explore(fitted, pairs_of(fitted) if duties is None else duties, found)
+        if is_unmonitored:  # Its passes judge no pair.
+            found = Exploration({Program(): simplest, **found.causes})
         judged = (*found.causes, *(program for program, _ in found.passed))
         functions = frozenset().union(*map(self._functions.__getitem__, judged))
         return _summary(blank, wanted, first, found), functions
@@ -112,7 +119,7 @@ class ProgramJudge:
 
         result = CaseResult("", "", [], Verdict.NOT_RUN, 0.0, world_size=program.world_size)
         if may_refuse:
-            return (yield from judge_refusable(play, result))[0]
+            return (yield from judge_refusable(partial(play, oracle_only=oracle_only), result))[0]
         judge(attempt := (yield from play(oracle_only=oracle_only)), result)
         # A rank that died has not said how far it got.
         is_heard = result.verdict in (Verdict.FAIL, Verdict.TIMEOUT)
@@ -162,7 +169,10 @@ def _with_causes(
     }
     shown = [(words, each) for words, each in causes if each.verdict.is_judged or each.verdict.is_failure]
     if not shown:
-        return replace(max(runs, key=lambda each: (each.verdict is Verdict.PASS, each.margin or 0)), **shared)
+        best = max(runs, key=lambda each: (each.verdict is Verdict.PASS, each.margin or 0))
+        if best.verdict is Verdict.UNSUPPORTED:  # What it lacks is its excuse.
+            shared["features"] = best.features
+        return replace(best, **shared)
     listed = [_cause(words, result) for words, result in shown]
     declared = all(cause.declared for cause in listed if cause.verdict is Verdict.REFUSED)
     return replace(

@@ -88,7 +88,7 @@ def _zero_config(model: nn.Module, plan: Plan) -> dict[str, Any]:
         config |= {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 2 * unit}
     if plan.offload:
         config |= {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
-        config["reduce_bucket_size"] = unit // 8  # this bucket stays on the device
+        config["reduce_bucket_size"] = max(unit // 8, 1)  # this bucket stays on the device
     return config
 
 

@@ -1,6 +1,5 @@
 """Transformers' own FSDP2: `from_pretrained(distributed_config=DistributedConfig(fsdp_size=…))`."""
 
-import re
 from collections.abc import Mapping
 
 import torch
@@ -10,8 +9,6 @@ from fsdp_conformance.adapters.bundled.fsdp2 import FSDP2Adapter, FSDP2Sharded
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.adapters.plan import OptimizerFactory, Plan
 from fsdp_conformance.spec.features import BEHAVIOURS, Feature
-
-_LAYER_NUMBER = re.compile(r"\.\d+(?=\.|$)")
 
 
 class DistributedConfigAdapter(Adapter):
@@ -40,10 +37,12 @@ class DistributedConfigAdapter(Adapter):
         self.library = pretrained
 
     def shard(self, model: nn.Module, plan: Plan, make_optimizer: OptimizerFactory) -> Sharded:
+        from transformers.distributed.parallel_utils import replace_layer_number_by_wildcard
+
         prefix = self.library.PREFIX
         # Its plan must name some module, and cannot tell the numbered layers of a list apart.
         units = [prefix + name for name, module in model.named_modules() if module in plan.units]
-        names = [_LAYER_NUMBER.sub(".*", name) for name in units or [prefix.rstrip(".")]]
+        names = [replace_layer_number_by_wildcard(name) for name in units or [prefix.rstrip(".")]]
         style = "free_full_weight" if plan.reshard_after_forward else "keep_full_weight"
         shards = plan.mesh["shard"].size()
         loaded = self.library.load_sharded(

@@ -22,6 +22,8 @@ class Loadable(PreTrainedModel):
             for module in inner.modules()
         }
         self.inner = inner.to("meta")
+        for module in inner.modules():  # as in a model that has just been built there
+            vars(module).pop("_is_hf_initialized", None)
         self.post_init()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
