@@ -79,7 +79,7 @@ SECTIONS = (
         "`Trainer` of transformers 5.27.1 shares the faults about the root and T5, and has none of its own.",
     ),
     Section("Accelerate 1.16.0 with FSDP1", "accelerate-fsdp1", "hugging_face", "torch-fsdp1"),
-    Section("DeepSpeed 0.20.3: ZeRO stage 3", "deepspeed-zero3", "deepspeed_zero3"),
+    Section("DeepSpeed 0.20.4: ZeRO stage 3", "deepspeed-zero3", "deepspeed_zero3"),
     Section("FairScale 0.4.13", "fairscale", "fairscale_fsdp"),
     Section("Megatron-FSDP 0.6.1", "megatron-fsdp", "megatron_sharding"),
     Section(
