@@ -79,6 +79,9 @@ SECTIONS = (
         "`Trainer` of transformers 5.27.1 shares the faults about the root and T5, and has none of its own.",
     ),
     Section("Accelerate 1.16.0 with FSDP1", "accelerate-fsdp1", "hugging_face", "torch-fsdp1"),
+    Section(
+        "Transformers 5.27.1: `DistributedConfig`", "transformers-fsdp2", "transformers_fsdp2", "torch-fsdp2"
+    ),
     Section("DeepSpeed 0.20.4: ZeRO stage 3", "deepspeed-zero3", "deepspeed_zero3"),
     Section("FairScale 0.4.13", "fairscale", "fairscale_fsdp"),
     Section("Megatron-FSDP 0.6.1", "megatron-fsdp", "megatron_sharding"),
@@ -92,6 +95,7 @@ SECTIONS = (
         "Megatron-FSDP 0.6.1: the experimental engine", "megatron-fsdp-experimental", "megatron_experimental"
     ),
     Section("torchtitan 0.2.2: SimpleFSDP", "simple-fsdp", "simple_fsdp"),
+    Section("YaFSDP, at commit 669fc36", "ya-fsdp", "yafsdp"),
     Section("Lightning 2.6.6: `FSDPStrategy`", "lightning-fsdp", "lightning_fsdp", "torch-fsdp1"),
     Section("Lightning 2.6.6: `ModelParallelStrategy`", "lightning-fsdp2", "lightning_fsdp"),
 )

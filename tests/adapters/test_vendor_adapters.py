@@ -39,16 +39,19 @@ class WithState(Sharded):
 @pytest.mark.parametrize("name", THIRD_PARTY)
 def test_a_bundled_adapter_is_sound_pinned_and_documented(name):
     check_adapter(instance_of(name))
-    extras = tomlkit.parse((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    pins = dict(pin.split("==") for pin in extras[BUNDLED[name].extra] if "==" in pin)
-    version = pins[instance_of(name).libraries[0]]
-    assert set(BUNDLED[name].libraries.split()) == {
-        Requirement(pin).name for pin in extras[BUNDLED[name].extra]
-    }
+    bundled = BUNDLED[name]
+    if bundled.source:
+        version = bundled.source.rpartition("@")[2]
+        assert bundled.source in (ROOT / "tox.ini").read_text()
+    else:
+        extras = tomlkit.parse((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        pins = dict(pin.split("==") for pin in extras[bundled.extra] if "==" in pin)
+        version = pins[instance_of(name).libraries[0]]
+        assert set(bundled.libraries.split()) == {Requirement(pin).name for pin in extras[bundled.extra]}
     assert re.search(rf"^\| `{name}` .* {version} \|", (ROOT / "docs" / "field.md").read_text(), re.MULTILINE)
 
 
-@pytest.mark.parametrize("name", sorted({BUNDLED[name].extra for name in THIRD_PARTY}))
+@pytest.mark.parametrize("name", THIRD_PARTY)
 def test_its_expectations_load(name):
     assert load_expectations(ROOT / "reports" / "expected" / f"{name}.toml").entries
 

@@ -8,8 +8,9 @@ import torch
 from fsdp_conformance import NotRun, Precision, Program, Verdict
 from fsdp_conformance.authoring import scenarios
 from fsdp_conformance.authoring.catalog import suite_cases
-from fsdp_conformance.judging.attempt import Attempt, Raised
+from fsdp_conformance.judging.attempt import Attempt, Raised, RankStatus
 from fsdp_conformance.models import MLP, ConvNet
+from fsdp_conformance.observe.records import Notes
 from fsdp_conformance.programs.overlay import SETUPS, overlaid
 from fsdp_conformance.programs.rows import Offer
 from fsdp_conformance.ranks.programs import ProgramJudge, rows_for
@@ -74,3 +75,20 @@ def test_a_setups_fault_hides_a_scenarios_only_if_their_errors_are_alike(monkeyp
         next(judge.evaluate_scenarios(PORTIONS[0], Runner.blank_result(PORTIONS[0]), lambda _: True))
     (cause,) = end.value.value.causes
     assert cause.choices == ["offload=on", *[ride.word] * (not is_alike)]
+
+
+def test_a_monitor_that_the_simplest_program_fails_hides_no_wrong_number():
+    def play(case, trigger=None, program="", oracle_only=False):
+        if "offload=on" in program:
+            return Attempt([0], [Raised(0, Verdict.FAIL, "a wrong gradient", silent=True)])
+        status = RankStatus(0, True, {}, (), Notes(matched_oracle=True))
+        too_much = Raised(0, Verdict.FAIL, "too much traffic", silent=True)
+        return Attempt([0], [too_much] * (not oracle_only), {0: status})
+        yield
+
+    case = replace(next(case for case in suite_cases() if case.row), program=LOW)
+    judge = ProgramJudge(play, Settings(), rows_for(Settings(), Offer()))
+    with pytest.raises(StopIteration) as end:
+        next(judge.evaluate(case, Runner.blank_result(case)))
+    found = {cause.message: cause.choices for cause in end.value.value[0].causes}
+    assert found == {"too much traffic": [], "a wrong gradient": ["offload=on"]}
