@@ -157,6 +157,8 @@ class FSDP2Sharded(TorchCheckpoints):
         for parameter in self.module.parameters():
             if parameter.grad is not None:
                 by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+        if not by_mesh:  # as PyTorch's function does
+            return torch.zeros(())
         norms = [
             self._whole(
                 nn.utils.get_total_norm([p.grad for p in group], clip.norm_type, clip.error_if_nonfinite)
