@@ -37,6 +37,8 @@ class Raised:
     types: tuple[str, ...] = ()
     #: The innermost line of the engine that it passed.
     where: str = ""
+    #: In a traced run, the engine's other functions that ran just before.
+    trail: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

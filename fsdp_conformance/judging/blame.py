@@ -16,6 +16,7 @@ from fsdp_conformance.imports.locations import PACKAGE
 from fsdp_conformance.judging.attempt import COULD_NOT_START, Raised
 from fsdp_conformance.judging.operators import describe_missing_operator
 from fsdp_conformance.judging.origin import Origin, is_harness, is_slip, origin_of
+from fsdp_conformance.observe.trail import trail_of
 from fsdp_conformance.observe.writers import is_engine
 from fsdp_conformance.report.text import MAX_TEXT, clip
 from fsdp_conformance.spec.errors import (
@@ -63,6 +64,9 @@ def blame(rank: Rank, error: BaseException, subtest: str = "") -> Raised:
     speaks_for_itself = isinstance(error, Mismatch | HarnessError | SetupError) or not verdict.is_failure
     summary = text if speaks_for_itself else f"{type(error).__name__}: {text}"
     summary = describe_missing_operator(error, text, frames) or summary
+    inner, inner_frames = (error, frames) if speaks_for_itself or is_check else _unwrapped(error, frames)
+    if inner is not error:
+        summary = f"{type(inner).__name__}: {_text_of(inner)}\nIt was passed on as {summary}"
     return Raised(
         rank.index,
         verdict,
@@ -77,8 +81,21 @@ def blame(rank: Rank, error: BaseException, subtest: str = "") -> Raised:
         phase=phase_of(error),
         silent=is_check and not isinstance(error, LoudMismatch),
         types=tuple(map(type_name, type(error).__mro__)),
-        where="" if speaks_for_itself or is_check else _engine_line(frames),
+        where="" if speaks_for_itself or is_check else _engine_line(inner_frames),
+        trail=trail_of(inner),
     )
+
+
+def _unwrapped(error: BaseException, frames: list[FrameSummary]) -> tuple[BaseException, list[FrameSummary]]:
+    """The engine's own exception, where a caller such as a pipeline's stage has raised another from it."""
+
+    def passes_engine(passed: Sequence[FrameSummary]) -> bool:
+        return any(is_engine(frame.filename, frames[0].filename) for frame in passed)
+
+    if (cause := error.__cause__) is None or passes_engine(frames):
+        return error, frames
+    below = traceback.extract_tb(cause.__traceback__)
+    return (cause, [*frames, *below]) if passes_engine(below) else (error, frames)
 
 
 def _engine_line(frames: Sequence[FrameSummary]) -> str:

@@ -17,7 +17,7 @@ from fsdp_conformance.sim.source_lines import is_plumbing
 
 #: The adapter's methods that only read for the harness. Every tensor that is compared comes through one.
 _READS = ("full_state", "full_grads", "full_optimizer_state")
-_MOST_FUNCTIONS = 5
+MOST_FUNCTIONS = 5
 #: By function of the engine: when it last wrote the data, and on which line.
 _History = dict[tuple[str, str], tuple[int, int]]
 _active: list["_Tracker"] = []
@@ -41,7 +41,7 @@ def tracking_writers(case_file: str) -> Iterator[None]:
 def writers_of(tensor: Tensor) -> list[str]:
     """As "path:line in function", the latest first. Empty outside `tracking_writers`."""
     history = _active[-1].histories.get(_storage(tensor), {}) if _active else {}
-    latest = sorted(history, key=history.__getitem__, reverse=True)[:_MOST_FUNCTIONS]
+    latest = sorted(history, key=history.__getitem__, reverse=True)[:MOST_FUNCTIONS]
     return [f"{file}:{history[file, name][1]} in {name}" for file, name in latest]
 
 

@@ -20,6 +20,7 @@ from fsdp_conformance.observe.records import RankWarning
 from fsdp_conformance.programs.rows import Offer, Rows
 from fsdp_conformance.ranks.cluster.agreement import check_alike
 from fsdp_conformance.ranks.inbox import Inbox
+from fsdp_conformance.ranks.line_search import LineSearch
 from fsdp_conformance.ranks.messages import Machine, Preload
 from fsdp_conformance.ranks.node import LocalNode, Node
 from fsdp_conformance.ranks.pool import Pool, must_share
@@ -27,7 +28,6 @@ from fsdp_conformance.ranks.programs import ProgramJudge, rows_for
 from fsdp_conformance.ranks.prompts import Prompts, Terminal
 from fsdp_conformance.ranks.schedule import Schedule
 from fsdp_conformance.ranks.trimming import Trimmer
-from fsdp_conformance.ranks.writers import WriterSearch
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.spec.clause import Level
 from fsdp_conformance.spec.errors import NeedsOwnDevices, NotRun, SetupError, Unsupported, type_name
@@ -71,7 +71,7 @@ class Runner:
         inbox = Inbox(self.nodes)
         self._pool = Pool(self.nodes, inbox, settings.jobs)
         self._schedule = Schedule(self._explain, inbox, settings.jobs)
-        self._writers, self._trimmer = WriterSearch(self._play), Trimmer(self._play)
+        self._lines, self._trimmer = LineSearch(self._play), Trimmer(self._play)
         self._job_numbers = itertools.count()
         self._preloaded: set[str] = set()
         self._programs: ProgramJudge | None = None
@@ -177,7 +177,7 @@ class Runner:
     def _explain(self, case: Case) -> Generator[bool | None, None, _Outcome]:
         result, attempt = yield from self._evaluate(case)
         if self.settings.shrinks and not self.settings.post_mortem:
-            yield from self._writers.name_writers(case, result)
+            yield from self._lines.name_lines(case, result)
             yield from self._trimmer.find_needless(case, result, attempt)
         return excused_for_operator(result), attempt
 

@@ -50,14 +50,16 @@ class CauseGroup:
         def value(case: CaseResult) -> tuple[object, ...]:
             difference = case.difference
             seen = (bool(difference.look), difference.what == "gradient") if difference else (False, False)
-            return symptom(case) == self.symptom, bool(engine_lines(case)), *seen, -len(case.features)
+            lines = (bool(engine_lines(case)), bool(case.trail))
+            return symptom(case) == self.symptom, *lines, *seen, -len(case.features)
 
         return max(self.cases, key=value)
 
     @property
     def headline(self) -> str:
         if self.known or self.cause.startswith("raises "):
-            return self.cause
+            # Our own words for an error, unlike an exception's name, are a sentence already.
+            return re.sub("^raises (?=the )", "", self.cause)
         return f"{describe_symptom(self.example)}, in {self.cause}"
 
     @property

@@ -15,11 +15,11 @@ _NOUNS = ("weight", "update", "gradient", "output", "state", "shard", "buffer", 
 
 
 def engine_lines(case: CaseResult) -> list[str]:
-    """The line that raised, the two that race, or those that wrote the wrong tensor, the latest first."""
+    """The two lines that race, or those that led to the exception or wrong tensor, the latest first."""
     if race := _RACE.search(case.message):
         lines = [line for line in dict.fromkeys(race.groups()[1:]) if not _HARNESS.search(line)]
     else:
-        lines = case.difference.writers if case.difference else [case.where] * bool(case.where)
+        lines = case.difference.writers if case.difference else [case.where, *case.trail] * bool(case.where)
     return [line.rpartition("-packages/")[2] for line in lines]
 
 
@@ -29,7 +29,7 @@ def describe_lines(case: CaseResult) -> str:
     if is_race(case):
         return f"races at {' and '.join(lines)}"
     earlier = f"; before that at {', '.join(lines[1:])}" if lines[1:] else ""
-    return f"last written at {lines[0]}{earlier}" if case.difference else f"raised at {lines[0]}"
+    return f"{'last written' if case.difference else 'raised'} at {lines[0]}{earlier}"
 
 
 def is_race(case: CaseResult) -> bool:

@@ -49,11 +49,12 @@ class Cause:
     difference: Difference | None = None
     #: The reason of the entry in the expectations file that allows it.
     expected_reason: str = ""
-    #: These four are as in `CaseResult`.
+    #: These five are as in `CaseResult`.
     where: str = ""
     features: list[str] = field(default_factory=list)
     misuse: str = ""
     world_size: int = 0
+    trail: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -106,6 +107,8 @@ class CaseResult:
     misuse: str = ""
     #: For `fail`: those of its `features` without which it fails in the same way.
     needless: list[str] = field(default_factory=list)
+    #: Like `where`: the engine's other functions that ran just before the exception, the latest first.
+    trail: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -69,6 +69,7 @@ def by_cause(case: CaseResult) -> list[CaseResult]:
             expected=[cause.verdict] if cause.expected_reason else case.expected,
             expected_reason=cause.expected_reason or case.expected_reason,
             where=cause.where,
+            trail=cause.trail,
             misuse=cause.misuse or (case.misuse if not cause.expected_reason else ""),
             causes=[cause],
         )

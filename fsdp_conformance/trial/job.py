@@ -17,6 +17,15 @@ class Mode(Enum):
     BARE = "bare"
 
 
+class Tracing(Enum):
+    """What a second run of a failing case notes about the engine."""
+
+    #: Which lines write each tensor.
+    WRITERS = "writers"
+    #: Which functions run just before an exception.
+    TRAIL = "trail"
+
+
 @dataclass(frozen=True)
 class WorkerConfig:
     """Which rank of which world a worker process is."""
@@ -70,7 +79,6 @@ class CaseJob:
     program: str | None = None
     #: For a generated case: leave out the monitors that follow the comparison with the oracle.
     oracle_only: bool = False
-    #: Note which lines of the engine write each tensor.
-    tracks_writers: bool = False
+    tracing: Tracing | None = None
     #: Leave out the case's settings for these features, which are keys of `OPTIONAL_FIELDS`.
     without: tuple[str, ...] = ()

@@ -9,15 +9,17 @@ from functools import partial, update_wrapper
 from typing import Any
 
 from fsdp_conformance.judging.blame import blame, setup_failure
+from fsdp_conformance.observe.trail import leaving_a_trail
 from fsdp_conformance.observe.writers import tracking_writers
 from fsdp_conformance.ranks.worker.case_import import import_case_class
 from fsdp_conformance.ranks.worker.debugger import Debugger
 from fsdp_conformance.ranks.worker.reporter import Reporter
 from fsdp_conformance.spec.errors import HarnessError, NotRun
 from fsdp_conformance.trial.global_state import GlobalState
-from fsdp_conformance.trial.job import CaseJob, Mode
+from fsdp_conformance.trial.job import CaseJob, Mode, Tracing
 from fsdp_conformance.trial.rank import Rank
 
+_TRACERS = {Tracing.WRITERS: tracking_writers, Tracing.TRAIL: leaving_a_trail}
 _NEVER_RUNS = "{} is an `async def` or a generator, so its body would never run. Make it a plain method."
 
 
@@ -67,7 +69,7 @@ def _run_method(case_class: Any, rank: Rank, result: "_StreamingResult") -> None
 def _call_method(method: Callable[..., object], rank: Rank, result: "_StreamingResult") -> None:
     trigger = rank.job.trigger
     try:
-        with tracking_writers(rank.job.address.file) if rank.job.tracks_writers else nullcontext():
+        with _TRACERS[rank.job.tracing](rank.job.address.file) if rank.job.tracing else nullcontext():
             returned = (
                 method() if trigger is None or rank.job.program is not None else method(trigger=trigger)
             )
