@@ -51,6 +51,8 @@ class RankStatus:
     recent: tuple[Collective, ...]
     notes: Notes
     stack: str = ""
+    #: The innermost line of the engine in that stack.
+    where: str = ""
     #: A wait that `counts` cannot show: "send", "recv", or a threaded rank's "collective".
     blocked_in: str = ""
     #: Its stack shows it waiting for communication, which an asynchronous collective alone does not.

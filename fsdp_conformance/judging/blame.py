@@ -19,6 +19,7 @@ from fsdp_conformance.judging.origin import Origin, is_harness, is_slip, origin_
 from fsdp_conformance.observe.trail import trail_of
 from fsdp_conformance.observe.writers import is_engine
 from fsdp_conformance.report.text import MAX_TEXT, clip
+from fsdp_conformance.sim.source_lines import is_plumbing
 from fsdp_conformance.spec.errors import (
     HarnessError,
     LoudMismatch,
@@ -81,24 +82,20 @@ def blame(rank: Rank, error: BaseException, subtest: str = "") -> Raised:
         phase=phase_of(error),
         silent=is_check and not isinstance(error, LoudMismatch),
         types=tuple(map(type_name, type(error).__mro__)),
-        where="" if speaks_for_itself or is_check else _engine_line(inner_frames),
+        where="" if speaks_for_itself or is_check else engine_line(inner_frames),
         trail=trail_of(inner),
     )
 
 
 def _unwrapped(error: BaseException, frames: list[FrameSummary]) -> tuple[BaseException, list[FrameSummary]]:
-    """The engine's own exception, where a caller such as a pipeline's stage has raised another from it."""
-
-    def passes_engine(passed: Sequence[FrameSummary]) -> bool:
-        return any(is_engine(frame.filename, frames[0].filename) for frame in passed)
-
-    if (cause := error.__cause__) is None or passes_engine(frames):
+    """The model's or engine's exception, if a caller such as a pipeline's stage raised another from it."""
+    if (cause := error.__cause__) is None or any(is_engine(f.filename, frames[0].filename) for f in frames):
         return error, frames
     below = traceback.extract_tb(cause.__traceback__)
-    return (cause, [*frames, *below]) if passes_engine(below) else (error, frames)
+    return (error, frames) if all(is_plumbing(f.filename) for f in below) else (cause, [*frames, *below])
 
 
-def _engine_line(frames: Sequence[FrameSummary]) -> str:
+def engine_line(frames: Sequence[FrameSummary]) -> str:
     """The first frame is the case's. PyTorch's checkpoints and DTensors count where no engine was called."""
     found = [frame for frame in frames if is_engine(frame.filename, frames[0].filename)]
     found = found or [frame for frame in frames if "/torch/distributed/" in frame.filename]

@@ -23,6 +23,7 @@ def judge(attempt: Attempt, result: CaseResult) -> None:
         result.silent, result.where = cause.silent, cause.where
     elif attempt.hang:
         result.verdict, result.message = Verdict.TIMEOUT, attempt.hang
+        result.where = next((s.where for _, s in sorted(attempt.statuses.items()) if s.where), "")
     else:
         result.verdict = Verdict.PASS
     if result.verdict in (Verdict.TIMEOUT, Verdict.CRASH):

@@ -33,8 +33,9 @@ def leaving_a_trail(case_file: str) -> Iterator[None]:
         return on_event
 
     def on_call(frame: FrameType, *_: Any) -> Any:
-        is_named = not frame.f_code.co_name.startswith("<")
-        return on_event if is_named and is_followed(frame.f_code.co_filename) else None
+        code = frame.f_code
+        is_written_out = "<" not in (code.co_name[:1], code.co_filename[:1])
+        return on_event if is_written_out and is_followed(code.co_filename) else None
 
     previous = sys.gettrace()
     sys.settrace(on_call)

@@ -133,7 +133,7 @@ class ProgramModel(Model):
         if has_aside(program):
             self.asides = nn.ModuleList([nn.Linear(width, width)])
             self.asides.requires_grad_(program["frozen"] != "teacher")
-        self.context: DeviceMesh | None = None
+        self.context_mesh: DeviceMesh | None = None
         self.inputs = tokens(ends, _ROWS) if takes_tokens else floats(_ROWS, ends)
         if program["tie"] == "ends":
             self.stem.weight = self.head.weight
@@ -141,8 +141,8 @@ class ProgramModel(Model):
             self.get_submodule("parts.2.mix").weight = self.get_parameter("parts.0.mix.weight")
 
     def forward(self, x: Tensor, route: Sequence[int] = range(PARTS), uses_spare: bool = False) -> Tensor:
-        if self.context is not None:
-            x = x.chunk(self.context.size())[self.context.get_local_rank()]
+        if self.context_mesh is not None:
+            x = x.chunk(self.context_mesh.size())[self.context_mesh.get_local_rank()]
         x, span = self.stem(x), 2 if self.recompute == "across" else 1
         if self.runs_aside:
             with torch.no_grad():
@@ -153,7 +153,7 @@ class ProgramModel(Model):
             x = self._checkpointed(partial(self._run, route[start : start + span], uses_spare, notes), x)
         x = x.tanh()
         output = torch.cat([self.head(rows) for rows in x.chunk(2)]) if self.chunks_head else self.head(x)
-        return output if self.context is None else gather_over(self.context, output)
+        return output if self.context_mesh is None else gather_over(self.context_mesh, output)
 
     def other_method(self, x: Tensor, **arguments: Any) -> Tensor:
         return ProgramModel.forward(self, x, **arguments)
@@ -189,7 +189,7 @@ class ProgramModel(Model):
         return x.tanh() if self.recompute == "around" else x
 
     def split_context(self, mesh: DeviceMesh) -> None:
-        self.context = mesh
+        self.context_mesh = mesh
 
     def distribute_experts(self, mesh: DeviceMesh) -> list[nn.Module]:
         self.parts[1].experts.distribute(mesh)

@@ -126,6 +126,7 @@ class Runner:
         self._schedule.plan([])
         self._pool.clear()
         self._machines, self._programs, self._rows, self._load_error = [], None, None, None
+        self._lines, self._trimmer = LineSearch(self._play), Trimmer(self._play)
         for node in self.nodes:
             node.prepare(self.settings)
 

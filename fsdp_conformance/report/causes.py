@@ -22,6 +22,9 @@ _CLAUSE, _SUITE = "clause ", "suite "
 _LEAST_SHARE = 0.4
 #: A few failures have nothing in common merely because few cases were run.
 _LEAST_OF_EVERY_KIND = 20
+_OPERATOR = re.compile(r"\baten[.:][\w.:]+")
+#: A signature is cut at a fixed length, so a longer name of an operator leaves less of the rest.
+_TELLING_START = 60
 _ISSUE = re.compile(r"\b[\w.-]+/[\w.-]+#\d+")
 
 
@@ -123,10 +126,18 @@ def _by_error(failing: list[CaseResult]) -> list[CauseGroup]:
     def raise_alike(one: CauseGroup, other: CauseGroup) -> bool:
         first, second = one.cases[0], other.cases[0]
         kinds = {signature(case).partition(":")[0] for case in (first, second)}
-        return bool(first.where) and first.where == second.where and len(kinds) == 1
+        is_same_way = len(kinds) == 1 or any(a.trail == b.trail != [] for a in one.cases for b in other.cases)
+        at_one_line = bool(first.where) and first.where == second.where and is_same_way
+        return at_one_line or _without_operator(first) == _without_operator(second)
 
     groups = sorted(_grouped(failing, signature), key=len, reverse=True)
     return _joined((CauseGroup(f"raises {signature(cases[0])}", cases) for cases in groups), raise_alike)
+
+
+def _without_operator(case: CaseResult) -> str:
+    """Each model meets a fault at an operator of its own."""
+    text, found = _OPERATOR.subn("", signature(case))
+    return text[:_TELLING_START] if found else text
 
 
 def _by_circumstance(failing: list[CaseResult], passing: list[CaseResult]) -> list[CauseGroup]:

@@ -4,11 +4,14 @@ import re
 
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.report.symptoms import signature
+from fsdp_conformance.report.text import one_line
 from fsdp_conformance.spec.difference import Difference
 from fsdp_conformance.spec.verdicts import Verdict
 
 _RACE = re.compile(r"race\(s\) on rank \d+:\n([^:]+):.*\n  first: .* at (.*)\n  second: .* at (.*)")
 _DISAGREEMENT = re.compile(r"disagree about .* in full_(grads|state)")
+#: What unittest says of two values, which tells nothing without the case's source.
+_BARE_ASSERTION = re.compile(r"AssertionError: (\w+ differ:|Items in the |[^a-z]*(not|!=)|True |False )")
 _HARNESS = re.compile(r"/(fsdp_conformance|suites)/|^\w+ in the backward pass|^a thread")
 _TENSORS = {"update of": "weight update"}
 _NOUNS = ("weight", "update", "gradient", "output", "state", "shard", "buffer", "norm")
@@ -28,6 +31,8 @@ def describe_lines(case: CaseResult) -> str:
         return ""
     if is_race(case):
         return f"races at {' and '.join(lines)}"
+    if case.verdict is Verdict.TIMEOUT:
+        return f"stuck at {lines[0]}"
     earlier = f"; before that at {', '.join(lines[1:])}" if lines[1:] else ""
     return f"{'last written' if case.difference else 'raised'} at {lines[0]}{earlier}"
 
@@ -48,6 +53,10 @@ def describe_symptom(case: CaseResult) -> str:
         return f"ranks hold different {'gradients' if disagreement[1] == 'grads' else 'weights'}"
     if case.difference and case.difference.what in case.message:
         return f"the {_tensor_in_words(case.difference)} is {case.difference.look or 'wrong'}"
+    if _BARE_ASSERTION.match(case.message):
+        name = case.id.rpartition("::")[2].removeprefix("test_")
+        words = case.message.rpartition(" : ")[2] if " : " in case.message else name.replace("_", " ")
+        return f'the check "{one_line(words)}" fails'
     return signature(case)
 
 
@@ -64,6 +73,8 @@ def _tensor_in_words(difference: Difference) -> str:
 def fingerprint(case: CaseResult) -> tuple[str, ...] | None:
     """What only failures with one cause are likely to share. `None` if the failure could have any cause."""
     functions = [re.sub(r":\d+ in ", " ", line) for line in engine_lines(case)]
+    if case.verdict is Verdict.TIMEOUT:
+        return ("hang", *functions) if functions else None
     if case.verdict is not Verdict.FAIL or _DISAGREEMENT.search(case.message):
         return None
     if is_race(case):

@@ -101,7 +101,7 @@ class CaseResult:
     pairs: Pairs | None = None
     #: For `not-run`: the checked script has no such thing, or only `sim` can judge it. The gate excuses it.
     is_inapplicable: bool = False
-    #: For an exception: the innermost line of the engine that it passed, as "path:line in function".
+    #: For an exception or a hang: the innermost line of the engine in its stack, as "path:line in function".
     where: str = ""
     #: From the expectations: what the engine's manual says against doing what the case does.
     misuse: str = ""

@@ -31,6 +31,15 @@ class Forgetful(ReferenceAdapter):
 """
 
 
+def test_a_hang_names_the_engines_line(tmp_path):
+    (path := tmp_path / "stuck.py").write_text(ADAPTER.replace("state.clear()", "while state: pass"))
+    with Runner(Settings(f"{path}:Forgetful", "cpu", timeout=4)) as runner:
+        result = runner.run(
+            next(each for each in suite_cases() if each.id.endswith("training_mlp_nested_w2"))
+        )
+    assert describe_lines(result) == f"stuck at {path}:5 in prepare"
+
+
 @pytest.mark.parametrize("name", ["test_training_mlp_nested_w2", "test_row_1", "pipeline"])
 def test_an_exception_names_the_functions_before_it(tmp_path, name):
     (path := tmp_path / "forgetful.py").write_text(ADAPTER)

@@ -127,3 +127,24 @@ def test_a_known_race_matches_what_delays_show_though_its_row_shared_devices(exp
     )
     judged = load_expectations(expectations_file(entry)).applied_to_report(report)
     assert [finding.known for finding in findings(judged)] == [True]
+
+
+def test_hangs_in_one_function_are_one_finding_that_names_it():
+    report = passing_report()
+    for name, where in ((MLP, "a.py:3 in pad"), (HEAD, "a.py:4 in pad"), (PEAK, "a.py:9 in gather")):
+        report = with_verdict(report, name, "timeout", message="not finished", where=where)
+    assert [{case.id for case in each.cases} for each in findings(report)] == [{MLP, HEAD}, {PEAK}]
+    assert "stuck at a.py:9 in gather" in render_html(report)
+
+
+def test_one_error_at_different_operators_is_one_finding():
+    report = passing_report()
+    for name, text in ((MLP, "aten.mm.default got mixed"), (HEAD, "aten.add.Tensor got mixed"), (PEAK, "no")):
+        report = with_verdict(report, name, "fail", silent=False, message=f"RuntimeError: {text}")
+    assert [len(each.cases) for each in findings(report)] == [2, 1]
+
+
+def test_a_bare_assertion_is_headed_by_what_it_checks():
+    message = "AssertionError: 0 != 1 : gathers in backward"
+    report = with_verdict(passing_report(), MLP, "fail", silent=True, message=message)
+    assert findings(report)[0].headline.startswith('the check "gathers in backward" fails, in ')

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from fsdp_conformance.imports.footprint import take_footprint
 from fsdp_conformance.imports.locations import PACKAGE
 from fsdp_conformance.judging.attempt import Raised, RankStatus
-from fsdp_conformance.judging.blame import from_case_on
+from fsdp_conformance.judging.blame import engine_line, from_case_on
 from fsdp_conformance.observe.records import Notes, RankWarning
 from fsdp_conformance.observe.statements import StatementRecorder
 from fsdp_conformance.ranks.worker.simulated_groups import is_in_threaded_collective
@@ -101,7 +101,7 @@ class Reporter:
     def _whereabouts(self, rank: Rank, thread: int) -> RankStatus:
         stacks = sample_stacks()
         own = stacks.pop(thread, [])
-        stack = _format_stack(own)
+        stack, where = _format_stack(own), engine_line(from_case_on(own))
         blocked_in = _untraced_wait(own) if own and self._has_slept(thread) else ""
         is_waiting = _awaits_communication(own)
         if rank.config.mode is not Mode.THREAD:
@@ -109,7 +109,10 @@ class Reporter:
             for other in sorted(stacks.keys() - {threading.get_ident()}):
                 stack += f"In another thread:\n{_format_stack(stacks[other])}" if stacks[other] else ""
                 is_waiting |= _awaits_communication(stacks[other])
-        return _status(rank, finished=False, stack=stack, blocked_in=blocked_in, is_waiting=is_waiting)
+                where = where or engine_line([*from_case_on(own)[:1], *stacks[other]])
+        return _status(
+            rank, finished=False, stack=stack, where=where, blocked_in=blocked_in, is_waiting=is_waiting
+        )
 
     def _has_slept(self, thread: int) -> bool:
         """Tells one long wait from a loop of short ones, which looks the same at every heartbeat."""

@@ -34,6 +34,18 @@ def zeroing_after_the_forward_races() -> str:
     return races_in(train)
 
 
+@reproduction()
+def zeroing_after_the_forward_is_lost() -> str:
+    def loop(model: Any, optimizer: Any) -> None:
+        for _ in range(2):
+            loss = model(data()).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+    return beside_plain(loop, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP)
+
+
 @reproduction(accelerator=True)
 def offloaded_unit_is_skipped() -> str:
     os.environ["FLAT"] = "1"
