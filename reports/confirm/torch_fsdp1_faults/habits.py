@@ -35,7 +35,7 @@ def zeroing_after_the_forward_races() -> str:
 
 
 @reproduction()
-def zeroing_after_the_forward_is_lost() -> str:
+def zeroing_after_the_forward_without_resharding() -> str:
     def loop(model: Any, optimizer: Any) -> None:
         for _ in range(2):
             loss = model(data()).square().mean()
