@@ -75,9 +75,9 @@ SECTIONS = (
         "hugging_face",
         "torch-fsdp2",
         remark="It also ignores a callable `auto_wrap_policy`, and shards the model as one unit "
-        "(`callable_policy_is_ignored`). No case shows that, since the adapter names units by class. The "
-        "`Trainer` of transformers 5.27.1 shares the faults about the root and T5, and has none of its own.",
+        "(`callable_policy_is_ignored`). No case shows that, since the adapter names units by class.",
     ),
+    Section("Transformers 5.27.1: the `Trainer`", "transformers-trainer", "hugging_face", "accelerate-fsdp2"),
     Section("Accelerate 1.16.0 with FSDP1", "accelerate-fsdp1", "hugging_face", "torch-fsdp1"),
     Section(
         "Transformers 5.27.1: `DistributedConfig`", "transformers-fsdp2", "transformers_fsdp2", "torch-fsdp2"
@@ -108,6 +108,12 @@ def confirmed(adapter: str) -> dict[str, list[Entry]]:
         if (match := _CONFIRM.search(entry.reason)) and any(v.is_failure for v in entry.verdicts):
             found.setdefault(match[1], []).append(entry)
     return found
+
+
+def faults_under(section: Section) -> set[str]:
+    """Those of the adapter that it builds on, and of what that one builds on."""
+    below = next((each for each in SECTIONS if each.adapter == section.builds_on), None)
+    return {*confirmed(below.adapter), *faults_under(below)} if below else set()
 
 
 def reproductions(script: str) -> set[str]:
@@ -141,7 +147,7 @@ def fixed_by(entries: list[Entry]) -> str:
 
 
 def rows(section: Section, reports: dict[str, str]) -> Iterator[str]:
-    inherited = confirmed(section.builds_on) if section.builds_on else {}
+    inherited = faults_under(section)
     defined = reproductions(section.script)
     cases = [Runner.blank_result(case) for case in suite_cases()]
     for name, entries in confirmed(section.adapter).items():

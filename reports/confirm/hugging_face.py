@@ -59,6 +59,14 @@ def efficient_loading_unties_weights() -> str:
 
 
 @reproduction()
+def preparing_again_mixes_up_empty_shards() -> str:
+    """A second `Trainer.train()` prepares again, and so does a first one after `evaluate()`."""
+    accelerator, model, _ = prepared(nn.Sequential(nn.Linear(4, 1), nn.Linear(1, 1)))
+    optimizer = accelerator.prepare(model, sgd(model))[1]
+    return f"the optimizer has {len(set(optimizer.param_groups[0]['params']))} of 4 parameters"
+
+
+@reproduction()
 def t5_cannot_run() -> None:
     from transformers import T5Config, T5ForConditionalGeneration
 
