@@ -9,7 +9,6 @@ from pathlib import Path
 
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.storage import read_report
-from fsdp_conformance.report.symptoms import describe_cause
 from fsdp_conformance.report.text import one_line
 from fsdp_conformance.reproduction.search import Search
 from fsdp_conformance.reproduction.subject import find_failure, subject_of
@@ -27,7 +26,7 @@ def main() -> None:
     drawn = random.Random(arguments.seed).sample(found, min(arguments.count, len(found)))
     controls = []
     for example in (finding.example for finding in drawn):
-        name = describe_cause(example.causes[0]) if example.causes else example.id
+        name = (example.causes and " ".join(example.causes[0].choices)) or example.id
         try:
             script = Search(
                 report, subject_of(report, find_failure(report, name), None), lambda _: None
@@ -38,8 +37,8 @@ def main() -> None:
         controls.append(script.passes_on_reference)
         print(f"{len(script.source.splitlines())} lines, on reference {controls[-1]}: {name}", flush=True)
     print(
-        f"Of {len(drawn)} drawn from {len(found)}: {len(controls)} scripts, and {controls.count(True)} of them "
-        "exit 0 with the reference engine."
+        f"Of {len(drawn)} drawn from {len(found)}: {len(controls)} scripts, and "
+        f"{controls.count(True)} of them exit 0 with the reference engine."
     )
 
 
