@@ -14,6 +14,7 @@ from fsdp_conformance.trial.checkpoints import Checkpoint, Format
 from fsdp_conformance.trial.trial import Trial
 
 Restore = Callable[[Trial], None]
+Describe = Callable[[torch.optim.Optimizer], dict[str, object]]
 _FORMATS = {
     "full": Format.FULL,
     "local": Format.LOCAL,
@@ -36,19 +37,25 @@ def save(program: Program, trial: Trial) -> Restore:
         # These loads are handed all that was saved; the others fill in the keys that the optimizer has.
         # Through an API, `optimizer` would only repeat `dcp_full`, whose pairs depend on whose engine it is.
         if way in ("dcp_full", "dcp_broadcast") or (way.startswith("optimizer") and not target.setup.through):
-            _forget_what_a_new_one_lacks(target.sharded.optimizer)
+            forget_what_a_new_one_lacks(target.sharded.optimizer)
         load(target)
-        loaded = describe(target.sharded.optimizer)
-        for what, value in saved.items():
-            if what not in loaded:
-                raise Mismatch(f"the load has lost {what}, on rank {target.rank.index}")
-            if loaded[what] != value:
-                raise Mismatch(f"after the load, {what} is {loaded[what]}, but {value} was saved")
+        check_loaded(saved, describe, target.sharded.optimizer, target.rank.index)
 
     return restore
 
 
-def _forget_what_a_new_one_lacks(optimizer: torch.optim.Optimizer) -> None:
+def check_loaded(
+    saved: dict[str, object], describe: Describe, optimizer: torch.optim.Optimizer, rank: int
+) -> None:
+    loaded = describe(optimizer)
+    for what, value in saved.items():
+        if what not in loaded:
+            raise Mismatch(f"the load has lost {what}, on rank {rank}")
+        if loaded[what] != value:
+            raise Mismatch(f"after the load, {what} is {loaded[what]}, but {value} was saved")
+
+
+def forget_what_a_new_one_lacks(optimizer: torch.optim.Optimizer) -> None:
     """Its scheduler is built after the load, and no step would make a state for what is frozen."""
     for group in optimizer.param_groups:
         group.pop("initial_lr", None)
@@ -72,7 +79,7 @@ def _by_state_dict(program: Program, trial: Trial) -> Restore:
 
 def _parameters(optimizer: torch.optim.Optimizer) -> dict[str, object]:
     return {
-        f"parameter {number}": f"{_kind(parameter)} with requires_grad={parameter.requires_grad}"
+        f"parameter {number}": f"{_described(parameter)} with requires_grad={parameter.requires_grad}"
         for number, parameter in enumerate(held_parameters(optimizer))
     }
 
@@ -90,7 +97,9 @@ def _parameters_and_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, obj
             if isinstance(value, Tensor) and local_piece(parameter).numel():
                 # Where a statistic of rows or columns lies is left to DTensor, and changes no result.
                 kind = (
-                    _kind(value) if value.shape == parameter.shape else f"{value.dtype} {tuple(value.shape)}"
+                    _described(value)
+                    if value.shape == parameter.shape
+                    else f"{value.dtype} {tuple(value.shape)}"
                 )
                 shown = float(local_piece(value)) if key == "step" else kind
                 # No step would show that a frozen parameter's state was made anew.
@@ -99,6 +108,6 @@ def _parameters_and_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, obj
     return found
 
 
-def _kind(tensor: Tensor) -> str:
+def _described(tensor: Tensor) -> str:
     placements = "".join(f" {placement}" for placement in getattr(tensor, "placements", ()))
     return f"{tensor.dtype} {tuple(tensor.shape)}{placements} on {local_piece(tensor).device.type}"

@@ -78,3 +78,11 @@ def test_it_says_when_only_the_harness_can_make_the_check(tmp_path):
     made = reproduce(tmp_path, case)
     assert made.status == 2 and "only the harness can make its check" in made.output, made.output
     assert not (tmp_path / "fault.py").exists()
+
+
+@pytest.mark.slow
+def test_what_a_load_has_lost_with_a_state_that_only_the_first_rank_gets(tmp_path):
+    choices = "checkpoint=dcp_broadcast schedule=decay"
+    run(tmp_path, "torch-fsdp2", "--fsdp-with", choices, "-k", "as_given")
+    made = reproduce(tmp_path, choices)
+    assert made.status == 0 and "initial_lr in group 0 is wrong" in made.output, made.output

@@ -14,6 +14,7 @@ from fsdp_conformance.authoring.testcase import RankTestCase
 from fsdp_conformance.judging.blame import blame
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.tolerance import rms
+from fsdp_conformance.programs import round_trip
 from fsdp_conformance.reproduction.journal import VARIABLE, Ending, Kind
 from fsdp_conformance.reproduction.recording import scripted
 from fsdp_conformance.reproduction.recording.recorder import Recorder
@@ -73,6 +74,7 @@ def install_endings(recorder: Recorder) -> None:
     _end_comparisons(recorder)
     _end_lockstep(recorder)
     _end_reads(recorder)
+    _end_round_trips(recorder)
     _end_assertions(recorder)
 
 
@@ -187,6 +189,29 @@ def _end_reads(recorder: Recorder) -> None:
             first = self.layout.members[0]
             recorder.derive(state, lambda: f"{writer.write(scripted.from_all_ranks)}({on_host()})[{first}]")
         return state
+
+
+def _end_round_trips(recorder: Recorder) -> None:
+    writer = recorder.writer
+
+    @around(round_trip, "forget_what_a_new_one_lacks")
+    def forget(real: Any, optimizer: torch.optim.Optimizer) -> None:
+        with recorder.paused():
+            recorder.add(writer.call(real, [optimizer], {}))
+            real(optimizer)
+
+    @around(round_trip, "check_loaded")
+    def check_loaded(real: Any, saved: dict[str, object], describe: Any, optimizer: Any, rank: int) -> None:
+        def check(_: Mismatch) -> _Check:
+            loaded = describe(optimizer)
+            what = next(what for what, value in saved.items() if what not in loaded or loaded[what] != value)
+            got, words = writer.call(describe, [optimizer], {}), f"after the load, {what} is wrong"
+            return _Check(
+                recorder.position(), f"assert {got}.get({what!r}) == {writer.write(saved[what])}, {words!r}"
+            )
+
+        with _checking(recorder, check):
+            real(saved, describe, optimizer, rank)
 
 
 def _end_assertions(recorder: Recorder) -> None:

@@ -249,7 +249,9 @@ class Recorder:
         is_renewed = isinstance(result, torch.Generator) or (
             isinstance(result, Tensor) and not (is_pure or is_given)
         )
-        is_empty = not parts and not (self.context.is_read and isinstance(result, dict))
+        # A state that only the first rank gets is empty on the others, which must still make the call.
+        are_states = isinstance(result, tuple) and any(isinstance(each, dict) for each in result)
+        is_empty = not (parts or are_states or (self.context.is_read and isinstance(result, dict)))
         if result is torch.default_generator or (is_known and not is_renewed) or is_empty:
             if is_pure:
                 self.cut(index)

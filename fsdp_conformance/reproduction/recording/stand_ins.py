@@ -20,7 +20,7 @@ from fsdp_conformance.trial.randomness import HostRandomness
 from fsdp_conformance.trial.rank import Rank
 
 
-def around(owner: type, *names: str) -> Callable[[Callable[..., Any]], None]:
+def around(owner: object, *names: str) -> Callable[[Callable[..., Any]], None]:
     """Replaces these methods by the decorated function, which gets the real one as its first argument."""
 
     def replace_one(name: str, function: Callable[..., Any]) -> None:
