@@ -29,7 +29,7 @@ class Loadable(PreTrainedModel):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.inner(*args, **kwargs)
 
-    def get_input_embeddings(self) -> nn.Module | None:
+    def get_input_embeddings(self) -> Any:
         return next((each for each in self.modules() if isinstance(each, nn.Embedding)), None)
 
     def get_output_embeddings(self) -> nn.Module | None:
@@ -55,7 +55,7 @@ def load_sharded(model: nn.Module, **distributed: Any) -> nn.Module:
     loaded = Loadable.from_pretrained(
         None,
         model,
-        config=PreTrainedConfig(tie_word_embeddings=True),
+        config=PreTrainedConfig.from_dict({"tie_word_embeddings": True}),
         state_dict=state,
         use_kernels=False,
         dtype=next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32),
