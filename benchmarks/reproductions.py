@@ -10,6 +10,7 @@ from pathlib import Path
 from fsdp_conformance.report.causes import findings
 from fsdp_conformance.report.storage import read_report
 from fsdp_conformance.report.text import one_line
+from fsdp_conformance.report.wording import name_to_reproduce
 from fsdp_conformance.reproduction.search import Search
 from fsdp_conformance.reproduction.subject import find_failure, subject_of
 from fsdp_conformance.spec.errors import SetupError
@@ -25,8 +26,7 @@ def main() -> None:
     found = findings(report)
     drawn = random.Random(arguments.seed).sample(found, min(arguments.count, len(found)))
     controls = []
-    for example in (finding.example for finding in drawn):
-        name = (example.causes and " ".join(example.causes[0].choices)) or example.id
+    for name in (name_to_reproduce(finding.example) for finding in drawn):
         try:
             script = Search(
                 report, subject_of(report, find_failure(report, name), None), lambda _: None

@@ -48,11 +48,15 @@ def check_loaded(
     saved: dict[str, object], describe: Describe, optimizer: torch.optim.Optimizer, rank: int
 ) -> None:
     loaded = describe(optimizer)
-    for what, value in saved.items():
-        if what not in loaded:
-            raise Mismatch(f"the load has lost {what}, on rank {rank}")
-        if loaded[what] != value:
-            raise Mismatch(f"after the load, {what} is {loaded[what]}, but {value} was saved")
+    if (what := first_change(saved, loaded)) is None:
+        return
+    if what not in loaded:
+        raise Mismatch(f"the load has lost {what}, on rank {rank}")
+    raise Mismatch(f"after the load, {what} is {loaded[what]}, but {saved[what]} was saved")
+
+
+def first_change(saved: dict[str, object], loaded: dict[str, object]) -> str | None:
+    return next((what for what, value in saved.items() if what not in loaded or loaded[what] != value), None)
 
 
 def forget_what_a_new_one_lacks(optimizer: torch.optim.Optimizer) -> None:

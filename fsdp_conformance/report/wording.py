@@ -146,9 +146,13 @@ def gist(case: CaseResult) -> str:
     return one_line(case.message)
 
 
+def name_to_reproduce(case: CaseResult) -> str:
+    """The choices of its first cause, or else its id."""
+    return (" ".join(case.causes[0].choices) if case.causes else "") or case.id
+
+
 def reproduce_command(case: CaseResult) -> str:
     """To run in the report's folder."""
-    name = " ".join(case.causes[0].choices) if case.causes else ""
     return shlex.join(
-        ["fsdp-conformance", "reproduce", "report.json", name or case.id, "--output", "fault.py"]
+        ["fsdp-conformance", "reproduce", "report.json", name_to_reproduce(case), "--output", "fault.py"]
     )

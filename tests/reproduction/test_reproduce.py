@@ -44,6 +44,11 @@ def reproduce(folder, case):
     return InnerRun(folder, *COMMAND, "reproduce", "out", case, "--output", "fault.py").finish()
 
 
+def reproduce_on_fsdp2(folder, choices):
+    run(folder, "torch-fsdp2", "--fsdp-with", choices, "-k", "as_given")
+    return reproduce(folder, choices)
+
+
 @pytest.mark.slow
 def test_a_fault_in_someones_own_adapter_file(tmp_path):
     (tmp_path / "own.py").write_text(ADAPTER.format(division=""))
@@ -61,9 +66,7 @@ def test_a_fault_in_someones_own_adapter_file(tmp_path):
 
 @pytest.mark.slow
 def test_a_generated_program_needs_nothing_but_torch(tmp_path):
-    choices = "evaluate=before_step reshard=never"
-    run(tmp_path, "torch-fsdp2", "--fsdp-with", choices, "-k", "as_given")
-    made = reproduce(tmp_path, choices)
+    made = reproduce_on_fsdp2(tmp_path, "evaluate=before_step reshard=never")
     assert made.status == 0 and "in the place of PyTorch's FSDP, it exits 0" in made.output, made.output
     source = (tmp_path / "fault.py").read_text()
     assert "fsdp_conformance" not in source and "recompute" not in source
@@ -82,7 +85,5 @@ def test_it_says_when_only_the_harness_can_make_the_check(tmp_path):
 
 @pytest.mark.slow
 def test_what_a_load_has_lost_with_a_state_that_only_the_first_rank_gets(tmp_path):
-    choices = "checkpoint=dcp_broadcast schedule=decay"
-    run(tmp_path, "torch-fsdp2", "--fsdp-with", choices, "-k", "as_given")
-    made = reproduce(tmp_path, choices)
+    made = reproduce_on_fsdp2(tmp_path, "checkpoint=dcp_broadcast schedule=decay")
     assert made.status == 0 and "initial_lr in group 0 is wrong" in made.output, made.output

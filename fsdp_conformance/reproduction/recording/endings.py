@@ -203,8 +203,8 @@ def _end_round_trips(recorder: Recorder) -> None:
     @around(round_trip, "check_loaded")
     def check_loaded(real: Any, saved: dict[str, object], describe: Any, optimizer: Any, rank: int) -> None:
         def check(_: Mismatch) -> _Check:
-            loaded = describe(optimizer)
-            what = next(what for what, value in saved.items() if what not in loaded or loaded[what] != value)
+            what = round_trip.first_change(saved, describe(optimizer))
+            assert what is not None
             got, words = writer.call(describe, [optimizer], {}), f"after the load, {what} is wrong"
             return _Check(
                 recorder.position(), f"assert {got}.get({what!r}) == {writer.write(saved[what])}, {words!r}"
