@@ -28,7 +28,7 @@ class Raised:
     difference: Difference | None = None
     #: The adapter declares it as a refusal.
     declared: bool = False
-    #: A slip that Python itself raises, such as a name that does not exist. Nobody refuses that way.
+    #: An accident, such as a name that does not exist or a read of freed storage. Nobody refuses that way.
     is_slip: bool = False
     phase: Phase | None = None
     #: A check found a wrong result, where the implementation raised nothing.

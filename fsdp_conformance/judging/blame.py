@@ -15,7 +15,7 @@ import torch
 from fsdp_conformance.imports.locations import PACKAGE
 from fsdp_conformance.judging.attempt import COULD_NOT_START, Raised
 from fsdp_conformance.judging.operators import describe_missing_operator
-from fsdp_conformance.judging.origin import Origin, is_harness, is_slip, origin_of
+from fsdp_conformance.judging.origin import Origin, is_harness, is_slip, origin_of, reads_freed_storage
 from fsdp_conformance.observe.trail import trail_of
 from fsdp_conformance.observe.writers import is_engine
 from fsdp_conformance.report.text import MAX_TEXT, clip
@@ -78,7 +78,7 @@ def blame(rank: Rank, error: BaseException, subtest: str = "") -> Raised:
         missing_features=_missing_features(rank, error) if isinstance(error, Unsupported) else (),
         difference=error.difference if isinstance(error, Mismatch) else None,
         declared=by_implementation and any(refusal.matches(error) for refusal in rank.adapter.refusals),
-        is_slip=is_slip(error),
+        is_slip=is_slip(error) or reads_freed_storage(inner),
         phase=phase_of(error),
         silent=is_check and not isinstance(error, LoudMismatch),
         types=tuple(map(type_name, type(error).__mro__)),

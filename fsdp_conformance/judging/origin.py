@@ -16,6 +16,8 @@ from fsdp_conformance.imports.locations import PACKAGE, SUITES
 
 _ADAPTERS = str(PACKAGE / "adapters")
 _SLIPS = (NameError, AttributeError, TypeError, ImportError)
+#: The few kernels that notice freed storage say this. The others read it, and crash or compute with garbage.
+_FREED_STORAGE = re.compile(r"out of bounds for storage of size 0\b|its data is not allocated yet")
 _WRONG_CALL = re.compile(
     r"\(\) (got an unexpected keyword|got multiple values|got some positional-only"
     r"|missing \d+ required|takes .* given)"
@@ -65,6 +67,10 @@ def is_slip(error: BaseException) -> bool:
         return False
     code = last.tb_frame.f_code
     return dis.opname[code.co_code[last.tb_lasti]] != "RAISE_VARARGS" or code.co_name == "__getattr__"
+
+
+def reads_freed_storage(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and _FREED_STORAGE.search(str(error)) is not None
 
 
 def _only_passes_on(code: CodeType, error: BaseException) -> bool:

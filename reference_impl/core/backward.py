@@ -1,9 +1,9 @@
 """The backward pass: gather a unit again before its gradients are computed, and reduce them after.
 
-A call's backward *begins* when a gradient reaches one of its outputs. Autograd runs nodes in the
-reverse of the order in which they were made, so the call has *ended* as soon as it reaches anything
-older: an input of the call, an output of an earlier call, or the end of the graph. That holds for
-frozen and unused parameters too, for which no hook would ever fire.
+A call's backward *begins* when a gradient reaches an output of the unit or of one of its layers. Autograd
+runs nodes in the reverse of the order in which they were made, so the call has *ended* as soon as it
+reaches anything older: an input of the call, an output of an earlier call, or the end of the graph. That
+holds for frozen and unused parameters too, for which no hook would ever fire.
 """
 
 import weakref

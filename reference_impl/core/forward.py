@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from .containers import map_tensors, underlying
 from .isolation import outside_the_model
 from .log import log_phase
 from .schedule import Schedule
+from .side_outputs import watchers
 from .unit import CARRIED, Unit
 
 _OTHER_MEMBERS = "other members"
@@ -76,6 +78,7 @@ class ForwardPass:
             self.backward_pass.reset(carrying=True)
         call = Call(unit, self._stack[-1] if self._stack else None, next(self._clock))
         self._stack.append(call)
+        watchers.stack.append(partial(self.backward_pass.watch_outputs, call))
         return call
 
     @torch.compiler.disable
@@ -152,6 +155,7 @@ class ForwardPass:
     def close(self, call: Call) -> None:
         """Runs after an exception too."""
         self._stack.pop()
+        watchers.stack.pop()
         call.end = next(self._clock)
         if call.unit.members > 1 and call.unit.is_current and not in_backward():
             self._count_member(call.unit)

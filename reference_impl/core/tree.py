@@ -14,6 +14,7 @@ from .forward import ForwardPass
 from .initialization import InitFn, broadcast, materialize
 from .schedule import Schedule
 from .shard import ShardedParameter, Slot, Split, find_shard
+from .side_outputs import report_outputs_of
 from .unit import Unit
 
 _UNIT = "_fsdp_unit"
@@ -70,6 +71,7 @@ def make_unit(
     unit = Unit(slots, config, len(members))
     unit.uncast = {find_shard(table[name]) for table, name in exempt_slots}
     _place_buffers(unit, buffers)
+    report_outputs_of(module for module in modules if module not in members)
     for member in members:
         vars(member)[_UNIT] = unit
     _become_root(members, config.device)
