@@ -23,6 +23,7 @@ from .authoring.marks import needs_api as needs_api
 from .authoring.marks import needs_devices as needs_devices
 from .authoring.marks import needs_extra as needs_extra
 from .authoring.marks import needs_features as needs_features
+from .authoring.marks import of_pytorchs_tools as of_pytorchs_tools
 from .devices.collectives import all_gather_single as all_gather_single
 from .devices.collectives import reduce_scatter_single as reduce_scatter_single
 from .devices.hooks import DeviceHooks as DeviceHooks

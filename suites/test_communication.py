@@ -1,6 +1,7 @@
 """What goes over the wire, from the harness's own trace."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -173,13 +174,21 @@ class TestCommunication(FSDPTest):
     @fake_world()
     @conforms("communication.large-world")
     def test_layout_and_volume(self) -> None:
-        meter = self.memory_meter()
-        drive = self.drive(lambda: Stack((256, 2048, 1024), bias=False), optimizer=PLAIN_SGD)
-        drive.train(1)
-        with self.collectives() as trace:
+        """An engine may keep two gather buffers, as in `memory.at-rest`. The rest goes by further layers."""
+        meter, sizes, held = self.memory_meter(), [], []
+        for pairs in (2, 3):
+            drive = self.drive(partial(Stack, (256, *(2048, 1024) * pairs), bias=False), optimizer=PLAIN_SGD)
             drive.train(1)
-        self.assertLessEqual(volume(trace) / drive.model_bytes, 3 * SLACK, "model sizes moved in a step")
-        meter.check("held between steps", meter.held(), 4 * drive.model_bytes / 1024 + meter.rounding(16))
+            with self.collectives() as trace:
+                drive.train(1)
+            self.assertLessEqual(volume(trace) / drive.model_bytes, 3 * SLACK, "model sizes moved in a step")
+            sizes.append(drive.model_bytes)
+            held.append(meter.held())
+            buffers = 2 * max(drive.parameter_bytes.values())
+            meter.check("held between steps", held[-1], buffers + 4 * sizes[-1] / 1024 + meter.rounding(16))
+            drive.close()
+        due = 4 * (sizes[1] - sizes[0]) / 1024 + meter.rounding(16)
+        meter.check("held between steps for two more layers", held[1] - held[0], due, above=held[0])
 
 
 class TestManyRanks(FSDPTestMultiThread):

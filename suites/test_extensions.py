@@ -226,8 +226,9 @@ class TestExtensions(FSDPTest):
     @conforms("extensions.protocol")
     @needs_devices(1)
     def test_what_was_gathered_is_freed(self) -> None:
-        meter, unit = self.memory_meter(), 64 * 64 * 4
-        model = self.shard(Widened, Stack((64,) * 5, bias=False).to(self.device))
+        """An engine may keep two gather buffers. A tensor for each of 16 layers is at least twice that."""
+        meter, unit = self.memory_meter(), 64 * 64 * 16
+        model = self.shard(Widened, Stack((64,) * 17, bias=False).to(self.device))
         before = meter.on_device()
         for _ in range(2):
             with torch.no_grad():

@@ -13,16 +13,18 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
+    set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
 
-from fsdp_conformance import ADAMW, Drive, FSDPTest, FullyShard, conforms, grid, recipe
-from fsdp_conformance.models import MLP, Block, TiedLM
+from fsdp_conformance import ADAMW, Drive, FSDPTest, FullyShard, conforms, grid, of_pytorchs_tools, recipe
+from fsdp_conformance.models import MLP, Block, Buffered, TiedLM
 
 #: name -> the options for saving, and those for loading
 WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "sharded": ({}, {}),
     "flat": ({"flatten_optimizer_state_dict": True}, {"flatten_optimizer_state_dict": True}),
+    "offloaded": ({"cpu_offload": True}, {"cpu_offload": True}),
     "full": ({"full_state_dict": True}, {"full_state_dict": True}),
     "broadcast": (
         {"full_state_dict": True, "cpu_offload": True},
@@ -59,6 +61,10 @@ class Disguise(nn.Module):
 def rename(state: dict[str, Any], old: str, new: str) -> None:
     moved = {new + key.removeprefix(old): state.pop(key) for key in list(state) if key.startswith(old)}
     state.update(moved)
+
+
+def narrowed(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: t.bfloat16() if t.is_floating_point() else t for name, t in state.items()}
 
 
 def wrapped(wrapper: Any) -> TiedLM:
@@ -131,6 +137,18 @@ class TestStateHelpers(FSDPTest):
             set_model_state_dict(compiled(target), saved, options=loading)
         target.train(1)
 
+    @grid(way=WAYS_FOR_WEIGHTS)
+    @conforms("state_helpers.names")
+    @of_pytorchs_tools()
+    def test_unknown_key_with_offload(self, way: str) -> None:
+        source, target = (self.start(MLP, through=FullyShard(), variant=variant) for variant in range(2))
+        saving, loading = options(way, strict=False, cpu_offload=True)
+        saved = get_model_state_dict(source.model, options=saving)
+        saved |= {f"old_{name}": entry for name, entry in saved.items()}
+        with target.loading(source.state()):
+            set_model_state_dict(target.model, saved, options=loading)
+        target.train(1)
+
     @grid([{"way": "full"}, {"way": "broadcast"}, {"way": "broadcast", "offload": True}])
     @conforms("state_helpers.meta")
     def test_full_state_into_a_meta_model(self, way: str, offload: bool = False) -> None:
@@ -167,6 +185,64 @@ class TestStateHelpers(FSDPTest):
         set_model_state_dict(target.model, weights, options=loading)
         set_optimizer_state_dict(target.model, target.sharded.optimizer, state, options=loading)
         self.check_same_run(target, source)
+
+    def resume_two_optimizers(self, way: str) -> None:
+        """As with Muon for matrices and Adam for the rest. One rate is a tensor, as compiled steps need."""
+
+        def optimizers(drive: Drive) -> list[torch.optim.Optimizer]:
+            matrices, others = ([p for p in drive.model.parameters() if p.dim() == n] for n in (2, 1))
+            rate = torch.tensor(0.02 + drive.setup.variant)
+            return [torch.optim.SGD(matrices, 0.1, 0.5), torch.optim.Adam(others, rate, eps=0.25)]
+
+        def step(drive: Drive, own: list[torch.optim.Optimizer]) -> None:
+            drive.accumulate()
+            for optimizer in own:
+                optimizer.step()
+            drive.zero_grad()
+
+        source, target = (self.drive(Buffered, through=FullyShard(), variant=variant) for variant in range(2))
+        savers, loaders, (saving, loading) = optimizers(source), optimizers(target), options(way)
+        step(source, savers)
+        weights, state = copy.deepcopy(get_state_dict(source.model, savers, options=saving))
+        set_state_dict(
+            target.model, loaders, model_state_dict=weights, optim_state_dict=state, options=loading
+        )
+        target.clock = source.clock
+        step(source, savers)
+        step(target, loaders)
+        self.compare.identical("resumed run's", target.state(), source.state())
+
+    @grid(way=[way for way in WAYS if way != "broadcast"])
+    @conforms("state_helpers.optimizer")
+    def test_two_optimizers(self, way: str) -> None:
+        self.resume_two_optimizers(way)
+
+    @conforms("state_helpers.optimizer")
+    @of_pytorchs_tools()
+    def test_two_optimizers_from_the_first_rank(self) -> None:
+        self.resume_two_optimizers("broadcast")
+
+    @grid(way=WAYS_FOR_WEIGHTS)
+    @conforms("state_helpers.values")
+    def test_state_in_another_dtype(self, way: str) -> None:
+        source, target = (self.start(Buffered, through=FullyShard(), variant=variant) for variant in range(2))
+        saving, loading = options(way)
+        with target.loading(narrowed(source.state())):
+            saved = narrowed(get_model_state_dict(source.model, options=saving))
+            set_model_state_dict(target.model, saved, options=loading)
+        target.train(1)
+
+    @grid(way=WAYS_FOR_WEIGHTS)
+    @conforms("state_helpers.values")
+    def test_one_state_is_loaded_twice(self, way: str) -> None:
+        """Training must not write into the state, which a run keeps to roll back to."""
+        trial = self.start(Buffered, through=FullyShard())
+        saving, loading = options(way)
+        due, saved = trial.state(), copy.deepcopy(get_model_state_dict(trial.model, options=saving))
+        for _ in range(2):
+            with trial.loading(due):
+                set_model_state_dict(trial.model, dict(saved), options=loading)
+            trial.train(1)
 
     @grid(steps_before=(0, 1))
     @conforms("state_helpers.optimizer")

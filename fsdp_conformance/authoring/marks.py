@@ -95,6 +95,14 @@ def in_every_setup() -> Callable[[T], T]:
     return _mark(in_every_setup=True)
 
 
+def of_pytorchs_tools() -> Callable[[T], T]:
+    """For an installed case that can fail in PyTorch's state-dict helpers whatever the engine.
+
+    Only PyTorch's own engines answer for those, so only their runs have the case.
+    """
+    return _mark(of_tools=True)
+
+
 def fresh_process(*, log_switch: bool = False) -> Callable[[T], T]:
     """Runs in new processes that have the rendezvous variables and no process group."""
     return _mark(mode=Mode.BARE, log_switch=log_switch)

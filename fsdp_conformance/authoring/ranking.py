@@ -49,7 +49,9 @@ def ranked(case: Case) -> Ranked:
 
 
 def lowest_strength(case: Case, rows: Rows) -> int | None:
-    """`None` for a generated case that this implementation needs no program for."""
+    """`None` where this implementation needs no program for the case, or does not answer for its subject."""
+    if case.is_of_tools and not rows.offer.owns_tools:
+        return None
     if case.portion is not None:
         return 2 if rows.are_unrestricted and _offered_scenarios(case.portion, rows.offer) else None
     return ranked(case).strength if case.row is None else rows.strength(case.row)

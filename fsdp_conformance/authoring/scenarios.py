@@ -82,7 +82,7 @@ def _rides_of(points: list[Case], is_exhaustive: bool) -> Iterator[Ride]:
 def _is_scenario(case: Case) -> bool:
     if case.program is not None or case.level is not Level.MUST or case.mode is not Mode.PROCESS:
         return False
-    if case.extra_module or case.lacks:
+    if case.extra_module or case.lacks or case.is_of_tools:
         return False
     return _is_marked(case) or only_trains(case)
 

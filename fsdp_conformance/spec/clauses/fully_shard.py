@@ -76,6 +76,11 @@ CLAUSES = (
         "Pretrained weights are loaded this way, without allocating the model first.",
     ),
     _clause(
+        "state_helpers.values",
+        "`set_model_state_dict` copies the given values into the model's own memory and dtypes.",
+        "Pretrained weights come in 16 bits, and a run keeps a state to roll back to.",
+    ),
+    _clause(
         "state_helpers.optimizer",
         "Saving an optimizer with PyTorch's helpers changes no step, even while gradients exist. A load "
         "brings back all its state, nested too. With `strict=False`, what was not saved starts anew.",

@@ -1,0 +1,114 @@
+"""What real models and training loops do beyond the textbook's."""
+
+from fsdp_conformance.spec.clause import Clause, Level
+from fsdp_conformance.spec.features import Feature
+
+CLAUSES = (
+    Clause(
+        "calls.signatures",
+        "A unit may have no parameters, take no tensor or one without rows, and return its input, integers "
+        "or nothing. It may use its parameters in any operator.",
+        "An engine hooks a unit's backward onto its inputs and outputs, and packs gradients by their memory.",
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "calls.container-classes",
+        "A subclass of a dict or tuple, and a dataclass that is frozen or has derived fields, keeps its class "
+        "and contents on its way into and out of a unit.",
+        "An engine that casts or hooks their tensors builds them anew.",
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "calls.objects",
+        "A unit may take and return its tensors as attributes of any object.",
+        "Attention caches and distributions hold them so, where an engine's hooks may not look.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "calls.returned-parameters",
+        "A unit may return one of its parameters, or a view of it.",
+        "Learned position embeddings do, and resharding frees that memory.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "calls.nested",
+        "A unit may call itself or a unit that it does not contain, and a registered method may call the "
+        "model.",
+        "The inner call's end must not reshard what the outer one still needs.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "calls.without-the-root",
+        "A unit may be called by itself, and its result passed to the model.",
+        "Multimodal models and prompt tuning embed their inputs that way.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
+        "structures.train",
+        "Models train correctly with parameter lists and dicts, absent parameters, empty containers, buffers "
+        "that are assigned in forward, names that begin alike, and attributes of any ordinary name.",
+        "An engine walks the modules, matches names by their beginnings, and adds attributes of its own.",
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "structures.saved",
+        "Such models, and those with units or a root without parameters, resume from a checkpoint.",
+        "Saving walks the modules again, by other code than training.",
+        feature=Feature.LOAD_STATE,
+    ),
+    Clause(
+        "structures.state-types",
+        "Under each of FSDP1's state-dict types, such a model is saved and loaded as a part of a plain module.",
+        "Trainers hold the model so, and every key then has a prefix.",
+        feature=Feature.FSDP1_API,
+    ),
+    Clause(
+        "structures.dtypes",
+        "Parameters of different dtypes in one unit train correctly, and keep their dtypes.",
+        "One buffer for the unit has one dtype.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "switches.same-result",
+        "Deterministic algorithms, anomaly detection, and another default dtype or device change no bit of "
+        "the result. Nor does sharding under `torch.no_grad`.",
+        "They also apply to the buffers that an engine allocates without saying how.",
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "loops.step-in-backward",
+        "Updating each parameter in its post-accumulate hook gives the same weights as updating it afterwards.",
+        "Fine-tuning saves the gradients' memory that way, while the engine still gathers other units.",
+        feature=Feature.PARAMETER_HOOKS,
+    ),
+    Clause(
+        "loops.adversarial",
+        "A model that is frozen whole in every other pass gives its input a gradient then, and trains in the "
+        "others.",
+        "A discriminator is used so.",
+        feature=Feature.REFREEZE,
+    ),
+    Clause(
+        "unit_settings.own",
+        "Each unit may have its own mesh and offload policy.",
+        "Large models offload or replicate only some of their parts.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
+        "unit_settings.empty",
+        "A unit or root without parameters takes every setter, may be unsharded, and may be in prefetch lists.",
+        "Programs call these on every unit alike.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
+        "unit_settings.first-unshard",
+        "A model trains correctly if its first `unshard` comes under `torch.no_grad` or `torch.inference_mode`.",
+        "The unsharded parameters are made then, and outlive the mode.",
+        feature=Feature.FSDP2_API,
+    ),
+)

@@ -1,0 +1,57 @@
+"""PyTorch's process-wide switches, which reach the tensors that an engine makes for itself too."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from fsdp_conformance import FSDPTest, conforms, grid, in_every_setup
+from fsdp_conformance.models import MLP
+
+
+@contextmanager
+def switched(setter: Callable[[Any], object], value: object, usual: object) -> Iterator[None]:
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+#: name -> the switch, given the device
+SWITCHES: dict[str, Callable[[torch.device], AbstractContextManager[object]]] = {
+    # It also fills uninitialised memory with NaN.
+    "deterministic": lambda _: switched(torch.use_deterministic_algorithms, True, False),
+    "default_dtype": lambda _: switched(torch.set_default_dtype, torch.bfloat16, torch.float32),
+    "default_device": lambda device: device,
+    "anomaly_detection": lambda _: torch.autograd.set_detect_anomaly(True),
+}
+
+
+def with_fixed_inputs() -> MLP:
+    model = MLP(depth=2)
+    model.inputs = lambda generator: torch.randn(6, 7, generator=generator, device="cpu", dtype=torch.float32)
+    return model
+
+
+class TestSwitches(FSDPTest):
+    world_size = 3
+
+    @grid(switch=SWITCHES)
+    @conforms("switches.same-result")
+    @in_every_setup()
+    def test_from_sharding_on(self, switch: str) -> None:
+        usual = self.drive(with_fixed_inputs)
+        usual.train(2)
+        with ExitStack() as stack:
+            turn_on = SWITCHES[switch]
+            drive = self.drive(with_fixed_inputs, prepare=lambda _: stack.enter_context(turn_on(self.device)))
+            drive.train(2)
+        self.compare.identical("with the switch on, the weight", drive.state(), usual.state())
+
+    @conforms("switches.same-result")
+    def test_sharded_without_gradients(self) -> None:
+        with torch.no_grad():
+            trial = self.start(MLP)
+        trial.train(2)
