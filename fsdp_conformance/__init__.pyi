@@ -16,6 +16,7 @@ from .authoring.bases import FSDPTestMultiThread as FSDPTestMultiThread
 from .authoring.marks import allow_time as allow_time
 from .authoring.marks import conforms as conforms
 from .authoring.marks import fake_world as fake_world
+from .authoring.marks import for_pytorchs_engines as for_pytorchs_engines
 from .authoring.marks import fresh_process as fresh_process
 from .authoring.marks import grid as grid
 from .authoring.marks import in_every_setup as in_every_setup
@@ -23,7 +24,6 @@ from .authoring.marks import needs_api as needs_api
 from .authoring.marks import needs_devices as needs_devices
 from .authoring.marks import needs_extra as needs_extra
 from .authoring.marks import needs_features as needs_features
-from .authoring.marks import of_pytorchs_tools as of_pytorchs_tools
 from .devices.collectives import all_gather_single as all_gather_single
 from .devices.collectives import reduce_scatter_single as reduce_scatter_single
 from .devices.hooks import DeviceHooks as DeviceHooks

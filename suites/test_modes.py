@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard
 
 from fsdp_conformance import (
     PLAIN_SGD,
@@ -18,12 +19,19 @@ from fsdp_conformance import (
     FullyShard,
     conforms,
     grid,
+    in_every_setup,
     needs_api,
     needs_devices,
 )
 from fsdp_conformance.models import MLP, Buffered, Stack, Summed
 
 LAYERS = partial(Stack, (8, 12, 4, 16, 20))
+
+
+OTHER_GATHERS: dict[str, dict[str, Any]] = {
+    "columns": {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)},
+    "pairs": {"reshard_after_forward": 2},
+}
 
 
 def interrupt(*_: object) -> None:
@@ -143,6 +151,25 @@ class TestModes(FSDPTest):
             with torch.inference_mode():
                 trial.evaluate()
             trial.train(1)
+
+    def infer(self, trains: bool, **keywords: Any) -> None:
+        """The unsharded parameters are made in the first pass: in inference mode, unless it `trains`."""
+        trial = self.start(LAYERS, through=FullyShard(keywords))
+        for _ in range(2):
+            trial.train(trains)
+            with torch.inference_mode():
+                trial.evaluate()
+
+    @grid(trains=(False, True))
+    @conforms("modes.autograd")
+    @in_every_setup()
+    def test_inference(self, trains: bool) -> None:
+        self.infer(trains)
+
+    @grid(option=OTHER_GATHERS, trains=(False, True), world_size=(4,))
+    @conforms("modes.autograd")
+    def test_inference_with(self, option: str, trains: bool) -> None:
+        self.infer(trains, **OTHER_GATHERS[option])
 
     @grid(way=("dual", "jvp"))
     @conforms("modes.autograd")

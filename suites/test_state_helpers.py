@@ -13,18 +13,16 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
-    set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
 
-from fsdp_conformance import ADAMW, Drive, FSDPTest, FullyShard, conforms, grid, of_pytorchs_tools, recipe
+from fsdp_conformance import ADAMW, Drive, FSDPTest, FullyShard, conforms, for_pytorchs_engines, grid, recipe
 from fsdp_conformance.models import MLP, Block, Buffered, TiedLM
 
 #: name -> the options for saving, and those for loading
 WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "sharded": ({}, {}),
     "flat": ({"flatten_optimizer_state_dict": True}, {"flatten_optimizer_state_dict": True}),
-    "offloaded": ({"cpu_offload": True}, {"cpu_offload": True}),
     "full": ({"full_state_dict": True}, {"full_state_dict": True}),
     "broadcast": (
         {"full_state_dict": True, "cpu_offload": True},
@@ -139,7 +137,7 @@ class TestStateHelpers(FSDPTest):
 
     @grid(way=WAYS_FOR_WEIGHTS)
     @conforms("state_helpers.names")
-    @of_pytorchs_tools()
+    @for_pytorchs_engines()
     def test_unknown_key_with_offload(self, way: str) -> None:
         source, target = (self.start(MLP, through=FullyShard(), variant=variant) for variant in range(2))
         saving, loading = options(way, strict=False, cpu_offload=True)
@@ -186,42 +184,6 @@ class TestStateHelpers(FSDPTest):
         set_optimizer_state_dict(target.model, target.sharded.optimizer, state, options=loading)
         self.check_same_run(target, source)
 
-    def resume_two_optimizers(self, way: str) -> None:
-        """As with Muon for matrices and Adam for the rest. One rate is a tensor, as compiled steps need."""
-
-        def optimizers(drive: Drive) -> list[torch.optim.Optimizer]:
-            matrices, others = ([p for p in drive.model.parameters() if p.dim() == n] for n in (2, 1))
-            rate = torch.tensor(0.02 + drive.setup.variant)
-            return [torch.optim.SGD(matrices, 0.1, 0.5), torch.optim.Adam(others, rate, eps=0.25)]
-
-        def step(drive: Drive, own: list[torch.optim.Optimizer]) -> None:
-            drive.accumulate()
-            for optimizer in own:
-                optimizer.step()
-            drive.zero_grad()
-
-        source, target = (self.drive(Buffered, through=FullyShard(), variant=variant) for variant in range(2))
-        savers, loaders, (saving, loading) = optimizers(source), optimizers(target), options(way)
-        step(source, savers)
-        weights, state = copy.deepcopy(get_state_dict(source.model, savers, options=saving))
-        set_state_dict(
-            target.model, loaders, model_state_dict=weights, optim_state_dict=state, options=loading
-        )
-        target.clock = source.clock
-        step(source, savers)
-        step(target, loaders)
-        self.compare.identical("resumed run's", target.state(), source.state())
-
-    @grid(way=[way for way in WAYS if way != "broadcast"])
-    @conforms("state_helpers.optimizer")
-    def test_two_optimizers(self, way: str) -> None:
-        self.resume_two_optimizers(way)
-
-    @conforms("state_helpers.optimizer")
-    @of_pytorchs_tools()
-    def test_two_optimizers_from_the_first_rank(self) -> None:
-        self.resume_two_optimizers("broadcast")
-
     @grid(way=WAYS_FOR_WEIGHTS)
     @conforms("state_helpers.values")
     def test_state_in_another_dtype(self, way: str) -> None:
@@ -254,14 +216,25 @@ class TestStateHelpers(FSDPTest):
         trial.step()
         trial.train(1)
 
-    @conforms("state_helpers.optimizer")
-    def test_more_is_trained_than_was_saved(self) -> None:
+    def train_more_than_was_saved(self, way: str) -> None:
         source = self.start(MLP, through=FullyShard(), optimizer=ADAMW, frozen=("blocks.1",))
         source.train(2)
         target = self.start(MLP, through=FullyShard(), optimizer=ADAMW)
-        state = copy.deepcopy(get_optimizer_state_dict(source.model, source.sharded.optimizer))
-        loading = StateDictOptions(strict=False)
+        saving, loading = options(way, strict=False)
+        state = copy.deepcopy(
+            get_optimizer_state_dict(source.model, source.sharded.optimizer, options=saving)
+        )
         set_optimizer_state_dict(target.model, target.sharded.optimizer, state, options=loading)
         for oracle, earlier in zip(target.oracles, source.oracles, strict=True):
             oracle.load_optimizer_state(earlier.optimizer_state())
         target.train(2)
+
+    @conforms("state_helpers.optimizer")
+    def test_more_is_trained_than_was_saved(self) -> None:
+        self.train_more_than_was_saved("sharded")
+
+    @grid(way=list(WAYS)[1:])
+    @conforms("state_helpers.optimizer")
+    @for_pytorchs_engines()
+    def test_more_is_trained_with_options(self, way: str) -> None:
+        self.train_more_than_was_saved(way)

@@ -1,10 +1,11 @@
 """Models that hold their parameters and buffers in unusual ways: each trains, and is saved and loaded."""
 
+import abc
 import copy
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +19,13 @@ from fsdp_conformance import (
     FSDPTest,
     Wrapper,
     conforms,
+    for_pytorchs_engines,
     grid,
 )
 from fsdp_conformance.models import MLP, Block, Stack
 
 WIDTH = 11
+T = TypeVar("T")
 
 
 class Listed(nn.Module):
@@ -91,6 +94,44 @@ class Wide(Block):
         return (super().forward(x) * self.gain).to(x.dtype)
 
 
+class Interface(abc.ABC):
+    @abc.abstractmethod
+    def forward(self, x: Tensor) -> Tensor: ...
+
+
+class Abstract(Interface, Block):
+    """Its first base is no module."""
+
+    forward = Block.forward
+
+
+class Typed(Generic[T], Block):
+    pass
+
+
+class Slotted(Block):
+    __slots__ = ("note",)
+
+
+class Pooled(Block):
+    def __new__(cls, *sizes: int) -> "Pooled":
+        return super().__new__(cls)
+
+
+class Delegating(nn.Module):
+    """It hands unknown attributes on to its layer, as PEFT's wrappers do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.base = Block()
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name == "base" else getattr(self.base, name)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x)
+
+
 def of_blocks(make: Callable[[], nn.Module]) -> MLP:
     model = MLP(depth=0)
     model.blocks.extend([make(), make()])
@@ -137,6 +178,11 @@ class TestStructures(FSDPTest):
     def test_attributes_with_common_names(self) -> None:
         self.start(partial(of_blocks, Configured)).train(2)
 
+    @grid(block=(Abstract, Typed, Slotted, Pooled, Delegating))
+    @conforms("structures.classes")
+    def test_class(self, block: type[nn.Module]) -> None:
+        self.start(partial(of_blocks, block)).train(1)
+
     @conforms("structures.dtypes")
     def test_wider_parameter_in_a_unit(self, trigger: bool) -> None:
         self.start(partial(of_blocks, partial(Wide, torch.float64 if trigger else torch.float32))).train(2)
@@ -170,3 +216,23 @@ class TestStructuresInFSDP1(FSDPTest):
         source.train(1)
         parent_of(target).load_state_dict(copy.copy(parent_of(source).state_dict()))
         self.compare.identical("loaded", target.state(), source.state())
+
+    @grid(orig=(False, True))
+    @conforms("structures.state-types")
+    @for_pytorchs_engines()
+    def test_optimizer_state_loads_as_it_was_held(self, orig: bool) -> None:
+        """Stricter optimizers than PyTorch's own refuse state for a shard that they hold none for."""
+        fsdp = self.api.FullyShardedDataParallel
+        drive = self.drive(MLP, through=Wrapper({"use_orig_params": orig}), optimizer=ADAMW)
+        drive.train(1)
+        model, optimizer = drive.sharded.module, drive.sharded.optimizer
+
+        def held() -> dict[str, Tensor]:
+            state = optimizer.state_dict()["state"]
+            return {
+                f"{key} {kind}": t.to("cpu", copy=True) for key in state for kind, t in state[key].items()
+            }
+
+        before, saved = held(), fsdp.optim_state_dict(model, optimizer)
+        optimizer.load_state_dict(fsdp.optim_state_dict_to_load(model, optimizer, saved))
+        self.compare.identical("optimizer state", held(), before)

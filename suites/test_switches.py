@@ -1,13 +1,22 @@
 """PyTorch's process-wide switches, which reach the tensors that an engine makes for itself too."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 
-from fsdp_conformance import FSDPTest, conforms, grid, in_every_setup
-from fsdp_conformance.models import MLP
+from fsdp_conformance import (
+    FSDPTest,
+    Wrapper,
+    conforms,
+    for_pytorchs_engines,
+    grid,
+    in_every_setup,
+)
+from fsdp_conformance.models import MLP, Buffered, Stack
 
 
 @contextmanager
@@ -55,3 +64,24 @@ class TestSwitches(FSDPTest):
         with torch.no_grad():
             trial = self.start(MLP)
         trial.train(2)
+
+    @grid(name=("FSDP_SKIP_WRITEBACK_CHECK", "FSDP_USE_UNSAFE_SETATTR"), orig=(False, True))
+    @conforms("switches.same-result")
+    @for_pytorchs_engines()
+    def test_fsdp1_shortcut(self, name: str, orig: bool) -> None:
+        with mock.patch.dict(os.environ, {name: "1"}):
+            self.start(Buffered, through=Wrapper({"use_orig_params": orig})).train(2)
+
+    @grid(model=(Buffered, Stack), orig=(False, True), units_cast=(False, True))
+    @conforms("wrapper_options.precision")
+    @for_pytorchs_engines()
+    def test_fsdp1_evaluates_in_full_precision(self, model: Any, orig: bool, units_cast: bool) -> None:
+        policy = self.api.MixedPrecision(torch.bfloat16, cast_forward_inputs=units_cast)
+        with mock.patch.dict(os.environ, FSDP_USE_FULL_PREC_IN_EVAL="1"):
+            drive = self.drive(model, through=Wrapper({"use_orig_params": orig, "mixed_precision": policy}))
+        full = self.drive(model, through=Wrapper())
+        for _ in range(2):
+            drive.train(1)
+            full.sharded.load_full_state(drive.state())
+            full.clock = drive.clock
+            self.compare.identical("evaluation's", *({"output": d.evaluate().output} for d in (drive, full)))

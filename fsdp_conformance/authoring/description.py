@@ -41,8 +41,8 @@ class Case:
     missing_api: str | None = None
     #: What a generated case runs. The runner shrinks it if it fails.
     program: Program | None = None
-    #: It can fail in PyTorch's own tools, whatever the engine.
-    is_of_tools: bool = False
+    #: Only PyTorch's own engines answer for its subject.
+    is_for_pytorch: bool = False
 
     @property
     def is_bundled(self) -> bool:
@@ -120,7 +120,7 @@ def describe(case_class: Any, method_name: str, node_id: str | None = None) -> C
         missing_extra=extra if extra and not find_spec(extra_module.partition(".")[0]) else None,
         extra_module=extra_module,
         missing_api=_missing_api(marks),
-        is_of_tools=marks.get("of_tools", False),
+        is_for_pytorch=marks.get("for_pytorch", False),
     )
 
 

@@ -95,12 +95,12 @@ def in_every_setup() -> Callable[[T], T]:
     return _mark(in_every_setup=True)
 
 
-def of_pytorchs_tools() -> Callable[[T], T]:
-    """For an installed case that can fail in PyTorch's state-dict helpers whatever the engine.
+def for_pytorchs_engines() -> Callable[[T], T]:
+    """For an installed case about PyTorch's tools, such as its state-dict helpers, or its private switches.
 
     Only PyTorch's own engines answer for those, so only their runs have the case.
     """
-    return _mark(of_tools=True)
+    return _mark(for_pytorch=True)
 
 
 def fresh_process(*, log_switch: bool = False) -> Callable[[T], T]:

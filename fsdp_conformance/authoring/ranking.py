@@ -50,7 +50,7 @@ def ranked(case: Case) -> Ranked:
 
 def lowest_strength(case: Case, rows: Rows) -> int | None:
     """`None` where this implementation needs no program for the case, or does not answer for its subject."""
-    if case.is_of_tools and not rows.offer.owns_tools:
+    if case.is_for_pytorch and not rows.offer.owns_tools:
         return None
     if case.portion is not None:
         return 2 if rows.are_unrestricted and _offered_scenarios(case.portion, rows.offer) else None

@@ -35,7 +35,7 @@ class Ride:
 
 
 def rides(portion: int, strength: int) -> list[Ride]:
-    """By default each method has one set-up. At strength 3 each point of its grid has them all."""
+    """By default a method has one set-up and that of one rank. At strength 3 each point of its grid has all."""
     portions = sum(case.portion is not None for case in suite_cases())
     return [ride for ride in _all_rides(strength > 2) if _number(ride.word) % portions == portion - 1]
 
@@ -76,13 +76,15 @@ def _rides_of(points: list[Case], is_exhaustive: bool) -> Iterator[Ride]:
     number, weighted = _number(written_method(first).__name__), [*setups[:2], *setups]
     size = min((point.world_size for point in points), key=lambda size: (size == 1, size))
     cheapest = [point for point in points if point.world_size == size]
-    yield Ride(cheapest[number // len(weighted) % len(cheapest)], weighted[number % len(weighted)])
+    point, drawn = cheapest[number // len(weighted) % len(cheapest)], weighted[number % len(weighted)]
+    # One rank costs next to nothing, and engines have shortcuts for it.
+    yield from (Ride(point, each) for each in setups if each is drawn or each["mesh"] == "one")
 
 
 def _is_scenario(case: Case) -> bool:
     if case.program is not None or case.level is not Level.MUST or case.mode is not Mode.PROCESS:
         return False
-    if case.extra_module or case.lacks or case.is_of_tools:
+    if case.extra_module or case.lacks or case.is_for_pytorch:
         return False
     return _is_marked(case) or only_trains(case)
 

@@ -39,7 +39,7 @@ def overlaid(own: Mapping[str, Any], program: Program, model: ModelFactory) -> d
     through = own.get("through")
     if own.get("compile") or (through is not None and through.keywords):
         raise NotRun("the scenario is bound to its own set-up")
-    if program["mesh"] and (through is not None or _MESH & own.keys()):
+    if program["mesh"] and _MESH & own.keys():
         raise NotRun("the scenario is bound to its own mesh")
     # In plain PyTorch its buffers must have its weights' dtype, and a synchronised one is bound to its world.
     if any(isinstance(module, _BatchNorm) for module in build(model, seed=0).model.modules()):

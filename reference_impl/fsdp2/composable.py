@@ -74,7 +74,14 @@ fully_shard.state = unit_of  # type: ignore[attr-defined]
 
 @cache
 def sharded_class(mixin: type, cls: type) -> Any:
-    return type(f"FSDP{cls.__name__}", (mixin, cls), {"_unsharded_class": cls})
+    """Python swaps an object's class only for one with the same layout, which the first base decides."""
+
+    class MixinFirst(type(cls)):  # type: ignore[misc]
+        def mro(self) -> list[type]:
+            added = [base for base in mixin.__mro__ if base not in cls.__mro__]
+            return [self, *added, *cls.__mro__]  # type: ignore[list-item]
+
+    return MixinFirst(f"FSDP{cls.__name__}", (cls, mixin), {"_unsharded_class": cls})
 
 
 def reshards(value: object, topology: Topology) -> bool | None:

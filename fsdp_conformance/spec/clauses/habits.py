@@ -13,7 +13,8 @@ CLAUSES = (
     ),
     Clause(
         "calls.container-classes",
-        "A subclass of a dict or tuple, and a dataclass that is frozen or has derived fields, keeps its class "
+        "A subclass of a dict or tuple, and a dataclass that is frozen or has derived fields, keeps its "
+        "class "
         "and contents on its way into and out of a unit.",
         "An engine that casts or hooks their tensors builds them anew.",
         feature=Feature.AUTOGRAD,
@@ -62,7 +63,8 @@ CLAUSES = (
     ),
     Clause(
         "structures.state-types",
-        "Under each of FSDP1's state-dict types, such a model is saved and loaded as a part of a plain module.",
+        "Under each of FSDP1's state-dict types, such a model is saved and loaded as a part of a plain "
+        "module. Optimizer state comes back as each rank held it.",
         "Trainers hold the model so, and every key then has a prefix.",
         feature=Feature.FSDP1_API,
     ),
@@ -74,15 +76,50 @@ CLAUSES = (
         feature=Feature.AUTOGRAD,
     ),
     Clause(
+        "structures.classes",
+        "A unit's class may have further bases, slots, a metaclass, or its own `__new__` or `__getattr__`.",
+        "An engine that swaps a module's class or wraps it meets all of Python's rules for classes.",
+        feature=Feature.AUTOGRAD,
+    ),
+    Clause(
+        "own_dtypes.train",
+        "A model whose parameters are bfloat16, float16 or float64 trains, accumulates and is saved in that "
+        "dtype.",
+        "Such a model has no mixed-precision policy, and an engine's own buffers default to float32.",
+        feature=Feature.MIXED_PRECISION,
+    ),
+    Clause(
+        "own_dtypes.norm",
+        "The norm of float16 gradients is right whenever it fits float16, even if its square does not.",
+        "An infinite norm clips every gradient to zero.",
+        feature=Feature.CLIPPING,
+    ),
+    Clause(
+        "own_dtypes.late-cast",
+        "A model that is cast after its first forward computes in its new dtype.",
+        "Engines note the dtypes once, and keep their unsharded parameters.",
+        Level.CORRECT_OR_REFUSED,
+        feature=Feature.LATE_CHANGES,
+    ),
+    Clause(
+        "resuming.helpers",
+        "After PyTorch's `get_state_dict` and `set_state_dict`, a run continues bit for bit, with any "
+        "optimizers and groups, with buffers and extra state, and with frozen parameters saved or left out.",
+        "Each of these takes its own path through the helpers and the engine's hooks.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
         "switches.same-result",
         "Deterministic algorithms, anomaly detection, and another default dtype or device change no bit of "
-        "the result. Nor does sharding under `torch.no_grad`.",
+        "the result. Nor does sharding under `torch.no_grad`, or an environment variable that speeds up "
+        "FSDP1.",
         "They also apply to the buffers that an engine allocates without saying how.",
         feature=Feature.AUTOGRAD,
     ),
     Clause(
         "loops.step-in-backward",
-        "Updating each parameter in its post-accumulate hook gives the same weights as updating it afterwards.",
+        "Updating each parameter in its post-accumulate hook gives the same weights as updating it "
+        "afterwards.",
         "Fine-tuning saves the gradients' memory that way, while the engine still gathers other units.",
         feature=Feature.PARAMETER_HOOKS,
     ),
@@ -101,13 +138,15 @@ CLAUSES = (
     ),
     Clause(
         "unit_settings.empty",
-        "A unit or root without parameters takes every setter, may be unsharded, and may be in prefetch lists.",
+        "A unit or root without parameters takes every setter, may be unsharded, and may be in prefetch "
+        "lists.",
         "Programs call these on every unit alike.",
         feature=Feature.FSDP2_API,
     ),
     Clause(
         "unit_settings.first-unshard",
-        "A model trains correctly if its first `unshard` comes under `torch.no_grad` or `torch.inference_mode`.",
+        "A model trains correctly if its first `unshard` comes under `torch.no_grad` or "
+        "`torch.inference_mode`.",
         "The unsharded parameters are made then, and outlive the mode.",
         feature=Feature.FSDP2_API,
     ),

@@ -58,7 +58,8 @@ CLAUSES = (
     _clause(
         "wrapper_options.precision",
         "Under a wrapping policy, batch norms compute in float32. `keep_low_precision_grads` leaves "
-        "gradients in the low precision, and the two options on inputs decide which units cast theirs.",
+        "gradients in the low precision, and the two options on inputs decide which units cast theirs. "
+        "In PyTorch's own engine, `FSDP_USE_FULL_PREC_IN_EVAL=1` makes evaluation use float32.",
         "Batch statistics are too inaccurate in 16 bits.",
     ),
     _clause(

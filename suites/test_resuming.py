@@ -1,0 +1,146 @@
+"""Each way of PyTorch's state-dict helpers, for each thing that real models and optimizers have."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+
+from fsdp_conformance import Drive, FSDPTest, FullyShard, conforms, for_pytorchs_engines, grid
+from fsdp_conformance.models import MLP, Block, Buffered, Stack, TiedLM
+
+Optimizers = list[torch.optim.Optimizer]
+adam = partial(torch.optim.Adam, lr=0.02, eps=0.25)
+
+#: name -> the options for saving, and those for loading
+WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "sharded": ({}, {}),
+    "offloaded": ({"cpu_offload": True}, {"cpu_offload": True}),
+    "flat": ({"flatten_optimizer_state_dict": True}, {"flatten_optimizer_state_dict": True}),
+    "full": ({"full_state_dict": True}, {"full_state_dict": True}),
+    "broadcast": (
+        {"full_state_dict": True, "cpu_offload": True},
+        {"full_state_dict": True, "broadcast_from_rank0": True},
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Callable[[], Any] = partial(MLP, 2)
+    optimizers: Callable[[nn.Module], Optimizers] = lambda model: [adam(model.parameters())]
+    frozen: tuple[str, ...] = ()
+    #: The frozen parameters stay out of the checkpoint.
+    trained_only: bool = False
+
+
+class Scaled(Block):
+    """It keeps a factor outside its parameters and buffers, as float8 layers do."""
+
+    factor = 1.0
+
+    def get_extra_state(self) -> dict[str, float]:
+        return {"factor": self.factor}
+
+    def set_extra_state(self, state: dict[str, float]) -> None:
+        self.factor = state["factor"]
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.factor /= 2
+        return super().forward(x) * (1 + self.factor)
+
+
+def with_block(make: Callable[[], nn.Module], base: Callable[[], Any] = partial(MLP, 2)) -> Any:
+    model = base()
+    model.blocks[1] = make()
+    return model
+
+
+def checkpointed() -> nn.Module:
+    return checkpoint_wrapper(Block())
+
+
+def by_rank(model: nn.Module) -> Optimizers:
+    """As with Muon for matrices and Adam for the rest."""
+    matrices, others = ([p for p in model.parameters() if p.dim() == rank] for rank in (2, 1))
+    return [torch.optim.SGD(matrices, 0.1, 0.5), adam(others)]
+
+
+def in_groups(model: Any) -> Optimizers:
+    """In another order than the model's, and one has keys of its own."""
+    last = {"params": list(model.head.parameters()), "lr": 0.05, "betas": (0.5, 0.75), "name": "head"}
+    return [adam([last, {"params": [*model.blocks.parameters(), *model.stem.parameters()]}])]
+
+
+RUNS = {
+    "two_optimizers": Run(optimizers=by_rank),
+    "groups": Run(optimizers=in_groups),
+    "named_parameters": Run(optimizers=lambda model: [adam(model.named_parameters())]),
+    "some_parameters": Run(optimizers=lambda model: [adam(model.get_submodule("blocks").parameters())]),
+    "tensor_rate": Run(optimizers=lambda model: [adam(model.parameters(), lr=torch.tensor(0.02))]),
+    "no_state": Run(optimizers=lambda model: [torch.optim.SGD(model.parameters(), 0.1)]),
+    "scalar_state": Run(optimizers=lambda model: [torch.optim.NAdam(model.parameters(), 0.02, eps=0.25)]),
+    "buffers": Run(Buffered),
+    "extra_state": Run(partial(with_block, Scaled)),
+    "checkpointed_extra_state": Run(partial(with_block, lambda: checkpoint_wrapper(Scaled()))),
+    "fewer_rows_than_ranks": Run(partial(Stack, (3, 1, 2))),
+    "frozen": Run(frozen=("stem", "blocks.1.up")),
+    "trained_only": Run(partial(with_block, checkpointed), frozen=("blocks.1",), trained_only=True),
+    "trained_only_tied": Run(TiedLM, frozen=("embedding",), trained_only=True),
+}
+
+
+def step(drive: Drive, optimizers: Optimizers) -> None:
+    drive.accumulate()
+    for optimizer in optimizers:
+        optimizer.step()
+    drive.zero_grad()
+
+
+class TestResuming(FSDPTest):
+    def resume(self, run: Run, way: str, at_once: bool = False) -> None:
+        source, target = (self.drive(run.model, through=FullyShard(), frozen=run.frozen) for _ in range(2))
+        savers, loaders = run.optimizers(source.model), run.optimizers(target.model)
+        saving = StateDictOptions(**WAYS[way][0], ignore_frozen_params=run.trained_only)
+        loading = StateDictOptions(**WAYS[way][1], strict=not run.trained_only)
+        step(source, savers)
+        weights, state = copy.deepcopy(get_state_dict(source.model, savers, options=saving))
+        if at_once:
+            set_state_dict(
+                target.model, loaders, model_state_dict=weights, optim_state_dict=state, options=loading
+            )
+        else:
+            set_model_state_dict(target.model, weights, options=loading)
+            set_optimizer_state_dict(target.model, loaders, state, options=loading)
+        target.clock = source.clock
+        step(source, savers)
+        step(target, loaders)
+        self.compare.identical("resumed run's", target.state(), source.state())
+
+    @grid(run=RUNS)
+    @conforms("resuming.helpers")
+    def test_from_shards(self, run: str) -> None:
+        self.resume(RUNS[run], "sharded")
+
+    @grid(run=RUNS, way=list(WAYS)[1:])
+    @conforms("resuming.helpers")
+    @for_pytorchs_engines()
+    def test_with_options(self, run: str, way: str) -> None:
+        self.resume(RUNS[run], way)
+
+    @grid(way=list(WAYS)[1:])
+    @conforms("resuming.helpers")
+    @for_pytorchs_engines()
+    def test_in_one_call(self, way: str) -> None:
+        self.resume(Run(), way, at_once=True)
