@@ -3,15 +3,22 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fsdp_conformance import PLAIN_SGD, FSDPTest, Precision, conforms, grid
+from fsdp_conformance import PLAIN_SGD, FSDPTest, FullyShard, Model, Precision, Wrapper, conforms, grid
 from fsdp_conformance.models import MLP
+
+APIS = {"fsdp2": FullyShard(), "fsdp1": Wrapper()}
 
 
 def step_now(parameter: nn.Parameter) -> None:
     torch.optim.SGD([parameter], lr=2.0**-4).step()
     parameter.grad = None
+
+
+def in_one_autocast(model: Any, x: Tensor) -> None:
+    with torch.autocast(x.device.type, torch.bfloat16):
+        Model.loss([model(x), model(x.flip(0))], 0.0).backward()
 
 
 class TestLoops(FSDPTest):
@@ -41,3 +48,12 @@ class TestLoops(FSDPTest):
             trial.check_input_gradients(forward)
             trial.set_requires_grad("", True)
             trial.train(1)
+
+    @grid(api=APIS)
+    @conforms("loops.autocast")
+    def test_whole_pass_under_autocast(self, api: str) -> None:
+        trial = self.start(MLP, through=APIS[api], precision=Precision())
+        for _ in range(2):
+            trial.accumulate_by(in_one_autocast)
+            trial.step()
+        trial.check_weights()

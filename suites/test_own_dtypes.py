@@ -1,4 +1,4 @@
-"""Models that are not float32 to begin with, and have no mixed-precision policy."""
+"""Models that are not float32 to begin with."""
 
 from functools import partial
 from typing import Any
@@ -22,6 +22,8 @@ from fsdp_conformance import (
 from fsdp_conformance.models import MLP
 
 APIS = {"fsdp2": FullyShard(), "fsdp1": Wrapper()}
+#: For a model in bfloat16.
+POLICIES = {"wider": Precision(torch.float32), "wider_sums": Precision(torch.bfloat16, torch.float32)}
 
 
 class Cast(MLP):
@@ -46,6 +48,12 @@ class TestOwnDtypes(FSDPTest):
         source.train(1, syncs=(False, True))
         Checkpoint.of(source, Format.SHARDED).restore(trial)
         trial.train(1)
+
+    @grid(api=APIS, policy=POLICIES)
+    @conforms("own_dtypes.train")
+    def test_under_a_policy(self, api: str, policy: str) -> None:
+        trial = self.start(partial(Cast, torch.bfloat16), through=APIS[api], precision=POLICIES[policy])
+        trial.train(2, syncs=(False, True))
 
     @conforms("own_dtypes.norm")
     def test_large_norm_by_fsdp1(self) -> None:

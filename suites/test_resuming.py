@@ -38,11 +38,13 @@ WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 
 @dataclass(frozen=True)
 class Run:
-    model: Callable[[], Any] = partial(MLP, 2)
+    model: Callable[[], Any] = MLP
     optimizers: Callable[[nn.Module], Optimizers] = lambda model: [adam(model.parameters())]
     frozen: tuple[str, ...] = ()
     #: The frozen parameters stay out of the checkpoint.
     trained_only: bool = False
+    #: The frozen parameters are not sharded.
+    ignored: bool = False
 
 
 class Scaled(Block):
@@ -61,8 +63,8 @@ class Scaled(Block):
         return super().forward(x) * (1 + self.factor)
 
 
-def with_block(make: Callable[[], nn.Module], base: Callable[[], Any] = partial(MLP, 2)) -> Any:
-    model = base()
+def with_block(make: Callable[[], nn.Module]) -> MLP:
+    model = MLP(depth=2)
     model.blocks[1] = make()
     return model
 
@@ -96,6 +98,7 @@ RUNS = {
     "checkpointed_extra_state": Run(partial(with_block, lambda: checkpoint_wrapper(Scaled()))),
     "fewer_rows_than_ranks": Run(partial(Stack, (3, 1, 2))),
     "frozen": Run(frozen=("stem", "blocks.1.up")),
+    "ignored": Run(frozen=("stem", "blocks.1"), ignored=True),
     "trained_only": Run(partial(with_block, checkpointed), frozen=("blocks.1",), trained_only=True),
     "trained_only_tied": Run(TiedLM, frozen=("embedding",), trained_only=True),
 }
@@ -109,8 +112,17 @@ def step(drive: Drive, optimizers: Optimizers) -> None:
 
 
 class TestResuming(FSDPTest):
+    def sharded(self, run: Run) -> Drive:
+        ignored: set[nn.Parameter] = set()
+        return self.drive(
+            run.model,
+            through=FullyShard({"ignored_params": ignored} if run.ignored else {}),
+            frozen=run.frozen,
+            prepare=lambda model: ignored.update(p for p in model.parameters() if not p.requires_grad),
+        )
+
     def resume(self, run: Run, way: str, at_once: bool = False) -> None:
-        source, target = (self.drive(run.model, through=FullyShard(), frozen=run.frozen) for _ in range(2))
+        source, target = self.sharded(run), self.sharded(run)
         savers, loaders = run.optimizers(source.model), run.optimizers(target.model)
         saving = StateDictOptions(**WAYS[way][0], ignore_frozen_params=run.trained_only)
         loading = StateDictOptions(**WAYS[way][1], strict=not run.trained_only)

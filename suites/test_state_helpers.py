@@ -1,6 +1,7 @@
 """PyTorch's `get_state_dict` and `set_state_dict` on a `fully_shard` model, as trainers call them."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,6 +60,13 @@ class Disguise(nn.Module):
 def rename(state: dict[str, Any], old: str, new: str) -> None:
     moved = {new + key.removeprefix(old): state.pop(key) for key in list(state) if key.startswith(old)}
     state.update(moved)
+
+
+def normalised() -> MLP:
+    """Its buffers are vectors and an integer without dimensions."""
+    model = MLP(depth=1)
+    model.blocks.append(nn.Sequential(nn.BatchNorm1d(11, eps=0.25), Block()))
+    return model
 
 
 def narrowed(state: dict[str, Any]) -> dict[str, Any]:
@@ -147,21 +155,30 @@ class TestStateHelpers(FSDPTest):
             set_model_state_dict(target.model, saved, options=loading)
         target.train(1)
 
-    @grid([{"way": "full"}, {"way": "broadcast"}, {"way": "broadcast", "offload": True}])
-    @conforms("state_helpers.meta")
-    def test_full_state_into_a_meta_model(self, way: str, offload: bool = False) -> None:
+    def load_into_meta(self, factory: Callable[[], Any], way: str, offload: bool = False) -> None:
         def shard(model: Any) -> nn.Module:
             state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
             mesh = init_device_mesh(self.device.type, (self.world_size,))
             policy = self.api.CPUOffloadPolicy(False) if offload else self.api.OffloadPolicy()
             for unit in (*model.to("meta").blocks, model):
                 self.api.fully_shard(unit, mesh=mesh, offload_policy=policy)
-            self.check_keys(get_model_state_dict(model), MLP())
+            self.check_keys(get_model_state_dict(model), factory())
             given = {} if way == "broadcast" and self.rank else state
             set_model_state_dict(model, given, options=options(way, cpu_offload=offload)[1])
             return model
 
-        self.start_wrapped(MLP, shard).train(2)
+        self.start_wrapped(factory, shard).train(2)
+
+    @grid([{"way": "full"}, {"way": "broadcast"}, {"way": "broadcast", "offload": True}])
+    @conforms("state_helpers.meta")
+    def test_full_state_into_a_meta_model(self, way: str, offload: bool = False) -> None:
+        self.load_into_meta(MLP, way, offload)
+
+    @grid(way=("full", "broadcast"))
+    @conforms("state_helpers.meta")
+    @for_pytorchs_engines()
+    def test_buffers_into_a_meta_model(self, way: str) -> None:
+        self.load_into_meta(normalised, way)
 
     @grid(optimizer=OPTIMIZERS, way=WAYS)
     @conforms("state_helpers.optimizer")

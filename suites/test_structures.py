@@ -17,10 +17,12 @@ from fsdp_conformance import (
     Drive,
     Format,
     FSDPTest,
+    FullyShard,
     Wrapper,
     conforms,
     for_pytorchs_engines,
     grid,
+    in_every_setup,
 )
 from fsdp_conformance.models import MLP, Block, Stack
 
@@ -132,6 +134,18 @@ class Delegating(nn.Module):
         return self.base(x)
 
 
+class Coded(Block):
+    """Frozen parameters that are no floats, as quantized layers have."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.codes = nn.Parameter(torch.randint(1, 4, (WIDTH,), dtype=torch.int8), requires_grad=False)
+        self.mask = nn.Parameter(torch.rand(WIDTH) < 0.7, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x * self.mask) / self.codes
+
+
 def of_blocks(make: Callable[[], nn.Module]) -> MLP:
     model = MLP(depth=0)
     model.blocks.extend([make(), make()])
@@ -182,6 +196,16 @@ class TestStructures(FSDPTest):
     @conforms("structures.classes")
     def test_class(self, block: type[nn.Module]) -> None:
         self.start(partial(of_blocks, block)).train(1)
+
+    @conforms("extensions.mixed-dtypes")
+    @in_every_setup()
+    def test_frozen_integers(self) -> None:
+        source, trial = (
+            self.start(partial(of_blocks, Coded), through=FullyShard(), variant=n) for n in range(2)
+        )
+        source.train(2)
+        Checkpoint.of(source, Format.LOCAL).restore(trial)
+        trial.evaluate()
 
     @conforms("structures.dtypes")
     def test_wider_parameter_in_a_unit(self, trigger: bool) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_conformance import (
     FSDPTest,
@@ -28,12 +30,20 @@ def switched(setter: Callable[[Any], object], value: object, usual: object) -> I
         setter(usual)
 
 
+class Passing(TorchDispatchMode):
+    """As those are that count operations or memory."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return NotImplemented if DTensor in types else operator(*args, **kwargs or {})
+
+
 #: name -> the switch, given the device
 SWITCHES: dict[str, Callable[[torch.device], AbstractContextManager[object]]] = {
     # It also fills uninitialised memory with NaN.
     "deterministic": lambda _: switched(torch.use_deterministic_algorithms, True, False),
     "default_dtype": lambda _: switched(torch.set_default_dtype, torch.bfloat16, torch.float32),
     "default_device": lambda device: device,
+    "dispatch_mode": lambda _: Passing(),
     "anomaly_detection": lambda _: torch.autograd.set_detect_anomaly(True),
 }
 

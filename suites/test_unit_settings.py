@@ -1,14 +1,14 @@
 """`fully_shard` with settings that differ from unit to unit, and its methods on units without parameters."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from fsdp_conformance import FSDPTest, FullyShard, conforms, grid, needs_devices
-from fsdp_conformance.models import MLP, Stack
+from fsdp_conformance.models import MLP, Block, Stack
 
 
 def units_of(model: nn.Module) -> list[Any]:
@@ -46,6 +46,21 @@ METHODS: dict[str, Callable[[Any], None]] = {
 }
 
 
+class Projecting(Block):
+    def project(self, x: Tensor, *, gain: float) -> Tensor:
+        return self.forward(x) * gain
+
+
+class CallingMethods(MLP):
+    def __init__(self) -> None:
+        super().__init__(depth=0)
+        self.blocks.extend([Projecting(), Projecting()])
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        first, second = cast(list[Projecting], self.blocks)
+        return self.head(second.project(first.project(self.stem(x), gain=0.5), gain=0.75))
+
+
 def with_empty_units() -> Stack:
     model = Stack()
     model.layers.insert(1, nn.Identity())
@@ -80,6 +95,16 @@ class TestUnitSettings(FSDPTest):
     def test_one_unit_has_replicas(self, special: str, replicas: int) -> None:
         mesh = init_device_mesh(self.device.type, (replicas, 4 // replicas), mesh_dim_names=("copy", "shard"))
         self.train_with(special, {"mesh": mesh})
+
+    @grid(listed=(False, True))
+    @conforms("unit_settings.method")
+    def test_method_of_an_inner_unit(self, listed: bool) -> None:
+        def register(model: Any) -> None:
+            for block in model.blocks:
+                self.api.register_fsdp_forward_method(block, "project")
+
+        through = FullyShard(configure=register, lists=[("blocks.0", "blocks.1")] if listed else [])
+        self.start(CallingMethods, through=through).train(2)
 
     @grid(methods=METHODS)
     @conforms("unit_settings.empty")

@@ -35,7 +35,7 @@ class Ride:
 
 
 def rides(portion: int, strength: int) -> list[Ride]:
-    """By default a method has one set-up and that of one rank. At strength 3 each point of its grid has all."""
+    """By default a method has the set-up of one rank and one other. At strength 3 its grid has them all."""
     portions = sum(case.portion is not None for case in suite_cases())
     return [ride for ride in _all_rides(strength > 2) if _number(ride.word) % portions == portion - 1]
 

@@ -84,8 +84,8 @@ CLAUSES = (
     Clause(
         "own_dtypes.train",
         "A model whose parameters are bfloat16, float16 or float64 trains, accumulates and is saved in that "
-        "dtype.",
-        "Such a model has no mixed-precision policy, and an engine's own buffers default to float32.",
+        "dtype, also under a policy that computes or sums in a wider one.",
+        "An engine's own buffers default to float32, and its casts expect to narrow.",
         feature=Feature.MIXED_PRECISION,
     ),
     Clause(
@@ -110,9 +110,9 @@ CLAUSES = (
     ),
     Clause(
         "switches.same-result",
-        "Deterministic algorithms, anomaly detection, and another default dtype or device change no bit of "
-        "the result. Nor does sharding under `torch.no_grad`, or an environment variable that speeds up "
-        "FSDP1.",
+        "Deterministic algorithms, anomaly detection, a dispatch mode, and another default dtype or device "
+        "change no bit of the result. Nor does sharding under `torch.no_grad`, or an environment variable "
+        "that speeds up FSDP1.",
         "They also apply to the buffers that an engine allocates without saying how.",
         feature=Feature.AUTOGRAD,
     ),
@@ -122,6 +122,12 @@ CLAUSES = (
         "afterwards.",
         "Fine-tuning saves the gradients' memory that way, while the engine still gathers other units.",
         feature=Feature.PARAMETER_HOOKS,
+    ),
+    Clause(
+        "loops.autocast",
+        "Several forwards and their backward may run in one autocast region.",
+        "Autocast then also sees the engine's own operators, and keeps copies of weights that it frees.",
+        feature=Feature.AUTOGRAD,
     ),
     Clause(
         "loops.adversarial",
@@ -134,6 +140,12 @@ CLAUSES = (
         "unit_settings.own",
         "Each unit may have its own mesh and offload policy.",
         "Large models offload or replicate only some of their parts.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
+        "unit_settings.method",
+        "A registered method of an inner unit, or of a member of a list, trains like its forward.",
+        "Models call `encode` or `project` on their parts.",
         feature=Feature.FSDP2_API,
     ),
     Clause(
