@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fsdp_conformance import (
+    ADAMW,
     Checkpoint,
     Clip,
     Format,
@@ -54,6 +55,12 @@ class TestOwnDtypes(FSDPTest):
     def test_under_a_policy(self, api: str, policy: str) -> None:
         trial = self.start(partial(Cast, torch.bfloat16), through=APIS[api], precision=POLICIES[policy])
         trial.train(2, syncs=(False, True))
+
+    @grid(dtype=(torch.bfloat16, torch.float64))
+    @conforms("own_dtypes.train")
+    def test_cast_before_the_first_step(self, dtype: torch.dtype) -> None:
+        """Adam's operators go by the dtype that a DTensor declares, and not by that of its shard."""
+        self.start(MLP, through=FullyShard(), cast=dtype, optimizer=ADAMW).train(2)
 
     @conforms("own_dtypes.norm")
     def test_large_norm_by_fsdp1(self) -> None:

@@ -66,6 +66,21 @@ class TestResults(StrategyTest):
         trial.evaluate()
         trial.train(1)
 
+    @grid(strategy=STRATEGIES)
+    @conforms("wrapper_strategies.results")
+    def test_new_memory_for_parameters_and_gradients(self, strategy: str) -> None:
+        """Upcasts and pruning assign to `data`, and gradient surgery to `grad`."""
+        trial = self.start(Stack, through=self.through(strategy, True))
+        for _ in range(2):
+            with trial.loading({name: tensor / 2 for name, tensor in trial.state().items()}):
+                for parameter in trial.sharded.module.parameters():
+                    parameter.data = parameter.data / 2
+            trial.accumulate(last=False)
+            for optimizer in trial.optimizers:
+                for parameter in (p for p in optimizer.param_groups[0]["params"] if p.grad is not None):
+                    parameter.grad = parameter.grad / 2
+            trial.train(1)
+
     @grid(orig=(False, True))
     @conforms("wrapper_strategies.results")
     @needs_devices(1)

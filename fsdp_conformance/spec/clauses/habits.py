@@ -137,6 +137,12 @@ CLAUSES = (
         feature=Feature.REFREEZE,
     ),
     Clause(
+        "placed_gradients.mean",
+        "A tensor-parallel parameter gets the mean of its gradients, whichever placement they arrive in.",
+        "DTensor chooses that for each operator, and a gradient that is taken for the shard is silently wrong.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
         "unit_settings.own",
         "Each unit may have its own mesh and offload policy.",
         "Large models offload or replicate only some of their parts.",
