@@ -139,7 +139,7 @@ CLAUSES = (
     Clause(
         "placed_gradients.mean",
         "A tensor-parallel parameter gets the mean of its gradients, whichever placement they arrive in.",
-        "DTensor chooses that for each operator, and a gradient that is taken for the shard is silently wrong.",
+        "DTensor chooses that for each operator, and a gradient that is taken for a shard is wrong.",
         feature=Feature.FSDP2_API,
     ),
     Clause(
