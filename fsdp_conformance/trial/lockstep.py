@@ -200,11 +200,14 @@ class Lockstep(Observer):
         )
 
     def look_at_input_gradients(self, forward: Forward) -> None:
-        def gradients(tensors: Mapping[str, Tensor], factor: int = 1) -> dict[str, Tensor]:
-            return {name: t.grad * factor for name, t in tensors.items() if t.grad is not None}
+        def gradients(batch: Batch, factor: float) -> dict[str, Tensor]:
+            return {name: t.grad * factor for name, t in batch.tensors().items() if t.grad is not None}
 
-        plain, exact = ([gradients(batch.tensors()) for batch in p.batches] for p in forward.oracles)
-        actual = gradients(forward.batch.tensors(), self._drive.loss_divisor)
+        plain, exact = (
+            [gradients(batch, 1 / oracle.loss_scale) for batch in passes.batches]
+            for oracle, passes in zip(self.oracles, forward.oracles, strict=True)
+        )
+        actual = gradients(forward.batch, self._drive.loss_divisor / self.plain.loss_scale)
         # No sum over rows goes into these, so one sensitive row decides a rank's error, and that is luck.
         peers = [(low[name], high[name]) for low, high in zip(plain, exact, strict=True) for name in high]
         own = plain[self._own], exact[self._own]
