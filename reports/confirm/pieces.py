@@ -1,6 +1,8 @@
 """The small models and loops that reproductions share."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -97,3 +99,42 @@ class Turning(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x * self.turns).imag
+
+
+@dataclass
+class Derived:
+    source: Tensor
+    twice: Tensor = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.twice = 2 * self.source
+
+
+class Unpacking(nn.Linear):
+    """Takes any container, and returns what `pack` makes of its output."""
+
+    def forward(self, box: Any, unpack: Callable[[Any], Tensor], pack: Any = Tensor.clone) -> Any:  # type: ignore[override]
+        return pack(super().forward(unpack(box)))
+
+
+class Position(nn.Embedding):
+    def forward(self, length: int) -> Tensor:  # type: ignore[override]
+        return self.weight[:length]
+
+
+class Positioned(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(Position(4, 4, device=device()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self[0](3))
+
+
+class Caching(nn.Sequential):
+    """Its layer's output comes as an attribute of a plain object."""
+
+    def __init__(self) -> None:
+        super().__init__(Unpacking(4, 4, device=device()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self[0](x.requires_grad_(), Tensor.clone, lambda output: SimpleNamespace(output=output)).output

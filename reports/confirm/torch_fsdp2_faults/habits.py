@@ -182,3 +182,13 @@ def loss_on_a_stored_tensor() -> None:
     model = shard(nn.Sequential(Storing(*layers())))
     model(data())
     model[0].stored.sum().backward()
+
+
+@reproduction()
+def float16_norm_overflows() -> str:
+    def norm(model: nn.Module) -> float:
+        (model(data().half()).float().sum() * 512).backward()
+        total: Any = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        return float(total.full_tensor() if hasattr(total, "full_tensor") else total)
+
+    return f"the norm is {norm(shard(layers().half()))}, and in plain PyTorch {norm(layers().half())}"

@@ -17,6 +17,8 @@ from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch_fsdp2_faults.common import FULL, sgd, shard, whole
 
+ON_FIRST_RANK = dcp.StateDictOptions(full_state_dict=True, cpu_offload=True)
+
 
 @reproduction()
 def failed_load_is_half_applied() -> str:
@@ -94,3 +96,33 @@ def optimizer_state_after_a_forward() -> object:
     step(model, optimizer := torch.optim.Adam(model.parameters()))
     model(data())
     return dcp.get_optimizer_state_dict(model, optimizer)
+
+
+@reproduction()
+def broadcast_in_one_call() -> None:
+    model = shard(layers())
+    step(model, optimizer := torch.optim.Adam(model.parameters()))
+    weights, state = dcp.get_state_dict(model, optimizer, options=ON_FIRST_RANK)
+    options = dcp.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    dcp.set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state, options=options)
+
+
+@reproduction()
+def unknown_key_with_broadcast_and_offload() -> None:
+    model = shard(layers())
+    state = dcp.get_model_state_dict(model, options=ON_FIRST_RANK)
+    options = dcp.StateDictOptions(True, cpu_offload=True, strict=False, broadcast_from_rank0=True)
+    dcp.set_model_state_dict(model, state and state | {"old": torch.ones(1)}, options=options)
+
+
+@reproduction()
+def unsaved_parameter_starts_at_step_one() -> str:
+    source, target = shard(layers().requires_grad_(False)), shard(layers())
+    source[0].requires_grad_(True)
+    step(source, saver := torch.optim.Adam(source.parameters()))
+    state, loader = (
+        dcp.get_optimizer_state_dict(source, saver, options=FULL),
+        torch.optim.Adam(target.parameters()),
+    )
+    dcp.set_optimizer_state_dict(target, loader, state, options=dcp.StateDictOptions(True, strict=False))
+    return f"steps of a parameter that was never trained: {loader.state[target[2].bias].get('step')}"

@@ -1,0 +1,60 @@
+"""Faults in what a unit takes and returns, and in what class it has."""
+
+import abc
+from collections import defaultdict
+
+import torch
+from launcher import reproduction
+from pieces import Caching, Derived, Positioned, Unpacking, data, layers
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Shard
+from torch_fsdp2_faults.common import shard
+
+
+@reproduction()
+def defaultdict_argument() -> None:
+    shard(Unpacking(4, 4))(defaultdict(int, x=data().requires_grad_()), lambda box: box["x"])
+
+
+@reproduction()
+def dataclass_with_a_derived_field() -> None:
+    shard(Unpacking(4, 4))(Derived(data().requires_grad_()), lambda box: box.twice)
+
+
+@reproduction()
+def cast_loses_the_containers_class() -> str:
+    model = shard(Unpacking(4, 4), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    seen: list[type] = []
+    model(type("Features", (dict,), {})(x=data()), lambda box: seen.append(type(box)) or box["x"])  # type: ignore[func-returns-value]
+    return f"a subclass of dict arrives as {seen[0].__name__}"
+
+
+@reproduction()
+def output_in_a_plain_object() -> None:
+    shard(Caching())(data()).sum().backward()
+
+
+@reproduction()
+def unit_returns_its_weight() -> None:
+    shard(Positioned())(data())
+
+
+@reproduction()
+def first_base_is_no_module() -> None:
+    interface = type("Interface", (abc.ABC,), {})
+    shard(type("Layer", (interface, nn.Linear), {})(4, 4))
+
+
+@reproduction()
+def columns_in_inference_mode() -> None:
+    model = shard(layers(), shard_placement_fn=lambda parameter: Shard(parameter.dim() - 1))
+    with torch.inference_mode():
+        model(data())
+
+
+@reproduction(world_size=1)
+def one_rank_in_inference_mode() -> None:
+    model = shard(layers())
+    with torch.inference_mode():
+        model(data())
