@@ -27,11 +27,13 @@ WIDTH = 7
 Body = Callable[..., Any]
 
 
-class Unit(nn.Module):
+class Unit(nn.Linear):
     def __init__(self, body: Body) -> None:
-        super().__init__()
+        super().__init__(WIDTH, WIDTH)
         self.body = body
-        self.linear = nn.Linear(WIDTH, WIDTH)
+
+    def linear(self, x: Tensor) -> Tensor:
+        return super().forward(x)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.body(self, *args, **kwargs)
@@ -73,8 +75,8 @@ def recursion(unit: Unit, x: Tensor, depth: int = 1) -> Tensor:
 
 #: name -> a unit's forward, and how the model calls it
 SIGNATURES: dict[str, tuple[Body, Body]] = {
-    "no_arguments": (lambda unit: unit.linear(unit.linear.bias), lambda unit, _, x: x * unit()),
-    "no_tensors": (lambda unit, rows: unit.linear.weight[:rows].exp(), lambda unit, _, x: x * unit(len(x))),
+    "no_arguments": (lambda unit: unit.linear(unit.bias), lambda unit, _, x: x * unit()),
+    "no_tensors": (lambda unit, rows: unit.weight[:rows].exp(), lambda unit, _, x: x * unit(len(x))),
     "one_tensor_thrice": (
         lambda unit, query, key, value: unit.linear(query * key) + value,
         lambda unit, _, x: unit(x, x, value=x),
@@ -84,8 +86,8 @@ SIGNATURES: dict[str, tuple[Body, Body]] = {
     "returns_nothing": (lambda unit, x: None, lambda unit, _, x: unit(x) or x),
     "returns_integers": (lambda unit, x: unit.linear(x).isfinite().long(), lambda unit, _, x: x * unit(x)),
     # The gradients that these give are expanded and transposed, not contiguous.
-    "weight_is_summed": (lambda unit, x: x * unit.linear.weight.sum() + unit.linear.bias.mean(), plainly),
-    "weight_is_not_transposed": (lambda unit, x: x @ unit.linear.weight + unit.linear.bias, plainly),
+    "weight_is_summed": (lambda unit, x: x * unit.weight.sum() + unit.bias.mean(), plainly),
+    "weight_is_not_transposed": (lambda unit, x: x @ unit.weight + unit.bias, plainly),
 }
 #: name -> the same, where one unit's call lies inside another call
 NESTINGS: dict[str, tuple[Body, Body]] = {
@@ -201,7 +203,7 @@ class TestCalls(FSDPTest):
     @conforms("calls.returned-parameters")
     def test_unit_returns_its_weight(self, part: str, trigger: bool) -> None:
         def body(unit: Unit) -> Tensor:
-            weight = unit.linear.weight if part == "whole" else unit.linear.weight[1:]
+            weight = unit.weight if part == "whole" else unit.weight[1:]
             return weight if trigger else weight.clone()
 
         model = partial(Calling, body, lambda unit, _, x: nn.functional.linear(x, (w := unit())) @ w)
