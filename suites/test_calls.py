@@ -45,8 +45,9 @@ class Calling(Model):
     def __init__(self, body: Body, use: Body) -> None:
         super().__init__()
         self.use = use
-        self.stem, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 5)
+        self.stem = nn.Linear(WIDTH, WIDTH)
         self.layers = nn.ModuleList([Unit(body), Unit(body)])
+        self.head = nn.Linear(WIDTH, 5)
         self.inputs = floats(4, WIDTH)
 
     def forward(self, x: Tensor, rows: int = 4) -> Tensor:
@@ -197,7 +198,7 @@ class TestCalls(FSDPTest):
 
     @conforms("calls.objects")
     def test_tensors_in_a_plain_object(self, trigger: bool) -> None:
-        self.start(partial(boxing, Cache if trigger else Sealed, hidden_of)).train(2)
+        self.start(lambda: boxing(Cache, hidden_of) if trigger else Calling(linear, plainly)).train(2)
 
     @grid(part=("whole", "slice"))
     @conforms("calls.returned-parameters")
