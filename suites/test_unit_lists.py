@@ -6,7 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_conformance import PLAIN_SGD, Drive, Feature, FSDPTest, FullyShard, conforms, grid, needs_devices
+from fsdp_conformance import (
+    PLAIN_SGD,
+    Drive,
+    Feature,
+    FSDPTest,
+    FullyShard,
+    Model,
+    conforms,
+    grid,
+    needs_devices,
+)
 from fsdp_conformance.models import MLP, TiedLM
 
 FOUR_BLOCKS = partial(MLP, depth=4)
@@ -25,6 +35,15 @@ class Headless(MLP):
     def forward(self, x: Tensor, with_head: bool = True) -> Tensor:  # type: ignore[override]
         x = self.blocks[1](self.blocks[0](self.stem(x)))
         return self.head(x) if with_head else x
+
+
+class Probing(MLP):
+    """It calls its first block again, and keeps the result for the loss."""
+
+    def forward(self, x: Tensor, keep: Any) -> Tensor:  # type: ignore[override]
+        output = super().forward(x, (0, 1))
+        keep(self.blocks[0](output.repeat(1, 3)[:, :11]))
+        return output
 
 
 HEAD_IN_A_LIST: dict[str, Any] = {
@@ -71,6 +90,16 @@ class TestUnitLists(FSDPTest):
     @needs_devices(1)
     def test_timing(self) -> None:
         self.check_timing_independence(FOUR_BLOCKS, every_route, through=TWO_LISTS, optimizer=PLAIN_SGD)
+
+    @conforms("autograd.side-outputs")
+    def test_member_runs_again_for_a_stored_tensor(self, trigger: bool) -> None:
+        stored: list[Tensor] = []  # The oracles' forwards and losses come between the model's two.
+
+        def loss(output: Tensor, phase: float) -> Tensor:
+            return Model.loss((output, stored.pop()), phase)
+
+        trial = self.start(partial(Probing, 2), through=FullyShard(lists=TWO_LISTS.lists[:1]))
+        trial.train(2, loss=loss if trigger else None, keep=stored.append)
 
     @conforms("unit_lists.any-calls")
     def test_tied_modules_at_both_ends(self) -> None:
