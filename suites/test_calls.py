@@ -146,7 +146,10 @@ BOXES: dict[str, tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]] = {
     "derived_field": (Derived, hidden_of),
     "model_output": (lambda x: Output(hidden=x), lambda box: box.hidden + box["hidden"]),
     "dict_subclass": (lambda x: Features(hidden=x), hidden_of),
-    "defaultdict": (lambda x: defaultdict(int, hidden=x), lambda box: box["hidden"] + box["absent"]),
+    "defaultdict": (
+        lambda x: defaultdict[str, Any](int, hidden=x),
+        lambda box: box["hidden"] + box["absent"],
+    ),
     "packed_sequence": (lambda x: PackedSequence(x, torch.tensor([len(x)])), lambda box: box.data),
     "with_a_size": (lambda x: (x, x.shape), lambda box: box[0] / box[1].numel() ** 0.1),
     "named_result": (lambda x: x[None].max(0), lambda box: box.values),

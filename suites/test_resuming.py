@@ -81,7 +81,12 @@ def by_rank(model: nn.Module) -> Optimizers:
 
 def in_groups(model: Any) -> Optimizers:
     """In another order than the model's, and one has keys of its own."""
-    last = {"params": list(model.head.parameters()), "lr": 0.05, "betas": (0.5, 0.75), "name": "head"}
+    last: dict[str, Any] = {
+        "params": list(model.head.parameters()),
+        "lr": 0.05,
+        "betas": (0.5, 0.75),
+        "name": "head",
+    }
     return [adam([last, {"params": [*model.blocks.parameters(), *model.stem.parameters()]}])]
 
 
