@@ -58,3 +58,16 @@ def one_rank_in_inference_mode() -> None:
     model = shard(layers())
     with torch.inference_mode():
         model(data())
+
+
+@reproduction()
+def listed_module_runs_again() -> None:
+    class Probing(nn.Sequential):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            output = super().forward(x)
+            self.stored = self[0](output)
+            return output
+
+    model = Probing(*layers(2))
+    shard(model, units=[list(model)])
+    (model(data()).sum() + model.stored.sum()).backward()
