@@ -5,7 +5,14 @@ from inner_runs import run_pytest
 
 from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.authoring.description import written_name
-from fsdp_conformance.authoring.ranking import TABLE, parts_of_equal_time, ranked, seconds, smoke
+from fsdp_conformance.authoring.ranking import (
+    TABLE,
+    lowest_strength,
+    parts_of_equal_time,
+    ranked,
+    seconds,
+    smoke,
+)
 from fsdp_conformance.programs.covering import APIS
 from fsdp_conformance.programs.program import Program
 from fsdp_conformance.programs.rows import Offer, Rows
@@ -83,3 +90,9 @@ def test_parts_are_of_about_equal_time():
     parts = parts_of_equal_time(costs, 7)
     totals = [sum(cost for cost, own in zip(costs, parts, strict=True) if own == part) for part in range(7)]
     assert max(totals) < 1.05 * min(totals)
+
+
+@pytest.mark.parametrize(("owns_tools", "strength"), [(True, 1), (False, None)])
+def test_only_pytorchs_engines_answer_for_its_tools(owns_tools, strength):
+    case = next(case for case in suite_cases() if case.id.endswith("test_large_norm_of_dtensors"))
+    assert lowest_strength(case, Rows(Offer(owns_tools=owns_tools), Program(), False)) == strength

@@ -46,6 +46,11 @@ class Engine:
     def crash(self):
         torch.ones(2, 2).mm(torch.ones(2))
 
+    def read_freed_storage(self):
+        weight = torch.ones(2, 2)
+        weight.untyped_storage().resize_(0)
+        weight.t()
+
     def slip(self):
         return self.missing
 
@@ -66,6 +71,11 @@ class DeclaresAnotherType(Undeclared):
 class Crashes(Declared):
     def clip(self, model):
         Engine().crash()
+
+
+class ReadsFreedStorage(Declared):
+    def clip(self, model):
+        Engine().read_freed_storage()
 
 
 class Slips(Declared):

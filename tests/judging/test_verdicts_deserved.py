@@ -34,6 +34,7 @@ def judge(cpu_runner):
         ("WrongMethod", "error", False, "clip_grad_nrom"),
         ("SlipInAHelper", "error", False, "lenght"),
         ("Slips", "fail", False, "an accidental exception"),
+        ("ReadsFreedStorage", "fail", False, "an accidental exception"),
         ("Declared", "refused", True, "not supported"),
         ("Undeclared", "refused", False, "not supported"),
         ("DeclaresAnotherType", "refused", False, "not supported"),

@@ -32,11 +32,12 @@ def test_a_case_that_only_trains_needs_no_mark_and_one_that_asserts_does():
     assert not any("test_padding_never_shows" in word or "test_synced_sum" in word for word in words)
 
 
-def test_strength_three_has_every_setup_and_the_default_has_one():
+def test_strength_three_has_every_setup_and_the_default_has_one_rank_and_one_other():
     def setups(strength):
         return [ride.setup for ride in all_rides(strength) if "test_count_changes" in ride.word]
 
-    assert setups(3) == list(SETUPS) and len(setups(2)) == 1
+    assert setups(3) == list(SETUPS)
+    assert [setup["mesh"] == "one" for setup in setups(2)] == [True, False]
 
 
 def test_the_scenarios_own_settings_stand():
