@@ -228,5 +228,5 @@ class TestCalls(FSDPTest):
     @conforms("calls.without-the-root")
     def test_unit_is_called_before_the_root(self, first: str, trigger: bool) -> None:
         trial = self.start(Generating, through=FullyShard())
-        trial.train(first == "root")
+        trial.train(1 if first == "root" else 0)
         trial.train(2, method="embed_and_run" if trigger else None)

@@ -156,7 +156,7 @@ class TestModes(FSDPTest):
         """The unsharded parameters are made in the first pass: in inference mode, unless it `trains`."""
         trial = self.start(LAYERS, through=FullyShard(keywords))
         for _ in range(2):
-            trial.train(trains)
+            trial.train(1 if trains else 0)
             with torch.inference_mode():
                 trial.evaluate()
 
