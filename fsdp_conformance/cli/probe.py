@@ -30,15 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with _runner(Settings(args.fsdp_impl, args.fsdp_device, args.fsdp_backend), deferred=True) as runner:
+    # With one rank NCCL skips most of its work, so on one GPU two ranks share it.
+    shared_backend = (args.fsdp_backend or "nccl") if args.fsdp_device == "cuda" else None
+    settings = Settings(args.fsdp_impl, args.fsdp_device, args.fsdp_backend, shared_backend=shared_backend)
+    with _runner(settings, deferred=True) as runner:
+        machine = runner.machine
         if not runner.device_count:
-            raise SetupError(
-                f"{runner.machine.device} has no streams. Name an accelerator with --fsdp-device."
-            )
-        name, world_size = (
-            f"{runner.machine.device} ({runner.machine.device_name})",
-            min(2, runner.device_count),
-        )
+            raise SetupError(f"{machine.device} has no streams. Name an accelerator with --fsdp-device.")
+        name = f"{machine.device} ({machine.device_name})"
+        world_size = 2 if runner.device_count > 1 or machine.shared_backend == machine.backend else 1
         real = survey(runner, world_size)
     with _runner(Settings(device="sim"), deferred=False) as runner:
         modelled = survey(runner, world_size)

@@ -1,5 +1,6 @@
 """The device types that need more than the defaults."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -41,6 +42,10 @@ class CpuHooks(DeviceHooks):
 class CudaHooks(DeviceHooks):
     def __init__(self) -> None:
         super().__init__("cuda")
+
+    def share_device(self, rank: int) -> None:
+        """NCCL refuses two ranks on one GPU of one host. Ranks on hosts of their own meet over sockets."""
+        os.environ.update(NCCL_HOSTID=f"fsdp-conformance-{rank}", NCCL_NET="Socket")
 
     def delay(self) -> None:
         torch.cuda._sleep(_DELAY_CYCLES)

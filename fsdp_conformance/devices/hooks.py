@@ -63,6 +63,9 @@ class DeviceHooks:
         torch.get_device_module(self.type).set_device(index)
         return torch.device(self.type, index)
 
+    def share_device(self, rank: int) -> None:
+        """Runs on each rank of a world in which ranks share devices, before it joins its group."""
+
     def make_deterministic(self) -> None:
         """Some cases compare two runs bit for bit. Runs before ranks are forked."""
         torch.use_deterministic_algorithms(True, warn_only=True)

@@ -34,7 +34,7 @@ def conditions_of(run: RunInfo, settings: Settings) -> str:
     expected = run.expectations and (run.expectations, state_on_disk(run.expectations))
     machine = run.versions, run.device, run.device_name, run.device_count, run.backend
     options = run.seed, run.model, run.given_choices, run.strength, settings.timeout, settings.isolate
-    return repr((settings.adapter, run.features, machine, options, expected))
+    return repr((settings.adapter, settings.shared_backend, run.features, machine, options, expected))
 
 
 @dataclass

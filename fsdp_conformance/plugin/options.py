@@ -20,6 +20,7 @@ _VALUES = {
     "impl": ("NAME", f"the implementation: a name, module:attr or path.py (default: {DEFAULT_ADAPTER})"),
     "device": ("TYPE", "auto (default), cpu, sim, cuda, or a vendor's device type"),
     "backend": ("NAME", "the process-group backend (default: the device's own)"),
+    "shared-backend": ("NAME", "the backend for ranks that share a device (default: gloo)"),
     "report": ("DIR", "where reports go (default: reports/latest)"),
     "expect": ("FILE", "a TOML file of expected verdicts"),
     "timeout": ("SECONDS", f"the time limit for one case (default: {DEFAULT_TIMEOUT:g})"),
@@ -59,7 +60,7 @@ def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("fsdp-conformance", "FSDP conformance")
     for name, (metavar, text) in _VALUES.items():
         group.addoption(f"--fsdp-{name}", metavar=metavar, help=text)
-        parser.addini(f"fsdp_{name}", text, default=None)
+        parser.addini(f"fsdp_{name.replace('-', '_')}", text, default=None)
     for name, text in _LISTS.items():
         group.addoption(f"--fsdp-{name}", metavar="NAME", action="append", help=text)
         parser.addini(f"fsdp_{name}", text, type="args")
@@ -125,7 +126,8 @@ class Options:
 
     @classmethod
     def read(cls, config: pytest.Config) -> "Options":
-        backend, scratch = _value(config, "backend"), _path(config, "scratch")
+        backend, shared_backend = _value(config, "backend"), _value(config, "shared_backend")
+        scratch = _path(config, "scratch")
         worker = getattr(config, "workerinput", None)
         debugs = bool(config.getoption("usepdb", False))
         settings = Settings(
@@ -135,6 +137,7 @@ class Options:
             adapter=_target(config, "impl") or DEFAULT_ADAPTER,
             device=(_value(config, "device") or "auto").lower(),
             backend=backend.lower() if backend else None,
+            shared_backend=shared_backend.lower() if shared_backend else None,
             timeout=_number(config, "timeout", DEFAULT_TIMEOUT),
             seed=_number(config, "seed", 0),
             # Accepting an expectation rewrites the test file, which warm workers have already read.

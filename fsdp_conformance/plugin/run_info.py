@@ -67,6 +67,7 @@ def repeat_command(runner: Runner, target: str, *, installed: bool) -> str:
     words += ["--fsdp-impl", settings.adapter, "--fsdp-device", runner.machine.device]
     for flag, value in (("backend", settings.backend), ("seed", settings.seed), ("model", settings.model)):
         words += [f"--fsdp-{flag}", str(value)] if value else []
+    words += ["--fsdp-shared-backend", settings.shared_backend] if settings.shared_backend else []
     words += ["--fsdp-with", settings.given_choices] if settings.given_choices else []
     words += ["--fsdp-spec", str(settings.spec)] if settings.spec < NEWEST else []
     words += ["--fsdp-strength", str(settings.strength)] if settings.strength > 2 else []

@@ -33,7 +33,7 @@ class Probes(FSDPTest):
     def _note(self, name: str, probe: Callable[[], object]) -> None:
         try:
             seen = str(probe())
-        except (RuntimeError, TypeError, ValueError):
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             seen = "raises"
         print(_MARKER + json.dumps([name, seen]))
 

@@ -11,7 +11,7 @@ from fsdp_conformance.ranks.team import Team
 from fsdp_conformance.trial.job import Mode, WorkerConfig
 from fsdp_conformance.trial.settings import Settings
 
-#: Idle workers hold memory, and on a GPU a context each.
+#: Idle workers hold memory, and on a GPU a context of up to 1 GiB each.
 _WARM_WORKERS, _MORE_PER_JOB = 12, 6
 
 
@@ -47,8 +47,7 @@ def place(case: Case, machines: list[Machine], taken: set[tuple[int, int]]) -> W
 
 class Pool:
     def __init__(self, nodes: list[Node], inbox: Inbox, jobs: int) -> None:
-        self._nodes, self._inbox = nodes, inbox
-        self._most_warm = _WARM_WORKERS + _MORE_PER_JOB * (jobs - 1)
+        self._nodes, self._inbox, self._jobs = nodes, inbox, jobs
         #: Least recently used first.
         self._idle: dict[Team, World] = {}
         self._busy: dict[Team, tuple[World, Case]] = {}
@@ -72,7 +71,9 @@ class Pool:
             team = Team(self._configs(case, world, machines, settings), self._inbox)
         self._idle.pop(team, None)
         self._busy[team] = world, case
-        while self._idle and sum(len(t.members) for t in (*self._idle, *self._busy)) > self._most_warm:
+        jobs = self._jobs if is_private else min(self._jobs, sum(len(each.devices) for each in machines))
+        most_warm = _WARM_WORKERS + _MORE_PER_JOB * (jobs - 1)
+        while self._idle and sum(len(t.members) for t in (*self._idle, *self._busy)) > most_warm:
             self._retire([min(self._idle, key=lambda team: self._idle[team].mode is Mode.PROCESS)])
         return team
 
@@ -92,8 +93,8 @@ class Pool:
     def _configs(
         self, case: Case, world: World, machines: list[Machine], settings: Settings
     ) -> list[tuple[Node, WorkerConfig]]:
-        machine = machines[0]
-        backend = (machine.shared_backend if must_share(case, machines) else None) or machine.backend
+        machine, shares = machines[0], must_share(case, machines)
+        backend = (machine.shared_backend if shares else None) or machine.backend
         first_rank = case.world_size - 1 if case.mode is Mode.FAKE else 0
         configs = []
         for rank, (node, index) in enumerate(world.places, start=first_rank):
@@ -108,6 +109,7 @@ class Pool:
                 backend=backend,
                 host=self._nodes[0].host,
                 environment=machine.log_switch if case.log_switch else {},
+                shares_device=shares,
             )
             configs.append((self._nodes[node], config))
         return configs

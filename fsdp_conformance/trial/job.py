@@ -43,6 +43,8 @@ class WorkerConfig:
     host: str
     #: Variables that must be set before torch is imported, which takes a new interpreter.
     environment: dict[str, str] = field(default_factory=dict)
+    #: Some ranks of this world have the same device.
+    shares_device: bool = False
 
     @property
     def backend_with_cpu(self) -> str:

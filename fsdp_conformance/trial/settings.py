@@ -42,3 +42,5 @@ class Settings:
     #: Open a debugger on a rank that raises.
     post_mortem: bool = False
     coverage: CoverageRequest | None = None
+    #: For ranks that share a device, in place of the device's choice.
+    shared_backend: str | None = None

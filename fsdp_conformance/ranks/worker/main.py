@@ -98,6 +98,8 @@ class Worker:
             simulated_groups.join_fake_group(config.rank, config.world_size, config.device)
             return self._rank(config.rank, None, TRACE)
         store = self._connect_store()
+        if config.shares_device:
+            self.hooks.share_device(config.rank)
         rank = self._rank(config.rank, store, TRACE)
         if config.mode is Mode.PROCESS:
             if rank.stages_through_host:

@@ -106,6 +106,8 @@ def _describe(settings: Settings, adapter: Adapter, choice: ChosenDevice) -> Mac
         "torch": str(torch.__version__),
         "fsdp-conformance": metadata.version("fsdp-conformance"),
     }
+    backend = _checked_backend(settings.backend, "--fsdp-backend") or hooks.backend()
+    shared = _checked_backend(settings.shared_backend, "--fsdp-shared-backend") or hooks.shared_backend
     return Machine(
         adapter_name=adapter.name,
         features=frozenset(map(str, adapter.features)),
@@ -118,8 +120,8 @@ def _describe(settings: Settings, adapter: Adapter, choice: ChosenDevice) -> Mac
         device_name=choice.name,
         # Every process has simulated devices of its own.
         devices=share_of(choice.count, settings.device_share if hooks.type != "sim" else (0, 1)),
-        backend=_checked_backend(settings.backend) if settings.backend else hooks.backend(),
-        shared_backend=None if choice.is_exclusive else hooks.shared_backend,
+        backend=backend,
+        shared_backend=None if choice.is_exclusive else shared,
         is_exclusive=choice.is_exclusive,
         has_race_checker=hooks.record_races() is not None,
         cuda_redirected=adapter.redirect_cuda and hooks.type == "sim",
@@ -153,12 +155,12 @@ def _library_versions(adapter: Adapter) -> dict[str, str]:
         ) from None
 
 
-def _checked_backend(backend: str) -> str:
+def _checked_backend(backend: str | None, option: str) -> str | None:
     known = [name for name in dist.Backend.backend_list if name != "undefined"]
-    for part in backend.split(","):
+    for part in backend.split(",") if backend else ():
         name = part.rpartition(":")[2]
         if name not in known:
-            raise SetupError(f"--fsdp-backend: PyTorch knows no backend {name!r}. {nearest(name, known)}")
+            raise SetupError(f"{option}: PyTorch knows no backend {name!r}. {nearest(name, known)}")
         if not dist.is_backend_available(name):
-            raise SetupError(f"--fsdp-backend: this build of torch has no {name}. Leave the option out.")
+            raise SetupError(f"{option}: this build of torch has no {name}. Leave the option out.")
     return backend
