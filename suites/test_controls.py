@@ -183,7 +183,7 @@ class TestReductions(FSDPTest):
 
     @grid(
         [{"world_size": 1}, {}, *({"replicas": count} for count in (1, 2, 4))],
-        dtype=(torch.float32, torch.float16),
+        dtype=(torch.float32, torch.float16, torch.bfloat16),
         sums=(False, True),
     )
     @conforms("controls.divide-factor")

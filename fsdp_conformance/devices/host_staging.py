@@ -29,7 +29,7 @@ def stage_through_host(device_type: str) -> torch.library.Library:
         dist.Backend.backend_capability["gloo"].append(device_type)
     library = torch.library.Library("c10d", "IMPL")
     for name in OPERATORS:
-        kernel = _staging_kernel(name)
+        kernel = _staging_kernel(name, is_for_nccl=device_type in ("cuda", "sim"))
         library.impl(name, kernel, torch._C._dispatch_key_for_device(device_type), allow_override=True)
     for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name and "__" not in name]:
         intercept(dist.ProcessGroup, name, _note_factor)
@@ -44,7 +44,7 @@ def _note_factor(issue: "partial[Any]", *args: Any) -> Any:
     return issue()
 
 
-def _staging_kernel(name: str) -> Callable[..., Any]:
+def _staging_kernel(name: str, is_for_nccl: bool) -> Callable[..., Any]:
     schema = getattr(torch.ops.c10d, name).default._schema
     defaults = {argument.name: argument.default_value for argument in schema.arguments}
 
@@ -55,7 +55,7 @@ def _staging_kernel(name: str) -> Callable[..., Any]:
         group = dist.ProcessGroup.unbox(arguments["process_group"])
         if "reduce_op" in arguments:
             factor = getattr(_issuing, "factor", 1.0)
-            arguments["reduce_op"] = Reduction(arguments["reduce_op"].op(), factor, group.size())
+            arguments["reduce_op"] = Reduction(arguments["reduce_op"].op(), factor, group.size(), is_for_nccl)
         check_sizes(name, call := Call(group, torch.device("cpu"), arguments))
         transfer: Any = OPERATORS[name](call)
         if name == "send":

@@ -67,6 +67,11 @@ def _pinned_after(*sizes: int) -> bool:
     return block.is_pinned()
 
 
+def _lstm_blocks(rank: Rank, dtype: torch.dtype) -> int:
+    weights = torch.nn.LSTM(2, 2).to(rank.device, dtype).parameters()
+    return len({weight.untyped_storage().data_ptr() for weight in weights})
+
+
 def _wait_for_a_stream_as_an_event(x: torch.Tensor) -> None:
     streams = torch.get_device_module(x.device)
     streams.current_stream().wait_event(streams.Stream())
@@ -92,9 +97,14 @@ _ACTIONS: dict[str, Callable[[torch.Tensor], object]] = {
     "an embedding of CPU indices": lambda x: torch.embedding(x, torch.tensor([0])),
     "a product of integers": lambda x: x.long() @ x.long(),
     "a layer norm in two dtypes": lambda x: torch.layer_norm(x.bfloat16(), (2,), x[0], x[1]),
+    "a group norm in two dtypes": lambda x: torch.group_norm(x.bfloat16(), 1, x[0], x[1]),
+    "a batch norm in two dtypes": lambda x: torch.nn.BatchNorm1d(2, device=x.device)(x.bfloat16()),
+    "an RMS norm in two dtypes": lambda x: torch.rms_norm(x.bfloat16(), (2,), x[0]),
+    "a batched product of integers": lambda x: x[None].long() @ x[None].long(),
     "the largest of an empty list member": lambda x: torch._foreach_norm([x[:0]], float("inf")),
     "pinning a device's tensor": lambda x: x.pin_memory(),
 }
+_FLOATS = ("float32", "float16", "bfloat16")
 _DTYPES = ("bool", "int8", "int16", "uint16", "uint32", "int64", "bfloat16", "float8_e4m3fn", "complex64")
 VALUES: dict[str, Callable[[Rank], object]] = {
     "a tensor": partial(_memory, action=_block),
@@ -123,6 +133,9 @@ VALUES: dict[str, Callable[[Rank], object]] = {
     "average of tiny float16": partial(_reduced, op=dist.ReduceOp.AVG, dtype=torch.float16, value=2.0**-24),
     "sum of float8": partial(_reduced, op=dist.ReduceOp.SUM, dtype=torch.float8_e4m3fn),
     "maximum with one NaN": lambda rank: _reduced(rank, dist.ReduceOp.MAX, value=nan if rank.index else 1),
+    "minimum with one NaN": lambda rank: _reduced(
+        rank, dist.ReduceOp.MIN, torch.bfloat16, value=1 if rank.index else nan
+    ),
     "scaled sum": partial(_scaled, factor=0.5, dtype=torch.float32),
     "scaled sum of bfloat16": partial(_scaled, factor=0.5, dtype=torch.bfloat16),
     "scaled sum of bfloat16 by a fifth": partial(_scaled, factor=0.2, dtype=torch.bfloat16),
@@ -133,6 +146,7 @@ VALUES: dict[str, Callable[[Rank], object]] = {
     "scaled sum of bfloat16 by a float32 tensor": partial(
         _scaled, factor=0.5, dtype=torch.bfloat16, factor_dtype=torch.float32
     ),
+    **{f"blocks of an LSTM in {name}": partial(_lstm_blocks, dtype=getattr(torch, name)) for name in _FLOATS},
     "a download is pinned": lambda rank: _block(rank).to("cpu", non_blocking=True).is_pinned(),
     "an empty tensor is pinned": lambda _: torch.empty(0).pin_memory().is_pinned(),
     "a clone is pinned": lambda _: torch.empty(4, pin_memory=True).clone().is_pinned(),

@@ -80,17 +80,18 @@ def _launch(name: str, arguments: dict[str, Any]) -> torch.ScriptObject:
         return _nothing_to_wait_for(op, device_module.current_device())
     peer = arguments.get("dst", arguments.get("src"))
     stream = _group_stream(group.group_name, device.index, peer) if arguments.get("async_op", True) else None
-    transfer = None
+    transfer, communicator = None, group.group_name
+    if group.size() == 1:  # NCCL then only copies, and does not follow the group's work on other streams.
+        communicator += f" {device_module.current_stream(device).stream_id if stream is None else stream}"
     if is_deferred() and peer is None:
-        defer_collective(group.group_name, device.index, stream, move)
+        defer_collective(communicator, device.index, stream, move)
     else:
         if is_deferred():  # Sends and receives are not deferred.
             device_module.current_stream(device).synchronize()
         transfer = move()
     boxed_transfer = None if transfer is None else transfer.boxed()
-    communicator = group.group_name if peer is None else ""
     return torch.ops.sim.launch_collective.default(
-        op, inputs, outputs, device.index, stream, boxed_transfer, communicator
+        op, inputs, outputs, device.index, stream, boxed_transfer, communicator if peer is None else ""
     )
 
 

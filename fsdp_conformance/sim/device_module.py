@@ -141,6 +141,10 @@ class Stream(torch.Stream):
     def priority_range() -> tuple[int, int]:
         return 0, -1
 
+    def wait_event(self, event: Any) -> None:
+        """`torch.Stream`'s own takes any object for an event."""
+        event.wait(self)
+
     def record_event(self, event: Any = None) -> Any:
         event = Event() if event is None else event
         event.record(self)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_conformance.imports.patching import intercept
 from fsdp_conformance.sim import batch_norm_kernels, recurrent_kernels
 
 _library = torch.library.Library("aten", "IMPL")
@@ -26,6 +27,7 @@ def register() -> None:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, kernel in kernels.items():
             _library.impl(name, kernel, "PrivateUse1")
+    intercept(torch.nn.RNNBase, "flatten_parameters", recurrent_kernels.flatten_weights)
 
 
 def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,34 @@
-"""The fused cells that `LSTM` and `GRU` call on an accelerator. A workspace carries the gates to backward."""
+"""`LSTM` and `GRU` on an accelerator: their fused cells, and what cuDNN does to their weights.
+
+A workspace carries a cell's gates to backward.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fsdp_conformance.sim.names import DEVICE_TYPE
+
+_CUDNN_DTYPES = (torch.float16, torch.float32, torch.float64)
+
+
+def flatten_weights(flatten_elsewhere: Callable[[], None], module: torch.nn.RNNBase) -> None:
+    """Moves the weights to one new block, so they no longer share memory with an engine's buffers."""
+    weights: list[Any] = module._flat_weights
+    if not all(
+        type(each) in (Tensor, torch.nn.Parameter) and each.device.type == DEVICE_TYPE for each in weights
+    ):
+        return flatten_elsewhere()
+    dtypes, places = {each.dtype for each in weights}, {each.data_ptr() for each in weights}
+    is_complete = len(places) == len(module._flat_weights_names)
+    if is_complete and len(dtypes) == 1 and dtypes.pop() in _CUDNN_DTYPES and torch.backends.cudnn.enabled:
+        with torch.inference_mode(weights[0].is_inference()), torch.no_grad():
+            block = torch.cat([each.flatten() for each in weights])
+            for weight, part in zip(weights, block.split([each.numel() for each in weights]), strict=True):
+                weight.data = part.view_as(weight)
+    return None
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

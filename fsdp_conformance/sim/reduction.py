@@ -1,36 +1,48 @@
 """NCCL's reductions, on a backend that knows only some of them."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-_COMBINE: dict[str, Any] = {
-    "SUM": torch.add,
-    "PRODUCT": torch.mul,
-    "MIN": torch.minimum,
-    "MAX": torch.maximum,
-}
+from fsdp_conformance.spec.releases import Change
+
+_COMBINE: dict[str, Any] = {"SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.fmin, "MAX": torch.fmax}
+#: What takes the place of a NaN, which NCCL's extremes pass over.
+_NEVER_CHOSEN = {"MIN": math.inf, "MAX": -math.inf}
 
 
 class Reduction:
-    """A ReduceOp. AVG and PREMUL_SUM become a sum with a step before or after it."""
+    """A ReduceOp. AVG and PREMUL_SUM become a sum with a step before or after it.
 
-    def __init__(self, kind: int, factor: float | torch.Tensor, group_size: int) -> None:
+    With `is_for_nccl`, it also has the fault of PyTorch's binding of NCCL in the installed release.
+    """
+
+    def __init__(
+        self, kind: int, factor: float | torch.Tensor, group_size: int, is_for_nccl: bool = True
+    ) -> None:
         self._kind, self._factor, self._group_size = dist.ReduceOp.RedOpType(kind), factor, group_size
         if self._kind in (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR):
             raise ValueError(f"Cannot use ReduceOp.{self._kind.name} with NCCL, or in its place")
         is_sum = self._kind in (dist.ReduceOp.AVG, dist.ReduceOp.PREMUL_SUM)
         self._plain_kind = dist.ReduceOp.SUM if is_sum else self._kind
+        self._is_for_nccl = is_for_nccl
 
     @property
     def is_scaled_sum(self) -> bool:
         return self._kind == dist.ReduceOp.PREMUL_SUM
 
-    @property
-    def for_backend(self) -> dist.ReduceOp:
-        return dist.ReduceOp(self._plain_kind)
+    def misreads_factor(self, dtype: torch.dtype) -> bool:
+        is_exposed = self._is_for_nccl and self.is_scaled_sum and dtype == torch.bfloat16
+        return is_exposed and not Change.BFLOAT16_PREMUL_SUM.is_in(torch.__version__)
+
+    def for_backend(self, values: torch.Tensor) -> tuple[torch.Tensor, dist.ReduceOp]:
+        """A copy of a contribution for the backend to reduce in place, and how."""
+        if values.is_floating_point() and self._kind.name in _NEVER_CHOSEN:
+            values = values.masked_fill(values.isnan(), _NEVER_CHOSEN[self._kind.name])
+        return values.clone(), dist.ReduceOp(self._plain_kind)
 
     def of_rows(self, rows: torch.Tensor) -> torch.Tensor:
         """Every rank's contribution, reduced. Each step is rounded, as in a ring."""
@@ -47,13 +59,10 @@ class Reduction:
         if tensor.is_floating_point() and tensor.itemsize == 1:
             tensor = tensor.float()  # The CPU has no arithmetic in float8.
         if self._kind == dist.ReduceOp.PREMUL_SUM:
-            if not tensor.is_floating_point():
-                raise TypeError(
-                    f"PreMulSum Data type must be half, float, bfloat16 or double: {tensor.dtype}"
-                )
-            return tensor.flatten() * float(self._factor)
-        if self._divides_first(tensor):
-            return tensor.flatten() / self._group_size
+            return tensor.flatten() * self._factor_in(tensor.dtype)
+        if self._kind == dist.ReduceOp.AVG and _has_fractions(tensor):
+            # So an average does not overflow where only the sum would, and a third is not quite a third.
+            return tensor.flatten() * _rounded(1 / self._group_size, tensor.dtype.to_real())
         if tensor.dtype == torch.bool:
             if self._kind == dist.ReduceOp.AVG:
                 raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
@@ -61,11 +70,24 @@ class Reduction:
         return tensor.flatten().contiguous()
 
     def store(self, reduced: torch.Tensor, output: torch.Tensor) -> None:
-        if self._kind == dist.ReduceOp.AVG and not self._divides_first(output):
-            is_integer = not (output.is_floating_point() or output.is_complex())
-            reduced = reduced.div(self._group_size, rounding_mode="trunc" if is_integer else None)
+        if self._kind == dist.ReduceOp.AVG and not _has_fractions(output):
+            reduced = reduced.div(self._group_size, rounding_mode="trunc")
         output.copy_(reduced.view(output.shape))
 
-    def _divides_first(self, tensor: torch.Tensor) -> bool:
-        # NCCL's average of float16 values does not overflow when only their sum would.
-        return self._kind == dist.ReduceOp.AVG and tensor.dtype == torch.float16
+    def _factor_in(self, dtype: torch.dtype) -> float:
+        if not dtype.is_floating_point:
+            raise TypeError(f"PreMulSum Data type must be half, float, bfloat16 or double: {dtype}")
+        given_as = torch.float32 if self.misreads_factor(dtype) else dtype
+        if isinstance(self._factor, torch.Tensor) and self._factor.dtype != given_as:
+            raise RuntimeError(f"expected scalar type {given_as} but found {self._factor.dtype}")
+        # NCCL reads as many bytes as one element has.
+        return torch.tensor([float(self._factor)], dtype=given_as, device="cpu").view(dtype)[0].item()
+
+
+def _has_fractions(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+@functools.cache
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    return torch.tensor(number, dtype=dtype, device="cpu").item()

@@ -162,10 +162,8 @@ def _reduced(call: Call, tensor: torch.Tensor) -> torch.Tensor:
     rows = values.new_empty(call.size, values.numel() if values.nbytes <= MOST_BYTES else 0)
     if call.gather_directly(b"r", rows, values):
         return reduction.of_rows(rows)
-    values = values.clone()
-    call.backend.allreduce(
-        [values], call.options(c10d.AllreduceOptions, reduceOp=reduction.for_backend)
-    ).wait()
+    values, kind = reduction.for_backend(values)
+    call.backend.allreduce([values], call.options(c10d.AllreduceOptions, reduceOp=kind)).wait()
     return values
 
 

@@ -22,6 +22,7 @@ class FullParameter:
         self.dtype = dtype
         self.storages: dict[torch.UntypedStorage, int] = {}  # With their sizes when in use.
         self._slice: Band | None = None
+        self._home: torch.Tensor | None = None  # Where a plain parameter's data belongs.
         with torch.inference_mode(False), torch.no_grad():  # It outlives the mode of the first forward.
             self._create()
         self.free()
@@ -40,6 +41,7 @@ class FullParameter:
         self._own(self.grid)
         # `.data` has a version counter of its own, so autograd takes a refill for no modification.
         self._become(layout.from_grid(self.grid.data))
+        self._home = self.param.data if type(self.param) is nn.Parameter else None
 
     def _own(self, tensor: torch.Tensor) -> None:
         self.storages[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
@@ -61,6 +63,7 @@ class FullParameter:
     def allocate(self) -> list[torch.Tensor]:
         """Return where the gather of each of the `bands` belongs."""
         self._restore_storages()
+        self._bring_home()
         if self._slice is not None:
             return [self.grid.view(self._slice.topology.shard_size, -1)]
         return [self.shard.layout.by_rank(self.grid)]
@@ -69,6 +72,11 @@ class FullParameter:
         for storage, size in self.storages.items():
             if storage.nbytes() != size:
                 storage.resize_(size)
+
+    def _bring_home(self) -> None:
+        """A module may move its weights, as cuDNN's recurrent layers do. No later gather would reach them."""
+        if self._home is not None and self.param.untyped_storage() is not self._home.untyped_storage():
+            self.param.data = self._home
 
     def finish(self) -> None:
         """The gather has arrived."""
@@ -85,6 +93,7 @@ class FullParameter:
         self._slice = None
 
     def free(self) -> None:
+        self._bring_home()
         for storage in self.storages:
             storage.resize_(0)
 

@@ -116,7 +116,7 @@ def test_a_known_race_excuses_a_wrong_number_only_where_it_can_give_one(expectat
     report = wrong_gradient(passing_report(delays_find_races=delays), MLP)
     report = with_verdict(report, MLP, "fail", devices_shared=shared)
     judged = load_expectations(expectations_file(entry)).applied_to_report(report)
-    assert [finding.known for finding in findings(judged)] == [delays and not shared]
+    assert [finding.known for finding in findings(judged)] == [delays]
 
 
 def test_a_known_race_matches_what_delays_show_though_its_row_shared_devices(expectations_file):

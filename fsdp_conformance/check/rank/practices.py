@@ -22,7 +22,6 @@ from fsdp_conformance.check.records import Blame, ClippingNorm, Evidence, Findin
 from fsdp_conformance.check.rules import Rule
 from fsdp_conformance.imports.patching import intercept
 from fsdp_conformance.sim.reduction import Reduction
-from fsdp_conformance.spec.releases import Change
 
 _Slot = tuple["weakref.ref[nn.Module]", str]
 
@@ -64,8 +63,7 @@ class Practices:
         intercept(nn.Module, "to_empty", self._empty)
         intercept(nn.Module, "load_state_dict", self._load)
         intercept(CheckpointFunction, "apply", self._checkpoint)
-        if not Change.BFLOAT16_PREMUL_SUM.is_in(torch.__version__):
-            intercept(Reduction, "contribution", self._reduce)
+        intercept(Reduction, "contribution", self._reduce)
 
     def _find(
         self, rule: Rule, what: str, remedy: str, line: str = "", step: int = 0, blame: Blame = Blame.SCRIPT
@@ -228,8 +226,8 @@ class Practices:
             loop.send(ClippingNorm(loop.step, loop.clipped_at, loop.models.calls[-1].group, as_float(norm)))
 
     def _reduce(self, contribute: Callable[[], Tensor], reduction: Reduction, tensor: Tensor) -> Tensor:
-        """`sim` computes this correctly, and so the shadow would not show what NCCL does."""
-        if reduction.is_scaled_sum and tensor.dtype == torch.bfloat16:
+        """The shadow would show the wrong gradients, but not their cause or its remedy."""
+        if reduction.misreads_factor(tensor.dtype):
             self._find(
                 Rule.GRADIENTS,
                 f"On GPUs, torch {torch.__version__} gives NCCL a wrong factor for a PREMUL_SUM in bfloat16, "

@@ -21,8 +21,7 @@ REASON_PLACEHOLDER = "TODO: say why"
 #: In the message of a race that the checker has found.
 _RACE = "race(s)"
 #: How a race shows with no checker: under a delay, or by itself as a wrong number.
-_DELAYED = ("with delayed",)
-_WRONG_NUMBER = ("differs from the oracle", "ranks * disagree about")
+_EFFECTS = ("with delayed", "differs from the oracle", "ranks * disagree about")
 
 
 class Subject(Enum):
@@ -114,9 +113,7 @@ class Entry:
                     return f"it has got worse: {extent}, where at most {bound} is expected"
         # Which of the two a mismatch of collectives becomes, and on which rank, depends on timing.
         has_no_words = case.verdict in (Verdict.TIMEOUT, Verdict.CRASH) and Verdict.FAIL in self.verdicts
-        # Copies through the host hide races, so there a wrong number has another cause.
-        effects = _DELAYED if case.devices_shared else (*_DELAYED, *_WRONG_NUMBER)
-        texts = (*self.messages, *effects) if self.takes_effects else self.messages
+        texts = (*self.messages, *_EFFECTS) if self.takes_effects else self.messages
         matches = self.declares(case) or any(holds_pattern(case.message, text) for text in texts)
         return (
             ""

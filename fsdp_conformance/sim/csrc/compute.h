@@ -8,6 +8,7 @@
 #include "dataless.h"
 #include "generator.h"
 #include "launch.h"
+#include "rules.h"
 #include "streams.h"
 
 namespace sim {
@@ -19,8 +20,11 @@ class Call {
 
   void run() {
     JsonArray input_shapes = kernel_log.on() ? shapes_of(frame()) : JsonArray();
+    check_dtypes(schema_, frame());
+    Stack assignment = schema_.name() == "aten::_index_put_impl_" ? frame().vec() : Stack();
     for (size_t i = 0; i < schema_.arguments().size(); i++)
       move_to_cpu(schema_.arguments()[i], stack_[base_ + i]);
+    if (!assignment.empty()) blocking_index_ = assignment_blocks_host(assignment, blocking_index_);
     c10::OptionalDeviceGuard guard(device_);
     if (op_.hasTag(at::Tag::nondeterministic_seeded)) supply_generator();
     bool blocks_host = blocking_index_ || reports_to_host();

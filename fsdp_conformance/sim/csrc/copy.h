@@ -3,6 +3,7 @@
 
 #include "alias.h"
 #include "launch.h"
+#include "rules.h"
 #include "streams.h"
 #include "values.h"
 
@@ -80,6 +81,7 @@ inline Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking)
     cpu_alias(to).copy_(cpu_alias(from));
   }
   count_kernel(kCopy, {to, from}, to);
+  if (is_sim(to) && to.dim() == 0 && is_assigned_number(from)) wait_lane(kHost, current_lane(to.device().index()));
   if (!(trace.on() || ledger.on()) || to.numel() == 0) return to;
   if (!is_sim(from)) {
     trace_upload(from, to, non_blocking);

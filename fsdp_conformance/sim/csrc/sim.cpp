@@ -50,6 +50,7 @@ void install(bool deferred) {
   torch::Library& aten = library("aten", DispatchKey::PrivateUse1);
   aten.impl("empty.memory_format", TORCH_FN(empty));
   aten.impl("empty_strided", TORCH_FN(empty_strided));
+  aten.impl("scalar_tensor", TORCH_FN(scalar_tensor));
   aten.impl("set_", TORCH_FN(set_empty));
   aten.impl("record_stream", TORCH_FN(record_stream));
   aten.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_share_implementation));
