@@ -28,8 +28,8 @@ class Receiving(nn.Module):
         super().__init__()
         self.weight, self.gradient = nn.Parameter(weight), gradient
 
-    def forward(self) -> Tensor:
-        return Given.apply(self.weight, self.gradient)
+    def forward(self, x: Tensor) -> Tensor:
+        return Given.apply(self.weight, self.gradient) + x.sum()
 
 
 class TestPlacedGradients(FSDPTest):
@@ -49,5 +49,5 @@ class TestPlacedGradients(FSDPTest):
             placed = distribute_tensor(own, mesh["tensor"], [PLACEMENTS[gradient]])
         model: Any = Receiving(distribute_tensor(values, mesh["tensor"], [PLACEMENTS[weight]]), placed)
         self.api.fully_shard(model, mesh=mesh["data"])
-        model().backward()
+        model(values).backward()
         self.compare.identical("the", {"gradient": model.weight.grad.full_tensor()}, {"gradient": 2 * values})

@@ -80,9 +80,12 @@ class Search:
         needs_device = subject.case.min_devices or on_cpu != program.admitted(list(Feature), True, None)
         if device != "cpu" and not (needs_device or re.match(r"\d+ race", subject.result.message)):
             yield Conditions("cpu", subject.world_size)
-        yield Conditions(device, subject.world_size)
-        if subject.trigger:
-            yield Conditions(device, subject.world_size, reads_last=True)
+        # A script gives each rank a device of its own.
+        devices = [] if subject.result.devices_shared and device == "cuda" else [device]
+        for each in devices + ["sim"] * (device == "cuda"):
+            yield Conditions(each, subject.world_size)
+            if subject.trigger:
+                yield Conditions(each, subject.world_size, reads_last=True)
 
     def _simplifications(self, conditions: Conditions, journals: list[Journal]) -> Iterator[Conditions]:
         """A generated program has been shrunk already. A case's own checks hold only for its own sizes."""

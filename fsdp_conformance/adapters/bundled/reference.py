@@ -91,6 +91,7 @@ class ReferenceAdapter(Adapter):
         Refusal("RankDivergenceError", "The ranks have diverged"),
         Refusal(RuntimeError, "holds parameters from before fully_shard"),
         Refusal(NotImplementedError, "does not support gradients sharded unevenly"),
+        Refusal(ValueError, "for which the process group has no backend"),
     )
     api_modules: tuple[str, ...] = api_of(engine_module())
     offload_needs_cpu_backend = True  # for PyTorch's norms and checks of offloaded DTensors

@@ -4,6 +4,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.fabric.strategies.fsdp import _setup_activation_checkpointing
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
@@ -18,6 +19,15 @@ class ReferenceStrategy(FSDPStrategy):
         super().__init__(**options)
         self.engine = engine
         self._root: nn.Module | None = None
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        # Lightning checks the accelerator for its own strategy only, and not for a subclass.
+        if self.root_device.type not in {each.type for each in dist.group.WORLD._device_types}:  # type: ignore[union-attr]
+            raise ValueError(
+                f"The accelerator is {self.root_device.type}, for which the process group has no backend. "
+                "Choose the accelerator that the group was made for."
+            )
 
     def model_sharded_context(self) -> Any:
         return self.engine.enable_wrap(wrapper_cls=self.engine.FullyShardedDataParallel, **self._settings())
