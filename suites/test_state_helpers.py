@@ -178,8 +178,6 @@ class TestStateHelpers(FSDPTest):
     @conforms("state_helpers.meta")
     @for_pytorchs_engines()
     def test_buffers_into_a_meta_model(self, way: str) -> None:
-        # The helper puts buffers on the device of the default group's backend.
-        self.context.require_device_collectives("where a load puts buffers")
         self.load_into_meta(normalised, way)
 
     @grid(optimizer=OPTIMIZERS, way=WAYS)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsdp_conformance.imports.patching import intercept
 from fsdp_conformance.sim.reduction import Reduction
-from fsdp_conformance.sim.transport import OPERATORS, Call, check_sizes
+from fsdp_conformance.sim.transport import OPERATORS, Call, check_one_device, check_sizes, tensors_in
 
 #: The factor of the PREMUL_SUM that this thread is issuing.
 _issuing = threading.local()
@@ -36,6 +36,11 @@ def stage_through_host(device_type: str) -> torch.library.Library:
     return library
 
 
+def present_as_the_devices_backend(device_type: str) -> None:
+    """PyTorch's helpers put loaded tensors where the group's backend is at home, and gloo is on the CPU."""
+    dist.distributed_c10d._get_pg_default_device = lambda group=None: torch.device(device_type)
+
+
 def _note_factor(issue: "partial[Any]", *args: Any) -> Any:
     """A kernel gets the reduction as an opaque object, which tells its kind but not its factor."""
     for argument in (*args, *issue.keywords.values()):
@@ -49,6 +54,7 @@ def _staging_kernel(name: str, is_for_nccl: bool) -> Callable[..., Any]:
     defaults = {argument.name: argument.default_value for argument in schema.arguments}
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        check_one_device(f"c10d::{name}", tensors_in(list(args[:2])))
         # Blocking copies on the current stream order the collective as NCCL would.
         on_host = tree_map_only(torch.Tensor, lambda tensor: tensor.data.cpu().contiguous(), args)
         arguments = {**defaults, **dict(zip(defaults, on_host, strict=False)), **kwargs}

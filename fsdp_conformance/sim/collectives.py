@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from fsdp_conformance.sim import device_module, transport
 from fsdp_conformance.sim.deferral import await_collectives, defer_collective, is_deferred
-from fsdp_conformance.sim.names import BACKEND, DEVICE_TYPE
+from fsdp_conformance.sim.names import BACKEND
 from fsdp_conformance.sim.reduction import Reduction
 
 _library = torch.library.Library("c10d", "IMPL")
@@ -123,10 +123,7 @@ def _only_reads(name: str, arguments: dict[str, Any], group: dist.ProcessGroup) 
 
 def _check_tensors(op: str, operands: list[Any], tensors: list[torch.Tensor]) -> torch.device:
     """Return the one device that all the tensors are on."""
-    devices = {tensor.device for tensor in tensors}
-    if len(devices) > 1:
-        found = " and ".join(sorted(map(str, devices)))
-        raise ValueError(f"Tensors must be on one {DEVICE_TYPE} device, but {op} got {found}")
+    transport.check_one_device(op, tensors)
     for dtype in {tensor.dtype for tensor in tensors if not tensor.is_complex()} - _DTYPES:
         raise TypeError(f"Input tensor data type is not supported for NCCL process group, or on sim: {dtype}")
     for operand in operands:
@@ -134,7 +131,7 @@ def _check_tensors(op: str, operands: list[Any], tensors: list[torch.Tensor]) ->
         for tensor in operand if isinstance(operand, list) else [operand]:
             if isinstance(tensor, torch.Tensor) and not (tensor.is_contiguous() or _is_dense(tensor, op)):
                 raise ValueError(f"Tensors must be contiguous, but {op} got strides {tensor.stride()}")
-    return devices.pop()
+    return tensors[0].device
 
 
 def _is_dense(tensor: torch.Tensor, op: str) -> bool:

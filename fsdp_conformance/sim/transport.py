@@ -52,6 +52,13 @@ def _as_bytes(dense: torch.Tensor) -> torch.Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
+def check_one_device(op: str, tensors: list[torch.Tensor]) -> None:
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
+        kind = next(device.type for device in devices if device.type != "cpu")
+        found = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"Tensors must be on one {kind} device, but {op} got {found}")
+
+
 def check_sizes(name: str, call: Call) -> None:
     """Of a flat gather or scatter. NCCL does so as it is called, before anything moves."""
     move = _MOVES[name]

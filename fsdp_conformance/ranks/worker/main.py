@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from fsdp_conformance.adapters.loading import load_adapter
 from fsdp_conformance.devices.builtin import hooks_for
-from fsdp_conformance.devices.host_staging import stage_through_host
+from fsdp_conformance.devices.host_staging import present_as_the_devices_backend, stage_through_host
 from fsdp_conformance.imports.footprint import mark_imports
 from fsdp_conformance.judging.blame import setup_failure
 from fsdp_conformance.observe.collectives import TRACE, Trace
@@ -104,6 +104,8 @@ class Worker:
         if config.mode is Mode.PROCESS:
             if rank.stages_through_host:
                 stage_through_host(config.device)
+                if config.shares_device and not self.adapter.default_group_needs_cpu_backend:
+                    present_as_the_devices_backend(config.device)
             group_store = dist.PrefixStore("default", store)
             dist.init_process_group(
                 config.backend_with_cpu if self.adapter.default_group_needs_cpu_backend else config.backend,

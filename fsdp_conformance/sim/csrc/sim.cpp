@@ -58,6 +58,10 @@ void install(bool deferred) {
   claim_cpu_operators(aten);
   library("_", DispatchKey::PrivateUse1).fallback(CppFunction::makeFromBoxedFunction<compute>());
 
+  // `tensor.data = ...` asks this. Autograd's fallback would inspect both histories, and raise on a stale view.
+  library("aten", DispatchKey::AutogradPrivateUse1)
+      .impl("_has_compatible_shallow_copy_type", TORCH_FN(can_share_implementation));
+
   // copy_ reaches _copy_from without resolving lazy conjugation and negation; the aliases carry both.
   for (DispatchKey key : {DispatchKey::Conjugate, DispatchKey::Negative})
     library("aten", key).impl("_copy_from", CppFunction::makeFallthrough());
