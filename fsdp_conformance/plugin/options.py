@@ -20,7 +20,7 @@ _VALUES = {
     "impl": ("NAME", f"the implementation: a name, module:attr or path.py (default: {DEFAULT_ADAPTER})"),
     "device": ("TYPE", "auto (default), cpu, sim, cuda, or a vendor's device type"),
     "backend": ("NAME", "the process-group backend (default: the device's own)"),
-    "shared-backend": ("NAME", "the backend for ranks that share a device (default: gloo)"),
+    "shared_backend": ("NAME", "the backend for ranks that share a device (default: gloo)"),
     "report": ("DIR", "where reports go (default: reports/latest)"),
     "expect": ("FILE", "a TOML file of expected verdicts"),
     "timeout": ("SECONDS", f"the time limit for one case (default: {DEFAULT_TIMEOUT:g})"),
@@ -56,11 +56,15 @@ _SWITCHES = {
 _MOST_SHARDS = 1000
 
 
+def _flag(name: str) -> str:
+    return f"--fsdp-{name.replace('_', '-')}"
+
+
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("fsdp-conformance", "FSDP conformance")
     for name, (metavar, text) in _VALUES.items():
-        group.addoption(f"--fsdp-{name}", metavar=metavar, help=text)
-        parser.addini(f"fsdp_{name.replace('-', '_')}", text, default=None)
+        group.addoption(_flag(name), metavar=metavar, help=text)
+        parser.addini(f"fsdp_{name}", text, default=None)
     for name, text in _LISTS.items():
         group.addoption(f"--fsdp-{name}", metavar="NAME", action="append", help=text)
         parser.addini(f"fsdp_{name}", text, type="args")
@@ -74,7 +78,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 def with_values_attached(arguments: Sequence[str]) -> list[str]:
     """pytest looks for its settings before it knows these options, and near any word that is a path."""
-    with_value = {f"--fsdp-{name}" for name in (*_VALUES, *_LISTS)}
+    with_value = {_flag(name) for name in (*_VALUES, *_LISTS)}
     words: list[str] = []
     for word in arguments:
         if words and words[-1] in with_value and not word.startswith("-"):

@@ -34,6 +34,10 @@ def main(redirect_cuda: bool = False) -> None:
     for name in sys.argv[1:] or _REPRODUCTIONS:
         if name not in _REPRODUCTIONS:
             sys.exit(f"There is no {name!r}. Choose from: {', '.join(_REPRODUCTIONS)}")
+        if redirect_cuda or _REPRODUCTIONS[name][2]:
+            from fsdp_conformance import sim
+
+            sim.build()  # A rank that had to would be taken for hung.
         print(f"{name}:", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             context = multiprocessing.get_context("fork")

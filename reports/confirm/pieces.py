@@ -138,3 +138,16 @@ class Caching(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         return self[0](x.requires_grad_(), Tensor.clone, lambda output: SimpleNamespace(output=output)).output
+
+
+def recurrent_beside_plain(shard: Callable[[nn.Module], Any]) -> str:
+    """It needs an accelerator, where cuDNN moves the weights of such a layer."""
+    outputs = []
+    for prepare in (shard, lambda model: model):
+        torch.manual_seed(0)
+        model = prepare(nn.LSTM(4, 4).to(device()))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(data())[0].sum().backward()
+        optimizer.step()
+        outputs.append({"output": model(data())[0].detach()})
+    return f"after one step, the output's {distance(*outputs)}"

@@ -22,6 +22,9 @@ class OneDevice(SimHooks):
     def name(self):
         return "Acme 1"
 
+    def share_device(self, rank):
+        self.shared_by = rank
+
 
 class UnsharableDevice(OneDevice):
     shared_backend = None

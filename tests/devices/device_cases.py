@@ -46,6 +46,16 @@ class Cases(FSDPTest):
         dist.all_gather_into_tensor(whole, own.to(whole.dtype))
         self.assertEqual((part.tolist(), whole.float().tolist()), ([0.75], [[1, 1, 2, 2]]))
 
+    def test_gloo_stands_in_faithfully(self):
+        self.assertEqual(dist.distributed_c10d._get_pg_default_device().type, "sim")
+        with self.assertRaisesRegex(ValueError, "must be on one sim device"):
+            dist.all_gather_into_tensor(torch.empty(2, device=self.device), torch.ones(1))
+
+    def test_own_backend_on_a_shared_device(self):
+        self.assertEqual((self.device.index, dist.get_backend()), (0, "simccl"))
+        self.assertEqual(self.context.hooks.shared_by, self.rank)
+        self.context.require_device_collectives("a race")
+
     def test_determinism(self):
         self.assertTrue(torch.are_deterministic_algorithms_enabled())
         with self.context.hooks.count_kernels() as kernels:

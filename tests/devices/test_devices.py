@@ -158,6 +158,7 @@ def judge(sim_runner):
     [
         ("Reference", "shared_collectives"),
         ("Reference", "what_gloo_lacks"),
+        ("Reference", "gloo_stands_in_faithfully"),
         ("Reference", "training"),
         ("Stock", "training"),
     ],
@@ -224,6 +225,12 @@ def test_an_exclusive_device_has_one_team_at_a_time(tmp_path, monkeypatch):
     with Runner(Settings(f"{ADAPTERS}:OnExclusiveDevices", "sim")) as runner:
         assert runner.machine.is_exclusive
         assert [runner.run(case).verdict for case in cases * 2] == ["pass"] * 4
+
+
+def test_ranks_that_share_a_device_can_keep_its_backend():
+    with Runner(Settings(f"{ADAPTERS}:Reference", "sim", shared_backend="simccl")) as runner:
+        result = runner.run(describe(device_cases.Cases, "test_own_backend_on_a_shared_device"))
+    assert (result.verdict, result.devices_shared) == ("pass", True), result.ranks
 
 
 def test_the_reference_engines_order_check_leaves_the_stream_alone(sim_runner):

@@ -88,3 +88,14 @@ def test_the_default_keeps_to_a_containers_limits(tmp_path, monkeypatch, quota, 
     monkeypatch.setattr(capacity.os, "sched_getaffinity", lambda _: range(16))
     monkeypatch.setattr(capacity.psutil, "virtual_memory", lambda: host)
     assert capacity.default_jobs() == jobs
+
+
+def test_idle_ranks_are_bounded_by_the_devices_and_not_by_the_cores(cpu_runner):
+    nodes = [SilentNode()]
+    machines = [replace(cpu_runner.machine, device="cuda", devices=(0,))]
+    pool, teams = Pool(nodes, Inbox(nodes), jobs=16), []
+    for world_size in (6, 4, 3, 6):
+        case = replace(describe(AdapterCheck, "test_adapter"), world_size=world_size)
+        teams.append(pool.lend(case, machines, Settings()))
+        pool.take_back(teams[-1], keep=True)
+    assert teams[-1] is not teams[0]

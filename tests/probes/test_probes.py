@@ -1,7 +1,13 @@
+import json
+from pathlib import Path
+
 import pytest
 
-from fsdp_conformance import cli
+from fsdp_conformance import Change, cli, torch_has
 from fsdp_conformance.cli import probe
+from fsdp_conformance.probes.survey import survey
+from fsdp_conformance.ranks.runner import Runner
+from fsdp_conformance.trial.settings import Settings
 
 
 def test_differences_are_listed(monkeypatch, capsys):
@@ -18,3 +24,13 @@ def test_the_checker_agrees_with_streams_that_really_wait(capsys):
     assert cli.main(["probe", "--fsdp-device", "sim", "--all"]) == 0
     shown = capsys.readouterr().out
     assert " unordered" in shown and " ordered" in shown and "raises" in shown
+
+
+def test_sim_answers_as_an_h100_did():
+    """h100.json is the output of `probe --all` on an H100, with torch 2.11 and two ranks over NCCL 2.28."""
+    recorded = json.loads(Path(__file__).with_name("h100.json").read_text())
+    with Runner(Settings(device="sim")) as runner:
+        modelled = survey(runner, 2)
+    differing = {name for name in recorded if modelled[name] != recorded[name]}
+    fixed_since = {name for name in recorded if name.startswith("scaled sum of bfloat16")}
+    assert differing == (fixed_since if torch_has(Change.BFLOAT16_PREMUL_SUM) else set())

@@ -1,5 +1,6 @@
 """Collectives follow NCCL's rules, across real processes."""
 
+import math
 import threading
 
 import pytest
@@ -9,7 +10,7 @@ from sim_process import on_sim
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 
-from fsdp_conformance import sim
+from fsdp_conformance import Change, sim, torch_has
 from fsdp_conformance.observe import collectives
 from fsdp_conformance.observe.collectives import TRACE, install_trace
 from fsdp_conformance.sim import transport
@@ -24,12 +25,9 @@ def test_reductions():
     rank = dist.get_rank()
     for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
         premul = [dist._make_nccl_premul_sum(factor) for factor in (0.5, on_device([0.25], dtype))]
-        for op, expected in (
-            (dist.ReduceOp.AVG, 6),
-            (dist.ReduceOp.MAX, 9),
-            (premul[0], 9),
-            (premul[1], 4.5),
-        ):
+        is_sound = dtype != torch.bfloat16 or torch_has(Change.BFLOAT16_PREMUL_SUM)
+        scaled = [(premul[0], 9), (premul[1], 4.5)] if is_sound else [(premul[0], 0)]
+        for op, expected in ((dist.ReduceOp.AVG, 6), (dist.ReduceOp.MAX, 9), *scaled):
             whole, part = on_device([3 * rank + 3] * 3, dtype), on_device([0], dtype)
             dist.reduce_scatter_tensor(part, whole, op)
             assert whole.tolist() == [3 * rank + 3] * 3
@@ -37,6 +35,9 @@ def test_reductions():
             assert part.tolist() + whole.tolist() == [expected] * 4
     dist.all_reduce(large := on_device([60000], torch.float16), dist.ReduceOp.AVG)
     assert large.item() == pytest.approx(60000, rel=1e-3)
+    for size in (1, 1 << 20):  # small and large tensors take different ways
+        dist.all_reduce(extreme := on_device([math.nan, -2, -1][rank]).repeat(size), dist.ReduceOp.MAX)
+        assert extreme.unique().tolist() == [-1]
     dist.all_reduce(flags := on_device([rank > 0, False], torch.bool))
     assert flags.tolist() == [True, False]
     dist.reduce(value := on_device([rank]), dst=1)

@@ -101,13 +101,14 @@ def frozen_unit_after_a_forward_without_backward() -> str:
 
 
 @reproduction(world_size=1)
-def root_parameters_unused_in_a_step() -> None:
+def root_parameters_unused_in_a_step() -> str:
     model = Routed(*layers())
     model[0] = wrap(model[0], nested=False)
     optimizer = torch.optim.SGD((wrapped := wrap(model, nested=False)).parameters(), lr=0.1)
     step(wrapped, optimizer, (0,))
-    step(wrapped, optimizer)
-    wrapped.state_dict()
+    wrapped(data()).sum().backward()
+    trained = [p for p in wrapped.parameters() if p.grad is not None and p.grad.any()]
+    return f"{len(trained)} parameters have a gradient, and 6 should"
 
 
 @reproduction()

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 from launcher import reproduction
-from pieces import Caching, Derived, Positioned, Unpacking, data, layers
+from pieces import Caching, Derived, Positioned, Unpacking, data, layers, recurrent_beside_plain
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Shard
@@ -71,3 +71,23 @@ def listed_module_runs_again() -> None:
     model = Probing(*layers(2))
     shard(model, units=[list(model)])
     (model(data()).sum() + model.stored.sum()).backward()
+
+
+@reproduction(accelerator=True)
+def recurrent_layer_keeps_its_first_weights() -> str:
+    return recurrent_beside_plain(lambda model: shard(model, units=[]))
+
+
+@reproduction()
+def size_argument_becomes_a_tuple() -> None:
+    x = data().requires_grad_()
+    shard(Unpacking(4, 4))((x, x.shape), lambda box: box[0] / box[1].numel())
+
+
+@reproduction()
+def module_list_with_a_forward() -> None:
+    class Chain(nn.ModuleList):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return self[0](x)
+
+    shard(Chain(layers(1)))(data())

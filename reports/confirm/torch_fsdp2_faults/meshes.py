@@ -114,3 +114,11 @@ def list_is_recomputed_before_a_deferred_all_reduce() -> str:
         model.set_requires_all_reduce(is_last)
         model(data()).sum().backward()
     return "trained"
+
+
+@reproduction(accelerator=True)
+def divide_factor_in_bfloat16() -> str:
+    model = shard(layers(1), units=[], mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    model.set_gradient_divide_factor(4.0)
+    model(data(1, 4)).sum().backward()
+    return f"the bias's gradient is {float(model[0].bias.grad.full_tensor()[0])}, and should be 0.5"
