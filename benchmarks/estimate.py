@@ -1,8 +1,8 @@
-"""Measures `estimate`: against ordinary sim, against published runs on GPUs, and its own cost.
+"""Measures `estimate`: against a GPU, ordinary sim and published runs, and its own cost.
 
-python benchmarks/estimate.py agreement|published|cost [NAME...]
+python benchmarks/estimate.py gpu|agreement|published|cost [NAME...]
 
-`published` needs torchtitan 0.2.2 and its dependencies.
+`gpu` needs one of 80 GB. `published` needs torchtitan 0.2.2 and its dependencies.
 """
 
 import json
@@ -39,6 +39,14 @@ COSTS = {
     "70B-512-8-layers": (64, "--size 70B --layers 8"),
     "70B-5120-8-layers": (640, "--size 70B --layers 8"),
 }
+#: name -> the same, and the allocator's options
+ON_A_GPU = {
+    "8B": (1, "--batch 2", ""),
+    "8B-expandable": (1, "--batch 2", "expandable_segments:True"),
+    "8B-fsdp1": (1, "--fsdp 1", ""),
+    "70B-8-layers": (8, "--size 70B --layers 8 --length 4096", ""),
+}
+EXAMPLE = HERE.parent / "examples" / "pretrain" / "llama.py"
 
 
 def estimate(folder, *words, **variables):
@@ -59,6 +67,18 @@ def estimate(folder, *words, **variables):
     if result["error"]:
         sys.exit(f"{result['output']}\n{result['error']}")
     return result | {"wall": time.monotonic() - started, "cpu": sum(used.values()), "rss": most}
+
+
+def gpu(folder, names):
+    for name in names or ON_A_GPU:
+        nodes, options, allocator = ON_A_GPU[name]
+        words, variables = [EXAMPLE, *options.split()], {"PYTORCH_CUDA_ALLOC_CONF": allocator}
+        command = [sys.executable, HERE / "estimate_one_rank.py", str(8 * nodes), *words]
+        output = subprocess.check_output(command, env=os.environ | variables, text=True)
+        result = estimate(folder, "--nnodes", nodes, "--nproc-per-node", 8, "--ranks", 0, *words, **variables)
+        for kind, due in zip(("allocated", "reserved"), map(int, output.split()[-2:]), strict=True):
+            found = result[f"peak_{kind}_bytes"]
+            print(f"{name:14} {kind:9} GPU {due:>15,}  estimate {found:>15,}  {found / due - 1:+.2%}")
 
 
 def agreement(folder, names):
@@ -105,14 +125,13 @@ def published(folder, names):
 def cost(folder, names):
     for name in names or COSTS:
         nodes, options = COSTS[name]
-        script = HERE.parent / "examples" / "pretrain" / "llama.py"
-        result = estimate(folder, "--nnodes", nodes, script, *options.split())
+        result = estimate(folder, "--nnodes", nodes, EXAMPLE, *options.split())
         times = f"{result['wall']:.0f} s, {result['cpu']:.0f} s of CPU, {result['ranks'][0]['steps']} steps"
         print(f"{name:20} {times}, {result['rss'] / 1e9:.2f} GB resident", flush=True)
 
 
 if __name__ == "__main__":
-    measures = {each.__name__: each for each in (agreement, published, cost)}
+    measures = {each.__name__: each for each in (gpu, agreement, published, cost)}
     if sys.argv[1:2] not in [[name] for name in measures]:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:

@@ -27,7 +27,7 @@ INTRODUCTION = """\
 
 Faults in other projects' implementations, with torch 2.13.0 on [`sim`](sim.md). Each fails a case of the
 suites, and each was confirmed by a few lines of ordinary code without the harness. The races
-rest on `sim`'s model of streams.
+rest on `sim`'s model of streams; [some have been seen on a GPU](devices.md#what-has-run-on-a-gpu).
 
 A row is *misuse* if the library's manual forbids what the case does. The library then has no bug, but the
 user gets no clear error. Such rows come last, and say where the manual states the rule. Only PyTorch's
