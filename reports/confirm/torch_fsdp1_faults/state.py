@@ -19,7 +19,6 @@ from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
     get_optimizer_state_dict,
 )
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch_fsdp1_faults.common import wrap
 
@@ -90,17 +89,6 @@ def loading_an_empty_shard_needs_cuda() -> None:
     state = get_model_state_dict(wrap(nn.Linear(4, 1, device=device())))
     dcp.save(state, checkpoint_id="saved")
     dcp.load(state, checkpoint_id="saved")
-
-
-@reproduction(world_size=4, accelerator=True)
-def buffers_do_not_reach_the_replicas() -> str:
-    model = nn.BatchNorm1d(4, device=device())
-    model.running_mean = torch.full((4,), float(torch.distributed.get_rank()), device=device())
-    mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("replicate", "shard"))
-    wrap(
-        model, device_mesh=mesh, sharding_strategy=fsdp.ShardingStrategy.HYBRID_SHARD, sync_module_states=True
-    )
-    return f"the buffer is {float(model.running_mean[0])}, and should be the first rank's 0"
 
 
 @reproduction()
