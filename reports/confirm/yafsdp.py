@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from launcher import main, reproduction
-from pieces import Routed, data, distance, evaluate_inside_a_step, layers, step
+from pieces import Routed, data, distance, evaluate_inside_a_step, layers, recurrent_beside_plain, step
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -124,6 +124,14 @@ def unused_parameter_in_mixed_precision() -> None:
 def ranks_use_different_units() -> str:
     plain, route = Routed(*layers()), (dist.get_rank(),)
     return distance({"output": shard(copy.deepcopy(plain))(data(), route)}, {"output": plain(data(), route)})
+
+
+@reproduction(accelerator=True)
+def recurrent_layer_keeps_its_first_weights() -> str:
+    from ya_fsdp import fully_shard
+
+    mesh = init_device_mesh("sim", (dist.get_world_size(),))
+    return recurrent_beside_plain(lambda model: fully_shard(model, mesh=mesh))
 
 
 if __name__ == "__main__":
