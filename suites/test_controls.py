@@ -49,6 +49,13 @@ class TestGathers(FSDPTest):
         trial.step()
         trial.train(1)
 
+    @grid(world_size=(4,))
+    @conforms("controls.reshard-group")
+    def test_neighbours_and_a_prefetch_that_backward_does_not_use(self) -> None:
+        trial = self.start(LAYERS, through=FullyShard({"reshard_after_forward": 2}), frozen=("layers.0",))
+        trial.model.layers[1].set_modules_to_backward_prefetch([trial.model.layers[0]])
+        trial.train(3)
+
     @grid(recurse=(False, True))
     @conforms("controls.stay-whole")
     def test_whole_after_backward(self, recurse: bool) -> None:
@@ -114,17 +121,25 @@ class TestGathers(FSDPTest):
         self.assertTrue(hasattr(layer.weight, "placements"), "the weight is still unsharded after `reshard`")
         trial.train(2)
 
-    @grid(recurse=(False, True))
+    @grid([{"recurse": False}, {"recurse": True}, {"recurse": False, "reshard": 2, "world_size": 4}])
     @conforms("controls.keep-storage")
     @needs_api("FSDPModule.set_keep_unsharded_storage")
-    def test_storage_is_kept(self, recurse: bool) -> None:
-        trial, shown = self.start(LAYERS, through=FullyShard()), {}
+    def test_storage_is_kept(self, recurse: bool, reshard: int | None = None) -> None:
+        through = FullyShard({} if reshard is None else {"reshard_after_forward": reshard})
+        trial, shown = self.start(LAYERS, through=through), {}
         for index, layer in enumerate(trial.model.layers):
             layer.register_forward_pre_hook(lambda layer, *_, at=index: shown.update({at: layer.weight}))
 
-        def addresses_after_a_step() -> dict[int, int]:
-            trial.train(1)
+        def addresses() -> dict[int, int]:
             return {at: weight.data_ptr() for at, weight in shown.items() if weight.untyped_storage().size()}
+
+        def addresses_after_a_step() -> dict[int, int]:
+            forward = trial.forward()
+            after_forward = addresses()
+            trial.backward(forward)
+            trial.step()
+            self.assertEqual(after_forward, addresses(), "storage after forward, and after the step")
+            return addresses()
 
         trial.model.set_keep_unsharded_storage(True, recurse=recurse)
         trial.model.layers[1].set_keep_unsharded_storage(True)

@@ -253,7 +253,7 @@ class TestExtensions(FSDPTest):
 
         self.check_timing_independence(Stack, train, wrap=partial(self.shard, Padded))
 
-    @grid(world_size=(2, 3))
+    @grid(world_size=(1, 2, 3))
     @conforms("extensions.records")
     @needs_api("AllGatherInput")
     def test_records(self) -> None:

@@ -80,7 +80,7 @@ def _launch(name: str, arguments: dict[str, Any]) -> torch.ScriptObject:
         return _nothing_to_wait_for(op, device_module.current_device())
     peer = arguments.get("dst", arguments.get("src"))
     stream = _group_stream(group.group_name, device.index, peer) if arguments.get("async_op", True) else None
-    transfer, communicator = None, group.group_name
+    transfer, communicator = None, str(group.group_name)
     if group.size() == 1:  # NCCL then only copies, and does not follow the group's work on other streams.
         communicator += f" {device_module.current_stream(device).stream_id if stream is None else stream}"
     if is_deferred() and peer is None:

@@ -322,7 +322,14 @@ def _on_host(method: str, found: Any) -> dict[str, Tensor]:
         if is_plain and tensor.numel() and not tensor.untyped_storage().size():
             raise Mismatch(f"in {method}, {name} points to storage that has been freed")
     return {
-        name.replace(_WRAPPER_PREFIX, ""): tensor.detach().to("cpu", copy=True)
+        name.replace(_WRAPPER_PREFIX, ""): _plain_copy(tensor.detach())
         for name, tensor in found.items()
         if isinstance(tensor, Tensor)
     }
+
+
+def _plain_copy(tensor: Tensor) -> Tensor:
+    """On one rank no gather unwraps an extension's subclass."""
+    if type(tensor) is Tensor:
+        return tensor.to("cpu", copy=True)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
