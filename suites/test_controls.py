@@ -54,7 +54,10 @@ class TestGathers(FSDPTest):
     def test_neighbours_and_a_prefetch_that_backward_does_not_use(self) -> None:
         trial = self.start(LAYERS, through=FullyShard({"reshard_after_forward": 2}), frozen=("layers.0",))
         trial.model.layers[1].set_modules_to_backward_prefetch([trial.model.layers[0]])
-        trial.train(3)
+        trial.model.set_is_last_backward(False)
+        trial.accumulate(last=False)
+        trial.model.set_is_last_backward(True)
+        trial.train(2)
 
     @grid(recurse=(False, True))
     @conforms("controls.stay-whole")

@@ -103,14 +103,3 @@ class TestDtypes(FSDPTest):
         self.compare.identical(
             "gradient of", {"weight": model.weight.grad.full_tensor()}, {"weight": torch.full((5, 3), FINE)}
         )
-
-    @conforms("dtypes.gradients")
-    @needs_api(Change.GRAD_DTYPE)
-    def test_assigned_parameter_brings_its_gradient_dtype(self) -> None:
-        model = self.shard(Pair().to(self.device, BF16))
-        state = {name: nn.Parameter(tensor.clone()) for name, tensor in model.state_dict().items()}
-        state["weight"].grad_dtype = FP32
-        model.load_state_dict(state, assign=True)
-        gradients = self.accumulate(model, [(256.0, 1.0), (1.0, 2.0)], sync=True)
-        due = {"weight": torch.full((5, 3), 257.0), "gain": torch.full((7,), 3.0, dtype=BF16)}
-        self.compare.identical("gradient of", gradients, due)

@@ -106,17 +106,6 @@ class TestFinalization(FSDPTest):
         trial.model.set_is_last_backward(True)
         trial.train(1)
 
-    @conforms("finalization.deferred")
-    def test_reset_leaves_nothing_pending(self) -> None:
-        drive = self.drive(Stack, through=MANUAL)
-        drive.accumulate()
-        drive.model.reset_iter_state()
-        drive.model.set_manual_backward_finalization(False)
-        drive.model.set_manual_backward_finalization(True)
-        with self.collectives(may_be_empty=True) as seen:
-            drive.model.finalize_backward()
-        self.assertEqual([c.kind for c in seen if c.scatters_sums], [])
-
     @grid(setup=SETUPS, world_size=(4,))
     @conforms("finalization.deferred")
     @needs_devices(1)

@@ -122,3 +122,14 @@ def divide_factor_in_bfloat16() -> str:
     model.set_gradient_divide_factor(4.0)
     model(data(1, 4)).sum().backward()
     return f"the bias's gradient is {float(model[0].bias.grad.full_tensor()[0])}, and should be 0.5"
+
+
+@reproduction(world_size=4)
+def unused_prefetch_after_a_smaller_reshard() -> None:
+    model = layers()
+    model[0].requires_grad_(False)
+    shard(model, reshard_after_forward=2)
+    model[1].set_modules_to_backward_prefetch([model[0]])
+    model.set_is_last_backward(False)
+    for _ in range(2):
+        model(data()).sum().backward()
