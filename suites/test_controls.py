@@ -140,7 +140,9 @@ class TestGathers(FSDPTest):
             forward = trial.forward()
             after_forward = addresses()
             trial.backward(forward)
+            trial.check_gradients()
             trial.step()
+            trial.check_weights()
             self.assertEqual(after_forward, addresses(), "storage after forward, and after the step")
             return addresses()
 

@@ -94,7 +94,7 @@ class TestDtypes(FSDPTest):
 
     @conforms("dtypes.gradients")
     @needs_api(Change.GRAD_DTYPE)
-    def test_cast_between_two_backward_passes(self) -> None:
+    def test_cast_keeps_a_gradient_of_its_own_dtype(self) -> None:
         model = Pair().to(self.device)
         model.weight.grad_dtype = FP32
         self.shard(model)
