@@ -71,7 +71,7 @@ class Case:
         """With the program that it runs for this implementation, if it is such a case."""
         if self.row is None or rows.strength(self.row) is None:
             return self
-        program = replace(rows.fitted(rows.programs(self.row, 2)[0][0]), name=f"row_{self.row}")
+        program = replace(rows.fitted(rows.programs(self.row)[0][0]), name=f"row_{self.row}")
         return replace(self, program=program, world_size=program.world_size)
 
     @property

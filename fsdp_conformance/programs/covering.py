@@ -18,7 +18,7 @@ from fsdp_conformance.programs.program import API_FEATURES, Pair, Program, compa
 APIS = frozenset(map(str, API_FEATURES.values()))
 _MOST_CHOICES = 24
 #: How many rows are grown for each that is kept, by strength.
-_TRIES = {2: 12, 3: 1}
+_TRIES = {2: 12, 3: 4}
 #: By how much a choice, or any of a factor, slows a program. They multiply.
 _COSTS = {
     "mesh": 2.2,
@@ -59,7 +59,7 @@ class Covering:
     @cached_property
     def rows(self) -> tuple[Program, ...]:
         """Every pair is in one of them. The first `first_rows` make every choice."""
-        return tuple(_Search(self, 2, ()).rows())
+        return tuple(_Search(self, 2).rows())
 
     @cached_property
     def first_rows(self) -> int:
@@ -76,14 +76,21 @@ class Covering:
             seen |= duties[-1]
         return tuple(duties)
 
-    @cached_property
-    def triples(self) -> tuple[Program, ...]:
-        """What `rows` need beside them to have every triple."""
-        return tuple(_Search(self, 3, self.rows).rows())
-
 
 #: Each search is made once in a process.
 covering = cache(Covering)
+
+
+@cache
+def triples(wanted: Covering, failing: frozenset[Program]) -> tuple[Program, ...]:
+    """What its rows need beside them to have every triple that holds no `failing` choice or pair."""
+    causes = {program.choices for program in failing}
+    return tuple(_Search(wanted, 3, causes).rows())
+
+
+def _is_clear(names: Collection[str], causes: Collection[frozenset[str]]) -> bool:
+    present = Program(frozenset(names)).spelled_out
+    return not any(frozenset(part) in causes for size in (1, 2) for part in combinations(present, size))
 
 
 def _tried(row: Program) -> frozenset[str]:
@@ -97,14 +104,15 @@ class _Search:
     All tries of a row grow at once, as the rows of an array.
     """
 
-    def __init__(self, wanted: Covering, strength: int, given: Collection[Program]) -> None:
-        self._names = names = [name for name in CHOICES if name in wanted.choices]
+    def __init__(self, wanted: Covering, strength: int, causes: Collection[frozenset[str]] = ()) -> None:
+        self._names = names = [n for n in CHOICES if n in wanted.choices and _is_clear([n], causes)]
         self._strength = strength
         # Unlike `default_rng`, its numbers are the same in every release, and so are the rows.
         self._random = numpy.random.RandomState(0)
         self._fits = fits = numpy.zeros((len(names),) * 2, bool)
         for (i, one), (j, other) in combinations(enumerate(names), 2):
             go_together = compatible(one, other, wanted.owns_tools)
+            go_together = go_together and (not causes or _is_clear((one, other), causes))
             fits[i, j] = fits[j, i] = go_together and _has_an_api((one, other), wanted.apis)
         #: No API runs a program that has a choice from each of these sets.
         self._clash = numpy.array(
@@ -125,8 +133,9 @@ class _Search:
         self._unsharded = numpy.array([name in _UNSHARDED for name in names], bool)
         self._open = fits.copy() if strength == 2 else fits[:, :, None] & fits[:, None, :] & fits[None, :, :]
         self._unmade = numpy.ones(len(names), bool)
-        for program in given:
-            self._close([names.index(name) for name in program.choices])
+        for program in wanted.rows if strength > 2 else ():
+            if _is_clear(program.choices, causes):
+                self._close([names.index(name) for name in program.choices])
 
     def rows(self) -> Iterator[Program]:
         while self._open.any():
@@ -149,10 +158,12 @@ class _Search:
         # A tuple is worth what it would cost later, and more if its choices have many partners left.
         demand = self._open.reshape(count, -1).sum(1)
         urgency = alone * (1 + demand / demand.max()) * numpy.where(self._unmade, 8, 1)
-        worth: Any = self._open * urgency
-        for axis in range(1, self._strength):
-            worth = worth * urgency.reshape(-1, *[1] * axis)
-        starts = self._starts(worth, tries)
+        worth: Any = urgency * urgency[:, None]
+        if self._strength == 2:
+            starts = self._starts(self._open * worth, tries)
+        else:  # There are too many triples to weigh them all for each row.
+            first = (demand * urgency).argmax()
+            starts = numpy.vstack([[first] * tries, self._starts(self._open[first] * worth, tries)])
         chosen, allowed = numpy.zeros((tries, count), bool), numpy.ones((tries, count), bool)
         gains, total = numpy.zeros((tries, count)), numpy.zeros(tries)
         costs = numpy.ones((tries, self._costs.shape[1]))
@@ -173,7 +184,9 @@ class _Search:
                 if not grows.any():
                     break
             total += gains[everyone, best] * grows
-            new = worth[best] if self._strength == 2 else numpy.einsum("tij,ti->tj", worth[best], chosen)
+            new = (
+                self._open[best] * worth[best] if self._strength == 2 else self._closed(best, chosen, urgency)
+            )
             counts = grows & (~is_unsharded | self._unsharded[best] | (self._strength > 2))
             gains += new * counts[:, None]
             chosen[everyone, best] |= grows
@@ -181,9 +194,14 @@ class _Search:
             costs = numpy.where(grows[:, None], numpy.maximum(costs, self._costs[best]), costs)
         return numpy.flatnonzero(chosen[(total / costs.prod(1)).argmax()]).tolist()
 
+    def _closed(self, added: Any, chosen: Any, urgency: Any) -> Any:
+        """For each try, the worth of the triples that a further choice would close with the added one."""
+        sums = [urgency[row] @ self._open[index, row] for index, row in zip(added, chosen, strict=True)]
+        return numpy.array(sums) * urgency * urgency[added, None]
+
     def _starts(self, worth: Any, tries: int) -> Any:
-        """The indices of open tuples, by position in the tuple. Those that are worth most come first."""
-        places = numpy.flatnonzero(self._open)
+        """The indices of open pairs, by position in the pair. Those that are worth most come first."""
+        places = numpy.flatnonzero(worth)
         drawn = worth.ravel()[places] * (1 + self._random.random_sample(len(places)) / 2)
         best = numpy.resize(places[numpy.argsort(-drawn, kind="stable")[:tries]], tries)
         return numpy.array(numpy.unravel_index(best, worth.shape))

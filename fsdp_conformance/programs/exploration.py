@@ -2,12 +2,13 @@
 
 import fnmatch
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from itertools import combinations, product
 from typing import Generic, TypeVar
 
-from fsdp_conformance.programs.program import Pair, Program, pairs_of
+from fsdp_conformance.programs.program import Pair, Program, compatible, pairs_of
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.report.symptoms import signature
 from fsdp_conformance.spec.verdicts import Verdict
@@ -69,6 +70,15 @@ class Explorer(Generic[Y]):
                 break
         for cause in self._within(program):
             yield from self._look_before(cause, program, open_pairs, found)
+
+    def failing_suspects(self, choices: Collection[str]) -> Generator[Y, None, list[Program]]:
+        """The single choices and pairs among `choices` that are expected to fail, and do."""
+        failing = []
+        for suspect in _short_forms(self.known.suspects, choices):
+            yield from self._try(suspect)
+            if self._within(suspect):
+                failing.append(suspect)
+        return failing
 
     def _look_before(
         self, cause: Program, program: Program, open_pairs: set[Pair], found: Exploration
@@ -182,6 +192,18 @@ def _matching(program: Program, patterns: Iterable[str]) -> Iterator[Program]:
         matches = [fnmatch.filter(program.spelled_out, word) for word in words]
         if all(matches):
             yield Program(frozenset(name for names in matches for name in names))
+
+
+def _short_forms(patterns: Iterable[str], choices: Collection[str]) -> list[Program]:
+    """Every program of one or two of `choices` that a pattern describes."""
+    forms = {
+        tuple(sorted(names))
+        for pattern in patterns
+        if len(words := pattern.lower().split()) in (1, 2)
+        for names in product(*(fnmatch.filter(choices, word) for word in words))
+        if all(compatible(*pair, owns_tools=True) for pair in combinations(names, 2))
+    }
+    return [Program(frozenset(names)) for names in sorted(forms, key=lambda names: (len(names), names))]
 
 
 def _holds(program: Program, cause: Program) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 
-from fsdp_conformance.programs.covering import APIS, Covering, covering
+from fsdp_conformance.programs.covering import APIS, Covering, covering, triples
 from fsdp_conformance.programs.factors import CHOICES
 from fsdp_conformance.programs.own_model import adapted
 from fsdp_conformance.programs.program import Pair, Program
@@ -46,6 +46,11 @@ class Rows:
     def all(self) -> tuple[Program, ...]:
         return self._covering.rows
 
+    @property
+    def choices(self) -> frozenset[str]:
+        """Those that the rows are made of."""
+        return self._covering.choices
+
     def wanted(self, program: Program) -> Program:
         return adapted(program, self._given, self._for_own_model)
 
@@ -58,13 +63,17 @@ class Rows:
             return None
         return 1 if number <= self._covering.first_rows else 2
 
-    def programs(self, number: int, strength: int) -> list[tuple[Program, set[Pair] | None]]:
-        """Those of one case, each with the pairs that it answers for, or `None` for all that it has."""
-        rows, cases = self._covering.rows, len(stored_programs())
-        own = slice(number - 1, None, min(cases, len(rows)) or 1)
-        duties = [pairs if strength == 2 else None for pairs in self._covering.duties[own]]
-        triples = self._covering.triples[own] if strength > 2 else ()
-        return [*zip(rows[own], duties, strict=True), *((program, None) for program in triples)]
+    def programs(self, number: int) -> list[tuple[Program, set[Pair]]]:
+        """Those of one case, each with the pairs that it answers for."""
+        own = self._share(number)
+        return [*zip(self._covering.rows[own], self._covering.duties[own], strict=True)]
+
+    def triples(self, number: int, failing: Collection[Program]) -> tuple[Program, ...]:
+        """Those that the case adds at strength 3. One that held any of `failing` would judge nothing."""
+        return triples(self._covering, frozenset(failing))[self._share(number)]
+
+    def _share(self, number: int) -> slice:
+        return slice(number - 1, None, min(len(stored_programs()), len(self._covering.rows)) or 1)
 
 
 @cache

@@ -12,7 +12,7 @@ from fsdp_conformance.judging.refusals import judge_refusable
 from fsdp_conformance.judging.verdict import judge
 from fsdp_conformance.programs.exploration import Exploration, Explorer, Knowledge, as_refusal, is_same_error
 from fsdp_conformance.programs.own_model import given_program
-from fsdp_conformance.programs.program import Program, pairs_of
+from fsdp_conformance.programs.program import Pair, Program, pairs_of
 from fsdp_conformance.programs.rows import Offer, Rows
 from fsdp_conformance.report.results import CaseResult, Cause, Pairs
 from fsdp_conformance.spec.verdicts import Verdict
@@ -42,7 +42,10 @@ class ProgramJudge:
         """Returns the result, and the marks of the functions that it rests on."""
         assert case.program is not None
         rows, found = self._rows, Exploration()
-        own = [(case.program, None)] if case.row is None else rows.programs(case.row, self._settings.strength)
+        own: Sequence[tuple[Program, set[Pair] | None]] = [(case.program, None)]
+        if case.row is not None:
+            strength = self._settings.strength
+            own = [(program, duties if strength > 1 else None) for program, duties in rows.programs(case.row)]
         wanted, first = rows.wanted(own[0][0]), rows.fitted(own[0][0])
         run = partial(self._run, case)
         if not self._settings.shrinks:
@@ -54,6 +57,9 @@ class ProgramJudge:
         simplest = yield from explorer.result(Program())
         if is_unmonitored := simplest.verdict is Verdict.FAIL and Program() not in self._known.early_failures:
             explorer = Explorer(partial(run, oracle_only=True), self._known_unmonitored)
+        if case.row is not None and self._settings.strength > 2:
+            failing = yield from explorer.failing_suspects(rows.choices)
+            own = [*own, *((program, None) for program in rows.triples(case.row, failing))]
         for program, duties in own:
             fitted = rows.fitted(program)
             yield from explorer.explore(fitted, pairs_of(fitted) if duties is None else duties, found)

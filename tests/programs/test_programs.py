@@ -41,9 +41,10 @@ OFFERS = {
 }
 
 
-def programs_of(rows, strength=2):
+def programs_of(rows, strength=2, failing=()):
     numbers = [n for n in range(1, len(stored_programs()) + 1) if (rows.strength(n) or 9) <= strength]
-    return [program for number in numbers for program, _ in rows.programs(number, strength)]
+    triples = [program for n in numbers if strength > 2 for program in rows.triples(n, failing)]
+    return [program for number in numbers for program, _ in rows.programs(number)] + triples
 
 
 @pytest.mark.parametrize("offer", OFFERS.values(), ids=OFFERS)
@@ -74,6 +75,27 @@ def test_strength_three_covers_every_triple():
     covered = {triple for program in programs for triple in combinations(sorted(program.choices), 3)}
     pairs = set().union(*map(pairs_of, programs))
     assert covered == {t for t in combinations(sorted(CHOICES), 3) if pairs.issuperset(combinations(t, 2))}
+
+
+def test_a_failing_pair_hides_only_the_triples_that_hold_it():
+    failing = [Program.parse("mesh=three units=root"), Program.parse("optimizer=adamw")]
+    programs = programs_of(Rows(OFFERS["core"], Program(), False), 3, failing)
+
+    def triples_of(programs):
+        return {frozenset(t) for program in programs for t in combinations(program.choices, 3)}
+
+    def is_clear(choices):
+        return not any(cause.choices <= choices for cause in failing)
+
+    judged = triples_of(program for program in programs if is_clear(program.choices))
+    assert judged == set(filter(is_clear, triples_of(programs_of(Rows(OFFERS["core"], Program(), False), 3))))
+
+
+def test_only_an_expected_cause_that_fails_is_kept_out_of_the_triples():
+    explorer = Explorer(with_two_errors, Knowledge(["offload=* units=root", "clip=* units=root"]))
+    with pytest.raises(StopIteration) as ending:
+        next(explorer.failing_suspects(CHOICES))
+    assert ending.value.value == [Program.parse("offload=on units=root")]
 
 
 def test_a_passing_program_runs_once():
