@@ -42,7 +42,8 @@ class TestClipping(FSDPTest):
     @conforms("clipping.norm")
     def test_norm_below_the_guard_against_zero(self) -> None:
         """The norm is about 1e-8, and what is added to it before the division is usually 1e-6."""
-        self.start(MLP, clip=Clip(TIGHT), optimizer=recipe(torch.optim.SGD, lr=2e6)).train(2, weight=1e-8)
+        setup = {"optimizer": recipe(torch.optim.SGD, lr=2e6), "precision": Precision()}  # not in float16
+        self.start(MLP, clip=Clip(TIGHT), **setup).train(2, weight=1e-8)
 
     @grid(situation=SITUATIONS)
     @conforms("clipping.norm")

@@ -114,7 +114,9 @@ class TestLayers(FSDPTest):
     @grid(layer=STANDARD)
     @conforms("layers.standard")
     def test_trains_and_evaluates(self, layer: str) -> None:
-        trial = self.start(lambda: Layered(STANDARD[layer]))
+        # In plain PyTorch, a spectral norm's buffers must have the dtype of its weight.
+        setup = {"precision": Precision()} if layer == "spectral_norm" else {}
+        trial = self.start(lambda: Layered(STANDARD[layer]), **setup)
         for _ in range(2):
             trial.train(1)
             trial.evaluate()

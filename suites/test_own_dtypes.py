@@ -62,6 +62,13 @@ class TestOwnDtypes(FSDPTest):
         """Adam's operators go by the dtype that a DTensor declares, and not by that of its shard."""
         self.start(MLP, through=FullyShard(), cast=dtype, optimizer=ADAMW).train(2)
 
+    @grid(policy=POLICIES)
+    @conforms("own_dtypes.train")
+    def test_cast_before_the_first_step_under_a_policy(self, policy: str) -> None:
+        """The policy is given while the model is still in float32."""
+        setup = {"cast": torch.bfloat16, "precision": POLICIES[policy]}
+        self.start(partial(Cast, torch.float32), through=FullyShard(), **setup).train(2, syncs=(False, True))
+
     @conforms("own_dtypes.norm")
     def test_large_norm_by_fsdp1(self) -> None:
         self.start_in(torch.float16, "fsdp1", clip=Clip(1.0)).train(1, weight=512.0)

@@ -7,6 +7,7 @@ from fsdp_conformance import (
     FSDPTest,
     ModelFactory,
     PerRank,
+    Precision,
     Trial,
     Units,
     conforms,
@@ -68,7 +69,7 @@ class TestParity(FSDPTest):
     @conforms("parity.gradient-range")
     def test_gradient_range(self, exponent: int) -> None:
         """The learning rate undoes the factor, so the updates have their usual size."""
-        trial = self.start(MLP, optimizer=PLAIN_SGD)
+        trial = self.start(MLP, optimizer=PLAIN_SGD, precision=Precision())  # float16 lacks the range
         for optimizer in trial.optimizers:
             optimizer.param_groups[0]["lr"] *= 2.0**-exponent
         trial.train(2, weight=2.0**exponent)

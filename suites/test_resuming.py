@@ -1,8 +1,8 @@
 """Each way of PyTorch's state-dict helpers, for each thing that real models and optimizers have."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,13 +16,15 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
+from torch.distributed.tensor import Shard
 
-from fsdp_conformance import Drive, FSDPTest, FullyShard, conforms, for_pytorchs_engines, grid
-from fsdp_conformance.models import MLP, Block, Buffered, Stack, TiedLM
+from fsdp_conformance import Drive, FSDPTest, FullyShard, Mismatch, conforms, for_pytorchs_engines, grid
+from fsdp_conformance.models import MLP, Block, Buffered, Stack, TensorParallel, TiedLM
 
 Optimizers = list[torch.optim.Optimizer]
 adam = partial(torch.optim.Adam, lr=0.02, eps=0.25)
 
+BY_COLUMNS = FullyShard({"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)})
 #: name -> the options for saving, and those for loading
 WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "sharded": ({}, {}),
@@ -45,6 +47,8 @@ class Run:
     trained_only: bool = False
     #: The frozen parameters are not sharded.
     ignored: bool = False
+    setup: Mapping[str, Any] = field(default_factory=dict)
+    world_size: int = 2
 
 
 class Scaled(Block):
@@ -61,6 +65,15 @@ class Scaled(Block):
     def forward(self, x: Tensor) -> Tensor:
         self.factor /= 2
         return super().forward(x) * (1 + self.factor)
+
+
+class StrictAdam(torch.optim.Adam):
+    """Its rate has to stay a tensor, as that of optimizers with compiled steps does."""
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        if not all(isinstance(group["lr"], Tensor) for group in self.param_groups):
+            raise Mismatch("the learning rate is no longer a tensor")
+        super().step()
 
 
 def with_block(make: Callable[[], nn.Module]) -> MLP:
@@ -109,6 +122,18 @@ RUNS = {
 }
 
 
+#: The helpers read the shards' meshes, placements, devices and dtypes, so each of these is another path.
+SETUPS = {
+    "one_rank": Run(Buffered, world_size=1),
+    "hybrid": Run(setup={"replicas": 2}, world_size=4),
+    "tensor_parallel": Run(partial(TensorParallel, 1), setup={"tensor_parallel": 2}, world_size=4),
+    "columns": Run(partial(Stack, (4, 6, 2)), setup={"through": BY_COLUMNS}),
+    "offload": Run(setup={"offload": True}),
+    "bfloat16": Run(Buffered, setup={"cast": torch.bfloat16}),
+    "strict_rate": Run(optimizers=lambda model: [StrictAdam(model.parameters(), torch.tensor(0.02))]),
+}
+
+
 def step(drive: Drive, optimizers: Optimizers) -> None:
     drive.accumulate()
     for optimizer in optimizers:
@@ -121,7 +146,7 @@ class TestResuming(FSDPTest):
         ignored: set[nn.Parameter] = set()
         return self.drive(
             run.model,
-            through=FullyShard({"ignored_params": ignored} if run.ignored else {}),
+            **{"through": FullyShard({"ignored_params": ignored} if run.ignored else {}), **run.setup},
             frozen=run.frozen,
             prepare=lambda model: ignored.update(p for p in model.parameters() if not p.requires_grad),
         )
@@ -155,6 +180,12 @@ class TestResuming(FSDPTest):
     @for_pytorchs_engines()
     def test_with_options(self, run: str, way: str) -> None:
         self.resume(RUNS[run], way)
+
+    @grid([{"setup": name, "world_size": run.world_size} for name, run in SETUPS.items()], way=WAYS)
+    @conforms("resuming.helpers")
+    @for_pytorchs_engines()
+    def test_in(self, setup: str, way: str) -> None:
+        self.resume(SETUPS[setup], way)
 
     @grid(way=list(WAYS)[1:])
     @conforms("resuming.helpers")

@@ -1,6 +1,7 @@
 """`fully_shard` with settings that differ from unit to unit, and its methods on units without parameters."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -118,3 +119,24 @@ class TestUnitSettings(FSDPTest):
     @conforms("unit_settings.first-unshard")
     def test_first_unshard_without_gradients(self, mode: str) -> None:
         self.start(MLP, through=FullyShard(configure=getattr(torch, mode)()(unshard_all))).train(2)
+
+    @grid([{"world_size": 1}, {}, {"replicas": 2}], sums=(False, True))
+    @conforms("unit_settings.lean")
+    @needs_devices(1)
+    def test_peak_with_a_divide_factor(self, sums: bool, replicas: int | None = None) -> None:
+        meter, width = self.memory_meter(), 128
+        drive = self.drive(
+            partial(Stack, (width,) * 2, bias=False, rows=1), through=FullyShard(), replicas=replicas
+        )
+
+        def peak() -> int:
+            drive.train(1)
+            with meter.phase("a microbatch") as phase:
+                drive.accumulate()
+            drive.step()
+            return phase.peak
+
+        usual = peak()
+        drive.model.layers[0].set_gradient_divide_factor(4.0)
+        drive.model.layers[0].set_force_sum_reduction_for_comms(sums)
+        meter.check("the peak's growth", peak() - usual, width * width, above=usual)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fsdp_conformance import (
     ADAMW,
+    PLAIN_SGD,
     Clip,
     Drive,
     FSDPTest,
@@ -20,10 +21,12 @@ from fsdp_conformance import (
     needs_devices,
     recipe,
 )
-from fsdp_conformance.models import Buffered, Stack, TiedLM
+from fsdp_conformance.models import MLP, Buffered, Stack, TiedLM
 
 STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD")
 BF16 = Precision(torch.bfloat16)
+BOTH = (False, True)
+A_UNIT_TWICE = (0, 1, 0, 2)
 WIDTH = 128
 UNIT = WIDTH * WIDTH * 4
 #: The last layer is the root's.
@@ -183,6 +186,54 @@ class TestResults(StrategyTest):
         norm = 16.0 if order == 1 else 3.0
         self.assertEqual(float(model.clip_grad_norm_(norm / 2, order)), norm)
         self.assertEqual(layers[1].weight.grad, torch.full((2, 2), 1.5, device=self.device))
+
+
+@needs_devices(1)
+class TestEveryOption(StrategyTest):
+    """These options choose each other's code paths, so that a fault often takes three or four of them."""
+
+    def options(self, strategy: str, offload: bool, low: bool, orig: bool, early: bool) -> dict[str, Any]:
+        prefetch = self.api.BackwardPrefetch["BACKWARD_PRE" if early else "BACKWARD_POST"]
+        through = self.through(
+            strategy, orig, backward_prefetch=prefetch, forward_prefetch=early, limit_all_gathers=not early
+        )
+        return {"through": through, "offload": offload, "precision": BF16 if low else Precision()}
+
+    @grid(strategy=STRATEGIES, offload=BOTH, low=BOTH, orig=BOTH, early=BOTH)
+    @conforms("wrapper_strategies.results")
+    def test_results(self, **options: Any) -> None:
+        trial = self.start(MLP, optimizer=PLAIN_SGD, **self.options(**options))
+        trial.train(2, route=A_UNIT_TWICE)
+        trial.evaluate()
+        if options["orig"]:
+            trial.set_requires_grad("blocks.1.up", False)
+        trial.train(1)
+        trial.sharded.module.apply(lambda _: None)
+        trial.train(1)
+
+    @grid(strategy=STRATEGIES, offload=BOTH, low=BOTH, early=BOTH)
+    @conforms("wrapper_strategies.results")
+    def test_timing(self, **options: Any) -> None:
+        def scenario(drive: Drive) -> None:
+            drive.preload(4)
+            drive.train(2, route=A_UNIT_TWICE)
+            drive.evaluate()
+            drive.train(1)
+
+        self.check_timing_independence(MLP, scenario, **self.options(orig=options["early"], **options))
+
+    @grid(strategy=STRATEGIES, orig=BOTH, world_size=(1, 2))
+    @conforms("wrapper_strategies.results")
+    def test_offloaded_shards_return_to_the_host(self, strategy: str, orig: bool) -> None:
+        trial = self.start(MLP, through=self.through(strategy, orig), offload=True)
+        module: Any = trial.sharded.module
+        trial.train(1)
+        with module.summon_full_params(module):
+            pass
+        trial.load(trial.state())
+        places = {(p.device.type, p.is_pinned()) for p in module.parameters() if p.numel()}
+        self.assertEqual(places, {("cpu", True)})
+        trial.train(1)
 
 
 class TestSchedule(StrategyTest):

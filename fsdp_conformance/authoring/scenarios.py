@@ -21,6 +21,8 @@ _OWN_EXPECTATIONS = frozenset(
     | {"api", "context", "start_wrapped", "check_timing_independence", "overlaps", "user_model"}
 )
 _OWN_WORLD = frozenset({"world_size", "rank", "layout"})
+#: With one of these, a case starts its backward where no loss scaler sees it.
+_OWN_BACKWARD = frozenset({"accumulate_by", "step_on_tokens"})
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ def _all_rides(is_exhaustive: bool) -> tuple[Ride, ...]:
     by_method = defaultdict(list)
     for case in filter(_is_scenario, suite_cases()):
         by_method[written_method(case)].append(case)
-    return tuple(ride for points in by_method.values() for ride in _rides_of(points, is_exhaustive))
+    drawn = (ride for points in by_method.values() for ride in _rides_of(points, is_exhaustive))
+    return tuple(r for r in drawn if not (r.setup["scaling"] and names_used(r.scenario) & _OWN_BACKWARD))
 
 
 def _rides_of(points: list[Case], is_exhaustive: bool) -> Iterator[Ride]:

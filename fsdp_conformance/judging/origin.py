@@ -13,6 +13,7 @@ import torch
 
 from fsdp_conformance.adapters.interface import Adapter, Sharded
 from fsdp_conformance.imports.locations import PACKAGE, SUITES
+from fsdp_conformance.trial.drive import Drive
 
 _ADAPTERS = str(PACKAGE / "adapters")
 _SLIPS = (NameError, AttributeError, TypeError, ImportError)
@@ -23,6 +24,8 @@ _WRONG_CALL = re.compile(
     r"|missing \d+ required|takes .* given)"
 )
 _FAILED_LOOK_UP = ("__getattr__", "__getitem__")
+#: No adapter offers these, so a case calls them itself, and the engine's hooks run inside.
+_PAST_THE_ADAPTER = frozenset({torch.autograd.grad.__code__, Drive.accumulate_by.__code__})
 
 
 class Origin(Enum):
@@ -43,8 +46,7 @@ def origin_of(error: BaseException, adapter: Adapter) -> Origin:
     stack = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     entered = next((index for index, code in enumerate(stack) if is_own(code)), None)
     if entered is None:
-        # No adapter offers this, so a case calls it itself, and the engine's hooks run inside.
-        return Origin.IMPLEMENTATION if torch.autograd.grad.__code__ in stack else Origin.ELSEWHERE
+        return Origin.ELSEWHERE if _PAST_THE_ADAPTER.isdisjoint(stack) else Origin.IMPLEMENTATION
     while not is_own(stack[-1]) and _only_passes_on(stack[-1], error):
         stack.pop()
     foreign = [code for code in stack[entered:] if not is_own(code)]

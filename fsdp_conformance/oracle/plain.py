@@ -25,6 +25,13 @@ def _host_seeding(batch: Batch) -> AbstractContextManager[object]:
     return nullcontext()
 
 
+def _share(gradient: Tensor, ranks: int) -> Tensor:
+    """NCCL's average multiplies by a factor of the gradient's dtype. In bfloat16 a third is 0.2% off."""
+    if gradient.itemsize > 2:
+        return gradient / ranks
+    return gradient * torch.tensor(1 / ranks, dtype=gradient.dtype, device=_HOST).item()
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     """Where and in which dtypes an oracle computes."""
@@ -146,7 +153,9 @@ class Oracle:
             self.shares.append(by_rank)
         for name, master in self.masters.items():
             dtype = self.arithmetic.precision_at(name).reduce
-            shares = [own[name].to(master.device, dtype) / len(by_rank) for own in by_rank if name in own]
+            shares = [
+                _share(own[name].to(master.device, dtype), len(by_rank)) for own in by_rank if name in own
+            ]
             if shares:
                 gradient = sum(shares[1:], shares[0]).to(master.dtype) / self.loss_scale
                 master.grad = gradient if master.grad is None else master.grad + gradient

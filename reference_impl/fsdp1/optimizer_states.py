@@ -163,9 +163,10 @@ def _names(model: nn.Module, groups: list[State]) -> list[list[str]]:
 def _loadable(
     model: nn.Module, state: Mapping[str, Any], groups: list[State], by_name: bool = False
 ) -> State:
-    if "state" not in state or "param_groups" not in state:
-        raise ValueError('The optimizer state must have the keys "state" and "param_groups"')
-    if len(groups) != len(state["param_groups"]):
+    if "state" not in state:
+        raise ValueError('The optimizer state must have the key "state"')
+    saved_groups = state.get("param_groups")
+    if saved_groups is not None and len(groups) != len(saved_groups):
         raise ValueError(
             "The saved state has another number of parameter groups. Pass the optimizer as `optim`."
         )
@@ -173,10 +174,10 @@ def _loadable(
     names = [name for group in members for name in group]
     keys: dict[str, Any] = {name: name if by_name else index for index, name in enumerate(names)}
     pieces = optimizer_pieces(model, {"state": {n: v for n, v in state["state"].items() if n in keys}})
-    return {
-        "state": {keys[name]: entries for name, entries in pieces.items()},
-        "param_groups": [
+    loadable: State = {"state": {keys[name]: entries for name, entries in pieces.items()}}
+    if saved_groups is not None:
+        loadable["param_groups"] = [
             {**copy.deepcopy(saved), "params": [keys[name] for name in group]}
-            for saved, group in zip(state["param_groups"], members, strict=True)
-        ],
-    }
+            for saved, group in zip(saved_groups, members, strict=True)
+        ]
+    return loadable

@@ -157,7 +157,10 @@ def load_pieces(model: nn.Module, pieces: dict[str, Any], *, strict: bool = True
         name: shard.wrap(value) if (shard := find_shard(own.get(name))) else value
         for name, value in pieces.items()
     }
-    return nn.Module.load_state_dict(model, pieces, strict=strict)
+    result = nn.Module.load_state_dict(model, pieces, strict=strict)
+    # FSDP1's wrappers have a level in the module tree that their keys lack.
+    missing, unexpected = [key for key in own if key not in pieces], [key for key in pieces if key not in own]
+    return result._replace(missing_keys=missing, unexpected_keys=unexpected)
 
 
 def _positions(model: nn.Module) -> list[list[int]]:

@@ -87,6 +87,26 @@ CLAUSES = (
         "A run that resumes with part of its optimizer's state goes on without an error.",
     ),
     _clause(
+        "helper_results.returned",
+        "PyTorch's helpers return the plain model's keys, tensors of the kind and on the device that were "
+        "asked for, and the keys that a load lacked or did not know.",
+        "Programs save these, and check them to see that a checkpoint fits.",
+    ),
+    _clause(
+        "helper_results.arguments",
+        "A load by PyTorch's helpers leaves the given state as it was, and that of an optimizer moves "
+        "no weight.",
+        "One state may go into a model and into its running average.",
+        Level.SHOULD,
+    ),
+    _clause(
+        "state_memory.helpers",
+        "With the state on the host, PyTorch's helpers hold only a few full tensors on the device at a time, "
+        "and leave only shards there.",
+        "The full state is often larger than the device.",
+        Level.SHOULD,
+    ),
+    _clause(
         "unit_lists.one-unit",
         "The modules of a list are gathered by one collective and reduced by one.",
         "Small layers are grouped to save collectives.",

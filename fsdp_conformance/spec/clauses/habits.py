@@ -143,6 +143,27 @@ CLAUSES = (
         feature=Feature.FSDP2_API,
     ),
     Clause(
+        "construction.piecewise",
+        "Units may be sharded as they are built, also while the default device is the meta device, and a "
+        "model may gain or lose layers before its first forward.",
+        "A large model never exists unsharded, and fine-tuning replaces its head.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
+        "construction.replicate",
+        "PyTorch's `replicate`, which is built on FSDP2, trains like plain PyTorch, alone and beside "
+        "`fully_shard`.",
+        "It takes DDP's place for small parts and for whole models.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
+        "unit_settings.lean",
+        "A divide factor and a reduction by sums raise no peak of memory.",
+        "They change a number, and one more buffer is as large as a unit.",
+        Level.SHOULD,
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
         "unit_settings.own",
         "Each unit may have its own mesh and offload policy.",
         "Large models offload or replicate only some of their parts.",

@@ -107,6 +107,39 @@ CLAUSES = (
         Level.SHOULD,
     ),
     _clause(
+        "wrapper_resuming.types",
+        "After a full or sharded state of the model and the optimizer is loaded, a run continues bit for "
+        "bit: under every strategy, mesh and precision, with offload, and with ignored, frozen and "
+        "tied parts.",
+        "Each state-dict type has its own path for each of these.",
+    ),
+    _clause(
+        "wrapper_resuming.keys",
+        "A state has the plain model's keys, shapes and dtypes, also under a prefix or from an inner "
+        "wrapper. With `strict=False`, a load reports what it lacks and keeps those values.",
+        "Models gain and lose parameters between checkpoints.",
+    ),
+    _clause(
+        "wrapper_habits.modes",
+        "A model trains correctly after a forward in inference mode, and when backward starts inside the "
+        "root's forward.",
+        "Lightning does both, in validation and under manual optimization.",
+        Level.CORRECT_OR_REFUSED,
+    ),
+    _clause(
+        "wrapper_habits.set-up",
+        "`sync_module_states` reaches every parameter and buffer of a model on the host. What is ignored "
+        "stays where it is, and the names of parameters agree with those of modules.",
+        "Large embedding tables are kept on the host, and only the first rank loads the rest.",
+    ),
+    _clause(
+        "state_memory.types",
+        "With `offload_to_cpu`, saving, loading and summoning hold only a few units on the device at a time, "
+        "and leave nothing there.",
+        "A run that fits while it trains would die at its first checkpoint.",
+        Level.SHOULD,
+    ),
+    _clause(
         "wrapper_arguments.refused",
         "Arguments and calls that PyTorch refuses raise the same type of exception.",
         "A program that works only here is not portable, and one that ignores them is wrong.",

@@ -15,9 +15,13 @@ from pieces import (
 )
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_model_state_dict,
     get_optimizer_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
 )
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch_fsdp1_faults.common import wrap
@@ -99,3 +103,50 @@ def empty_shard_is_taken_for_an_old_checkpoint() -> None:
     state = {"model": get_model_state_dict(model), "optimizer": get_optimizer_state_dict(model, optimizer)}
     dcp.save(state, checkpoint_id="saved")
     dcp.load(state, checkpoint_id="saved")
+
+
+class Counted(nn.Linear):
+    def get_extra_state(self) -> int:
+        return 1
+
+    def set_extra_state(self, state: int) -> None:
+        pass
+
+
+@reproduction()
+def helpers_and_extra_state() -> object:
+    return get_model_state_dict(wrap(nn.Sequential(Counted(4, 4))))
+
+
+def flat(model: nn.Module) -> Any:
+    return FSDP(model, device_id=device(), use_orig_params=False)
+
+
+@reproduction()
+def helpers_keep_the_checkpoint_prefix() -> None:
+    model = flat(nn.Sequential(checkpoint_wrapper(layers())))
+    step(model, optimizer := torch.optim.AdamW(model.parameters()))
+    set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
+
+
+@reproduction()
+def helpers_lose_a_tied_name() -> object:
+    plain = layers()
+    plain[2].weight = plain[0].weight
+    saved = copy.deepcopy(plain.state_dict()) if torch.distributed.get_rank() == 0 else {}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    return set_model_state_dict(flat(plain), saved, options=options)
+
+
+@reproduction(accelerator=True)
+def loading_from_the_first_rank_without_sharding() -> str:
+    model = wrap(layers(), sharding_strategy=fsdp.ShardingStrategy.NO_SHARD)
+    step(model, optimizer := torch.optim.AdamW(model.parameters()))
+    config = fsdp.FullOptimStateDictConfig(offload_to_cpu=True, rank0_only=True)
+    FSDP.set_state_dict_type(model, fsdp.StateDictType.FULL_STATE_DICT, optim_state_dict_config=config)
+    places = [{state["exp_avg"].device.type for state in optimizer.state.values()}]
+    saved = FSDP.optim_state_dict(model, optimizer)
+    places.append({state["exp_avg"].device.type for state in optimizer.state.values()})
+    FSDP.optim_state_dict_to_load(model, optimizer, saved)
+    places.append({state["exp_avg"].device.type for state in optimizer.state.values()})
+    return f"the optimizer's own state at first, after saving, and after converting for a load: {places}"

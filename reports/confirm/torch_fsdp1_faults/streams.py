@@ -106,3 +106,17 @@ def scaler_races_with_offloaded_gradients() -> str:
     model, scaler = wrap(layers(), cpu_offload=OFFLOAD), ShardedGradScaler("sim")
     scaler.scale(model(data()).sum()).backward()
     return races_in(lambda: scaler.step(torch.optim.SGD(model.parameters(), lr=0.1)))
+
+
+@reproduction(accelerator=True)
+def offloaded_copy_is_reused_without_sharding() -> str:
+    strategy = fsdp.ShardingStrategy.NO_SHARD
+    model = wrap(layers(), sharding_strategy=strategy, cpu_offload=OFFLOAD, forward_prefetch=True)
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.1), data()
+
+    def train() -> None:
+        for _ in range(3):
+            model(x).sum().backward()
+            optimizer.step()
+
+    return races_in(train)

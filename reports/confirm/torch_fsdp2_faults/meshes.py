@@ -133,3 +133,16 @@ def unused_prefetch_after_a_smaller_reshard() -> None:
     model.set_is_last_backward(False)
     for _ in range(2):
         model(data()).sum().backward()
+
+
+@reproduction(world_size=1, accelerator=True)
+def divide_factor_takes_a_buffer() -> str:
+    model, peaks = shard(layers(1, 128)), []
+    for factor in (None, 4.0):
+        if factor:
+            model[0].set_gradient_divide_factor(factor)
+        model.zero_grad()
+        torch.accelerator.reset_peak_memory_stats()
+        model(data(1, 128)).sum().backward()
+        peaks.append(torch.accelerator.max_memory_allocated())
+    return f"peak bytes without and with a factor: {peaks}"

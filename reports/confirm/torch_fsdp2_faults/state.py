@@ -126,3 +126,11 @@ def unsaved_parameter_starts_at_step_one() -> str:
     )
     dcp.set_optimizer_state_dict(target, loader, state, options=dcp.StateDictOptions(True, strict=False))
     return f"steps of a parameter that was never trained: {loader.state[target[2].bias].get('step')}"
+
+
+@reproduction()
+def load_changes_the_given_state() -> str:
+    state = layers().state_dict()
+    dcp.set_model_state_dict(torch.compile(shard(layers()), backend="eager"), state, options=FULL)
+    name, entry = next(iter(state.items()))
+    return f"the caller's Tensor '0.weight' has become the {type(entry).__name__} {name!r}"

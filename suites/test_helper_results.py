@@ -1,0 +1,145 @@
+"""What PyTorch's state-dict helpers return, and what they leave of their arguments."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.checkpoint.state_dict import StateDictOptions
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_flatten_with_path
+
+from fsdp_conformance import (
+    ADAMW,
+    FSDPTest,
+    FullyShard,
+    Trial,
+    conforms,
+    for_pytorchs_engines,
+    grid,
+    recipe,
+)
+from fsdp_conformance.models import Buffered
+
+#: name -> the options for saving, and those for loading
+WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "sharded": ({}, {}),
+    "full": ({"full_state_dict": True}, {"full_state_dict": True}),
+    "broadcast": (
+        {"full_state_dict": True, "cpu_offload": True},
+        {"full_state_dict": True, "broadcast_from_rank0": True},
+    ),
+}
+#: These move a weight, or their own state, even when the rate and the gradient are zero.
+OPTIMIZERS = {
+    "decay": recipe(torch.optim.SGD, lr=0.1, momentum=0.5, weight_decay=0.25),
+    "asgd": recipe(torch.optim.ASGD, lambd=0.25),
+    "adadelta": recipe(torch.optim.Adadelta, weight_decay=0.25),
+}
+
+
+def replicated(model: nn.Module) -> nn.Module:
+    """As DDP holds a model whose parameters it ignores, but without communicating."""
+    wrapper = DistributedDataParallel.__new__(DistributedDataParallel)
+    nn.Module.__init__(wrapper)
+    wrapper.module = model
+    return wrapper
+
+
+def compiled(model: nn.Module) -> Any:
+    return torch.compile(model, backend="eager")
+
+
+WRAPPERS: dict[str, Callable[[nn.Module], nn.Module]] = {
+    "plain": lambda model: model,
+    "compiled": compiled,
+    "replicated": replicated,
+    "both": lambda model: compiled(replicated(model)),
+}
+
+
+def outline(state: Any) -> dict[str, Any]:
+    """Each leaf by its path: for a tensor, all but its values."""
+    return {
+        str(path): (type(leaf), leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else leaf
+        for path, leaf in tree_flatten_with_path(state)[0]
+    }
+
+
+@for_pytorchs_engines()
+class TestHelperResults(FSDPTest):
+    def pair(self) -> tuple[Trial, Trial]:
+        source, target = (
+            self.start(Buffered, through=FullyShard(), optimizer=ADAMW, variant=n) for n in range(2)
+        )
+        source.train(1)
+        return source, target
+
+    @grid(wrapper=list(WRAPPERS)[2:], way=WAYS)
+    @conforms("helper_results.returned")
+    def test_under_ddp(self, wrapper: str, way: str) -> None:
+        (source, target), wrap = self.pair(), WRAPPERS[wrapper]
+        saving, loading = (StateDictOptions(**options) for options in WAYS[way])
+        weights, state = helpers.get_state_dict(wrap(source.model), source.sharded.optimizer, options=saving)
+        found = self.exchange([set(weights), set(state.get("state", ()))])[0]
+        self.assertEqual(found, [set(source.origin), source.parameter_names])
+        with target.loading(source.state()):
+            helpers.set_model_state_dict(wrap(target.model), weights, options=loading)
+        target.train(1)
+
+    @grid(full=(False, True), to_cpu=(False, True))
+    @conforms("helper_results.returned")
+    def test_kinds_of_tensors(self, full: bool, to_cpu: bool) -> None:
+        trial, options = self.pair()[0], StateDictOptions(full_state_dict=full, cpu_offload=to_cpu)
+        weights, state = helpers.get_state_dict(trial.model, trial.sharded.optimizer, options=options)
+        tensors = [t for name, t in weights.items() if name in trial.parameter_names]
+        tensors += [entries["exp_avg"] for entries in state.get("state", {}).values()]
+        due = {(Tensor if full else DTensor, "cpu" if to_cpu else self.device.type, False)}
+        found = {(type(t), t.device.type, t.requires_grad) for t in tensors}
+        self.assertEqual(found, set() if full and to_cpu and self.rank else due)
+
+    @grid(way=WAYS)
+    @conforms("helper_results.returned")
+    def test_missing_and_unexpected_keys(self, way: str) -> None:
+        source, target = self.pair()
+        saving, loading = (StateDictOptions(**options, strict=False) for options in WAYS[way])
+        saved = helpers.get_model_state_dict(source.model, options=saving)
+        saved = {name.replace("head.bias", "old.bias"): entry for name, entry in saved.items()}
+        result = helpers.set_model_state_dict(target.model, saved, options=loading)
+        found = self.exchange([result.missing_keys, result.unexpected_keys])[0]
+        self.assertEqual(found, [["head.bias"], ["old.bias"]])
+
+    @grid(wrapper=list(WRAPPERS)[:2], way=WAYS)
+    @conforms("helper_results.arguments")
+    def test_given_weights(self, wrapper: str, way: str) -> None:
+        source, target = self.pair()
+        saving, loading = (StateDictOptions(**options) for options in WAYS[way])
+        before = outline(saved := helpers.get_model_state_dict(source.model, options=saving))
+        helpers.set_model_state_dict(WRAPPERS[wrapper](target.model), saved, options=loading)
+        self.assertEqual(*self.exchange([outline(saved), before])[0])
+
+    @grid(way=WAYS)
+    @conforms("helper_results.arguments")
+    def test_given_optimizer_state(self, way: str) -> None:
+        source, target = self.pair()
+        saving, loading = (StateDictOptions(**options) for options in WAYS[way])
+        saved = helpers.get_optimizer_state_dict(source.model, source.sharded.optimizer, options=saving)
+        before = outline(saved)
+        helpers.set_optimizer_state_dict(target.model, target.sharded.optimizer, saved, options=loading)
+        self.assertEqual(*self.exchange([outline(saved), before])[0])
+
+    @grid(optimizer=OPTIMIZERS)
+    @conforms("helper_results.arguments")
+    def test_loading_a_new_optimizer_moves_no_weight(self, optimizer: str) -> None:
+        source, target = (
+            self.drive(Buffered, through=FullyShard(), optimizer=OPTIMIZERS[optimizer]) for _ in range(2)
+        )
+        source.train(1)
+        before = target.state()
+        state = copy.deepcopy(helpers.get_optimizer_state_dict(source.model, source.sharded.optimizer))
+        helpers.set_optimizer_state_dict(target.model, target.sharded.optimizer, state)
+        self.compare.identical("weight", target.state(), before)
+        self.assertEqual([name for name, p in target.model.named_parameters() if p.grad is not None], [])
