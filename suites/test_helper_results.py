@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from fsdp_conformance import (
     grid,
     recipe,
 )
-from fsdp_conformance.models import Buffered
+from fsdp_conformance.models import MLP, Block, Buffered, Stack, TiedLM
 
 #: name -> the options for saving, and those for loading
 WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -143,3 +144,30 @@ class TestHelperResults(FSDPTest):
         helpers.set_optimizer_state_dict(target.model, target.sharded.optimizer, state)
         self.compare.identical("weight", target.state(), before)
         self.assertEqual([name for name, p in target.model.named_parameters() if p.grad is not None], [])
+
+    @grid(keep_prefixes=(False, True))
+    @conforms("helper_results.returned")
+    def test_one_submodule(self, keep_prefixes: bool) -> None:
+        trial = self.start(partial(MLP, depth=11), through=FullyShard())
+        options = StateDictOptions(keep_submodule_prefixes=keep_prefixes)
+        found = helpers.get_model_state_dict(trial.model, submodules={trial.model.blocks[1]}, options=options)
+        self.assertEqual(list(found), list(Block().state_dict(prefix="blocks.1." if keep_prefixes else "")))
+
+    @grid(way=list(WAYS)[1:], model=("partly", "frozen", "tied", "uneven"), world_size=(3,))
+    @conforms("state_helpers.meta")
+    def test_full_state_into_a_meta_model(self, way: str, model: str) -> None:
+        """Fine-tuning has its base on the meta device and frozen, and its adapters on the real one."""
+        factory = {"tied": TiedLM, "uneven": partial(Stack, (3, 1, 2))}.get(model, MLP)
+
+        def shard(plain: Any) -> nn.Module:
+            given = {name: t.to("cpu", copy=True) for name, t in plain.state_dict().items()}
+            (plain.blocks if model == "partly" else plain).to("meta")
+            if model == "tied":
+                plain.embedding.weight = plain.head.weight
+            for unit in (*getattr(plain, "blocks", ()), plain):
+                self.api.fully_shard(unit)
+            given = {} if way == "broadcast" and self.rank else given
+            helpers.set_model_state_dict(plain, given, options=StateDictOptions(**WAYS[way][1]))
+            return plain
+
+        self.start_wrapped(factory, shard, frozen=("blocks.1",) if model == "frozen" else ()).train(2)

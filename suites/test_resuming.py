@@ -1,7 +1,7 @@
 """Each way of PyTorch's state-dict helpers, for each thing that real models and optimizers have."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -76,6 +76,25 @@ class StrictAdam(torch.optim.Adam):
         super().step()
 
 
+class Blockwise(torch.optim.Optimizer):
+    """Its state goes by the numbers of blocks, as Shampoo's does."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        super().__init__(parameters, {"lr": 0.05})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for parameter in self.param_groups[0]["params"]:
+            sums = self.state[parameter].setdefault("blocks", {}).setdefault(0, torch.zeros_like(parameter))
+            parameter.sub_(sums.add_(parameter.grad), alpha=self.param_groups[0]["lr"])
+
+
+def with_an_alias() -> MLP:
+    model = MLP(depth=2)
+    model.encoder = model.stem
+    return model
+
+
 def with_block(make: Callable[[], nn.Module]) -> MLP:
     model = MLP(depth=2)
     model.blocks[1] = make()
@@ -130,6 +149,12 @@ SETUPS = {
     "columns": Run(partial(Stack, (4, 6, 2)), setup={"through": BY_COLUMNS}),
     "offload": Run(setup={"offload": True}),
     "bfloat16": Run(Buffered, setup={"cast": torch.bfloat16}),
+    "tied": Run(TiedLM),
+    "module_with_two_names": Run(with_an_alias),
+    "empty_group": Run(
+        optimizers=lambda model: [adam([{"params": []}, {"params": list(model.parameters())}])]
+    ),
+    "numbered_state": Run(optimizers=lambda model: [Blockwise(model.parameters())]),
     "strict_rate": Run(optimizers=lambda model: [StrictAdam(model.parameters(), torch.tensor(0.02))]),
 }
 

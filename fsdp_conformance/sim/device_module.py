@@ -222,6 +222,11 @@ memory_reserved = memory_allocated
 max_memory_reserved = max_memory_allocated
 
 
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
+    current, peak = memory_allocated(device), max_memory_allocated(device)
+    return f"Memory of simulated device {_index(device)}: {current} bytes allocated, {peak} at the peak.\n"
+
+
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
     accelerator.reset_peak_memory_stats(_index(device))
 

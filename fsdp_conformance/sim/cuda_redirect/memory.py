@@ -18,7 +18,7 @@ def redirect() -> None:
     replace_in_cuda(
         torch.cuda.memory,
         memory_stats_as_nested_dict=_nested_statistics,
-        memory_summary=_summary,
+        memory_summary=device_module.memory_summary,
         memory_cached=torch.cuda.memory_reserved,
         max_memory_cached=torch.cuda.max_memory_reserved,
         reset_max_memory_allocated=torch.cuda.reset_peak_memory_stats,
@@ -55,12 +55,6 @@ def _nested_statistics(device: Any = None) -> dict[str, Any]:
             level = level.setdefault(part, {})
         level[name] = value
     return nested
-
-
-def _summary(device: Any = None, abbreviated: bool = False) -> str:
-    index = _index(device)
-    current, peak = device_module.memory_allocated(index), device_module.max_memory_allocated(index)
-    return f"Memory of simulated device {index}: {current} bytes allocated, {peak} at the peak.\n"
 
 
 def _processes(device: Any = None) -> str:

@@ -133,6 +133,19 @@ CLAUSES = (
         "Large embedding tables are kept on the host, and only the first rank loads the rest.",
     ),
     _clause(
+        "wrapper_tools.optimizers",
+        "An optimizer resumes exactly if it covers part of the model, keeps no state or state of its own, "
+        "lives in a subgroup, or has a compiled model. One that is applied in backward gives the usual "
+        "weights.",
+        "FSDP1 translates each optimizer's state to and from its flat parameters.",
+    ),
+    _clause(
+        "wrapper_tools.same-result",
+        "Results are right at every debug level, with low-precision gradients that accumulate, empty shards, "
+        "combined policies, DTensor buffers, and a scaler on the CPU.",
+        "Each has code of its own, which an ordinary run never reaches.",
+    ),
+    _clause(
         "state_memory.types",
         "With `offload_to_cpu`, saving, loading and summoning hold only a few units on the device at a time, "
         "and leave nothing there.",

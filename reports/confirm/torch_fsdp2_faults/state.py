@@ -134,3 +134,39 @@ def load_changes_the_given_state() -> str:
     dcp.set_model_state_dict(torch.compile(shard(layers()), backend="eager"), state, options=FULL)
     name, entry = next(iter(state.items()))
     return f"the caller's Tensor '0.weight' has become the {type(entry).__name__} {name!r}"
+
+
+@reproduction()
+def empty_group_before_another() -> str:
+    model = shard(layers())
+    step(model, optimizer := torch.optim.Adam([{"params": []}, {"params": list(model.parameters())}]))
+    dcp.set_optimizer_state_dict(model, optimizer, dcp.get_optimizer_state_dict(model, optimizer))
+    return f"the groups' numbers of keys: {[len(group) for group in optimizer.param_groups]}"
+
+
+@reproduction()
+def empty_group_in_a_flat_state() -> None:
+    model, flat = shard(layers()), dcp.StateDictOptions(flatten_optimizer_state_dict=True)
+    step(model, optimizer := torch.optim.Adam([{"params": list(model.parameters())}, {"params": []}]))
+    dcp.set_optimizer_state_dict(
+        model, optimizer, dcp.get_optimizer_state_dict(model, optimizer, options=flat)
+    )
+
+
+@reproduction()
+def full_state_of_a_module_with_two_names() -> object:
+    model = nn.ModuleDict({"layers": (plain := layers()), "alias": plain[0]})
+    saved = copy.deepcopy(model.state_dict())
+    shard(plain, units=())
+    return dcp.set_model_state_dict(model, saved, options=FULL)
+
+
+@reproduction()
+def numbered_optimizer_state_is_lost() -> str:
+    model = shard(layers())
+    step(model, optimizer := sgd(model))
+    for parameter in model.parameters():
+        optimizer.state[parameter]["blocks"] = {0: torch.ones_like(parameter)}
+    saved = dcp.get_optimizer_state_dict(model, optimizer, options=FULL)
+    dcp.set_optimizer_state_dict(model, optimizer, saved, options=FULL)
+    return f"the key 0 has become {list(optimizer.state[parameter]['blocks'])}"
