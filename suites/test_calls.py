@@ -171,7 +171,26 @@ class Generating(MLP):
         return self(self.blocks[0](x.repeat(1, 2)[:, :11])[:, :7])
 
 
+class Sampler(MLP):
+    """It makes its own input, as a generator does. `inputs` are all that it is called with."""
+
+    def __init__(self, inputs: Any) -> None:
+        super().__init__(depth=1)
+        self.inputs = lambda generator: inputs
+
+    def forward(self, rows: int = 3) -> Tensor:  # type: ignore[override]
+        return super().forward(self.stem.weight.new_ones(rows, 7).tril())
+
+
+ROOT_INPUTS: dict[str, Any] = {"nothing": (), "a_number": (2,), "a_keyword": {"rows": 2}}
+
+
 class TestCalls(FSDPTest):
+    @grid(inputs=ROOT_INPUTS)
+    @conforms("calls.signatures")
+    def test_root_takes(self, inputs: str) -> None:
+        self.start(partial(Sampler, ROOT_INPUTS[inputs])).train(2)
+
     @grid(signature=SIGNATURES)
     @conforms("calls.signatures")
     def test_signature(self, signature: str) -> None:

@@ -67,7 +67,7 @@ class TestConstruction(FSDPTest):
         self.start_wrapped(MLP, shard).train(2)
 
     @grid(replicated=("all", "root", "block"), low=(False, True), world_size=(1, 2))
-    @conforms("construction.replicate")
+    @conforms("unit_settings.own")
     @for_pytorchs_engines()
     @needs_api("DataParallelMeshDims")  # Earlier releases take only a mesh of two dimensions.
     def test_replicate(self, replicated: str, low: bool) -> None:

@@ -316,7 +316,7 @@ class TestDTensors(FSDPTest):
 
         self.start_wrapped(MLP, shard).train(3)
 
-    @grid(way=("set", "swap"), world_size=(3,))
+    @grid(way=("set", "swap", "register"), world_size=(3,))
     @conforms("dtensors.assign")
     def test_parameters_replaced_before_the_first_forward(self, way: str) -> None:
         def shard(model: Any) -> nn.Module:
@@ -329,7 +329,8 @@ class TestDTensors(FSDPTest):
                     torch.utils.swap_tensors(old, new)
                 else:
                     path, _, leaf = name.rpartition(".")
-                    setattr(model.get_submodule(path), leaf, new)
+                    assign = setattr if way == "set" else nn.Module.register_parameter
+                    assign(model.get_submodule(path), leaf, new)
             return model
 
         self.start_wrapped(MLP, shard).train(2)

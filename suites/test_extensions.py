@@ -181,11 +181,11 @@ class Quantized(nn.Linear):
 
 class TestExtensions(FSDPTest):
     def shard(self, kind: type[Boxed], model: Any, **keywords: Any) -> nn.Module:
-        mesh = init_device_mesh(self.device.type, (self.world_size,))
+        keywords.setdefault("mesh", init_device_mesh(self.device.type, (self.world_size,)))
         for layer in model.layers:
             layer.weight = nn.Parameter(kind(layer.weight.detach()))
-            self.api.fully_shard(layer, mesh=mesh, **keywords)
-        return self.api.fully_shard(model, mesh=mesh, **keywords)
+            self.api.fully_shard(layer, **keywords)
+        return self.api.fully_shard(model, **keywords)
 
     @grid(
         [
@@ -208,6 +208,14 @@ class TestExtensions(FSDPTest):
         with self.collectives() as seen:
             trial.evaluate()
         self.assertGreaterEqual(sum(c.nbytes for c in seen if c.kind == "all_gather"), 2 * 2 * 64 * 8)
+
+    @grid([{"world_size": 1}, {"replicas": 2}, {"replicas": 2, "world_size": 4}, {"reshard": False}])
+    @conforms("extensions.protocol")
+    def test_trains_with(self, replicas: int = 1, reshard: bool = True) -> None:
+        shape = (replicas, self.world_size // replicas)
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("copies", "shards"))
+        shard = partial(self.shard, Widened, mesh=mesh, reshard_after_forward=reshard)
+        self.start_wrapped(Stack, shard).train(2, syncs=(True, True))
 
     @grid(low=(False, True), world_size=(4,))
     @conforms("extensions.protocol")

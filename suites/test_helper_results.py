@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten_with_path
 
 from fsdp_conformance import (
     ADAMW,
+    Drive,
     FSDPTest,
     FullyShard,
     Trial,
@@ -70,7 +71,6 @@ def outline(state: Any) -> dict[str, Any]:
     }
 
 
-@for_pytorchs_engines()
 class TestHelperResults(FSDPTest):
     def pair(self) -> tuple[Trial, Trial]:
         source, target = (
@@ -81,6 +81,7 @@ class TestHelperResults(FSDPTest):
 
     @grid(wrapper=list(WRAPPERS)[2:], way=WAYS)
     @conforms("helper_results.returned")
+    @for_pytorchs_engines()
     def test_under_ddp(self, wrapper: str, way: str) -> None:
         (source, target), wrap = self.pair(), WRAPPERS[wrapper]
         saving, loading = (StateDictOptions(**options) for options in WAYS[way])
@@ -104,6 +105,7 @@ class TestHelperResults(FSDPTest):
 
     @grid(way=WAYS)
     @conforms("helper_results.returned")
+    @for_pytorchs_engines()
     def test_missing_and_unexpected_keys(self, way: str) -> None:
         source, target = self.pair()
         saving, loading = (StateDictOptions(**options, strict=False) for options in WAYS[way])
@@ -115,6 +117,7 @@ class TestHelperResults(FSDPTest):
 
     @grid(wrapper=list(WRAPPERS)[:2], way=WAYS)
     @conforms("helper_results.arguments")
+    @for_pytorchs_engines()
     def test_given_weights(self, wrapper: str, way: str) -> None:
         source, target = self.pair()
         saving, loading = (StateDictOptions(**options) for options in WAYS[way])
@@ -124,6 +127,7 @@ class TestHelperResults(FSDPTest):
 
     @grid(way=WAYS)
     @conforms("helper_results.arguments")
+    @for_pytorchs_engines()
     def test_given_optimizer_state(self, way: str) -> None:
         source, target = self.pair()
         saving, loading = (StateDictOptions(**options) for options in WAYS[way])
@@ -147,6 +151,7 @@ class TestHelperResults(FSDPTest):
 
     @grid(keep_prefixes=(False, True))
     @conforms("helper_results.returned")
+    @for_pytorchs_engines()
     def test_one_submodule(self, keep_prefixes: bool) -> None:
         trial = self.start(partial(MLP, depth=11), through=FullyShard())
         options = StateDictOptions(keep_submodule_prefixes=keep_prefixes)
@@ -155,6 +160,7 @@ class TestHelperResults(FSDPTest):
 
     @grid(way=list(WAYS)[1:], model=("partly", "frozen", "tied", "uneven"), world_size=(3,))
     @conforms("state_helpers.meta")
+    @for_pytorchs_engines()
     def test_full_state_into_a_meta_model(self, way: str, model: str) -> None:
         """Fine-tuning has its base on the meta device and frozen, and its adapters on the real one."""
         factory = {"tied": TiedLM, "uneven": partial(Stack, (3, 1, 2))}.get(model, MLP)
@@ -171,3 +177,13 @@ class TestHelperResults(FSDPTest):
             return plain
 
         self.start_wrapped(factory, shard, frozen=("blocks.1",) if model == "frozen" else ()).train(2)
+
+    @grid(moment=("new", "evaluated", "with_gradients"))
+    @conforms("helper_results.returned")
+    @for_pytorchs_engines()
+    def test_template_has_every_state(self, moment: str) -> None:
+        """A distributed checkpoint fills the keys of this result, and silently leaves out all others."""
+        drive = self.drive(MLP, through=FullyShard(), optimizer=ADAMW)
+        {"new": id, "evaluated": Drive.evaluate, "with_gradients": Drive.accumulate}[moment](drive)  # type: ignore[operator]
+        template: Any = helpers.get_optimizer_state_dict(drive.model, drive.sharded.optimizer)
+        self.assertEqual(set(template["state"]), drive.parameter_names)

@@ -1,5 +1,6 @@
 """A tensor-parallel operator may give a parameter's gradient any placement, whatever the parameter's own."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,9 +8,26 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from fsdp_conformance import FSDPTest, conforms, grid
+from fsdp_conformance import FSDPTest, FullyShard, Precision, conforms, grid
+from fsdp_conformance.models import TensorParallel
 
 PLACEMENTS = {"rows": Shard(0), "columns": Shard(1), "replicated": Replicate(), "partial": Partial()}
+
+
+BF16 = torch.bfloat16
+SETUPS: dict[str, dict[str, Any]] = {
+    "mixed_precision": {"tensor_parallel": 2, "precision": Precision(BF16, torch.float32)},
+    "cast": {"tensor_parallel": 2, "cast": BF16},
+    "hybrid": {"replicas": 2, "precision": Precision(BF16), "cast": torch.float64},
+}
+
+
+def is_misdescribed(tensor: Tensor | None) -> bool:
+    """Operators are planned by a DTensor's record of its shape and dtype, and most never notice a wrong one."""
+    if not isinstance(tensor, DTensor):
+        return False
+    record: Any = tensor._spec.tensor_meta
+    return (record.shape, {record.dtype, tensor.to_local().dtype}) != (tensor.shape, {tensor.dtype})
 
 
 class Given(torch.autograd.Function):
@@ -51,3 +69,23 @@ class TestPlacedGradients(FSDPTest):
         self.api.fully_shard(model, mesh=mesh["data"])
         model(values).backward()
         self.compare.identical("the", {"gradient": model.weight.grad.full_tensor()}, {"gradient": 2 * values})
+
+    @grid(setup=SETUPS)
+    @conforms("placed_gradients.description")
+    def test_dtensors_describe_themselves(self, setup: str) -> None:
+        """In forward, between forward and backward, and after it."""
+        drive, wrong = self.drive(partial(TensorParallel, 1), through=FullyShard(), **SETUPS[setup]), set()
+
+        def look(*_: object) -> None:
+            for name, parameter in drive.model.named_parameters():
+                wrong.update({name} if is_misdescribed(parameter) else ())
+                wrong.update({f"{name}.grad"} if is_misdescribed(parameter.grad) else ())
+
+        drive.model.blocks[0].up.register_forward_pre_hook(look)
+        for sync in (False, True):
+            with drive.microbatch(last=sync, sync=sync):
+                forward = drive.forward()
+                look()
+                drive.backward(forward)
+            look()
+        self.assertEqual(wrong, set(), "DTensors whose record differs from them")

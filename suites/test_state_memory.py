@@ -83,7 +83,6 @@ class TestFSDP1(StateMemoryTest):
         summoned.__exit__(None, None, None)
 
 
-@for_pytorchs_engines()
 class TestHelpers(StateMemoryTest):
     @grid(way=("sharded", "full", "broadcast"))
     @conforms("state_memory.helpers")
@@ -100,6 +99,7 @@ class TestHelpers(StateMemoryTest):
 
     @grid(way=("sharded", "full", "broadcast"))
     @conforms("state_memory.helpers")
+    @for_pytorchs_engines()
     def test_optimizer(self, way: str) -> None:
         drive = self.trained(FullyShard())
         (saving, loading), pair = self.options(way), (drive.model, drive.sharded.optimizer)
@@ -110,6 +110,7 @@ class TestHelpers(StateMemoryTest):
 
     @grid(way=("full", "broadcast"))
     @conforms("state_memory.helpers")
+    @for_pytorchs_engines()
     def test_weights_into_a_meta_model(self, way: str) -> None:
         self.meter, model = self.memory_meter(), LAYERS()
         saved = model.state_dict() if way == "full" or self.rank == 0 else {}

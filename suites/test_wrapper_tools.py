@@ -43,12 +43,24 @@ class Adaptive(torch.optim.Adam):
         state["steps"] = steps
 
 
+class Counting(torch.optim.SGD):
+    """Its state has no tensor like the parameter: only a count, and an entry that it never fills."""
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for parameter in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+            state = self.state[parameter]
+            state.update(step=state.get("step", torch.zeros(())) + 1, momentum_buffer=None)
+            parameter.grad /= float(state["step"])
+        super().step()
+
+
 #: name -> an optimizer for a wrapped MLP
 OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
     "one_unit": lambda model: adam(model.blocks[1].parameters()),
     "no_state": lambda model: torch.optim.SGD(model.parameters(), 0.1),
     "shared_state": lambda model: Adaptive(model.parameters(), eps=0.25),
     "scalar_state": lambda model: torch.optim.NAdam(model.parameters(), 0.02, eps=0.25),
+    "only_scalars": lambda model: Counting(model.parameters(), 0.1),
     "reversed": lambda model: adam([{"params": [p]} for p in reversed(list(model.parameters()))]),
 }
 
@@ -59,7 +71,6 @@ def step(drive: Drive, optimizer: Any) -> None:
     drive.zero_grad()
 
 
-@for_pytorchs_engines()
 class TestWrapperTools(FSDPTest):
     def resume(self, make: Callable[[Any], Any], transfer: Callable[..., object], **setup: Any) -> None:
         source, target = self.drive(MLP, **setup), self.drive(MLP, **setup)
@@ -87,6 +98,7 @@ class TestWrapperTools(FSDPTest):
 
     @grid(where=("outside", "inside"), full=BOTH)
     @conforms("wrapper_tools.optimizers")
+    @for_pytorchs_engines()
     def test_helpers_and_the_compilers_wrapper(self, where: str, full: bool) -> None:
         """Its name is in every key. Nothing is traced."""
         options = helpers.StateDictOptions(full_state_dict=full)
@@ -109,6 +121,7 @@ class TestWrapperTools(FSDPTest):
 
     @grid(way=("helpers", "wrapper"), orig=BOTH, world_size=(4,))
     @conforms("wrapper_tools.optimizers")
+    @for_pytorchs_engines()
     def test_optimizer_resumes_within_a_group(self, way: str, orig: bool) -> None:
         fsdp = self.api.FullyShardedDataParallel
 
@@ -126,6 +139,7 @@ class TestWrapperTools(FSDPTest):
 
     @grid([{}, {"offload": True}, {"precision": BF16}, {"reshard_after_forward": False}, {"world_size": 1}])
     @conforms("wrapper_tools.optimizers")
+    @for_pytorchs_engines()
     def test_optimizer_applied_in_backward(self, **setup: Any) -> None:
         def attach(model: nn.Module) -> None:
             _apply_optimizer_in_backward(
@@ -145,6 +159,7 @@ class TestWrapperTools(FSDPTest):
 
     @grid(level=("INFO", "DETAIL"), orig=BOTH)
     @conforms("wrapper_tools.same-result")
+    @for_pytorchs_engines()
     def test_debug_level(self, level: str, orig: bool) -> None:
         self.addCleanup(dist.set_debug_level, dist.get_debug_level())
         dist.set_debug_level(getattr(dist.DebugLevel, level))
@@ -187,6 +202,7 @@ class TestWrapperTools(FSDPTest):
         self.compare.identical("loaded", target.state(), source.state())
 
     @conforms("wrapper_tools.same-result")
+    @for_pytorchs_engines()
     def test_one_policy_or_another(self) -> None:
         def wrap(model: Any) -> nn.Module:
             by_identity = partial(self.api.lambda_auto_wrap_policy, lambda_fn=lambda m: m is model.head)
@@ -199,6 +215,7 @@ class TestWrapperTools(FSDPTest):
 
     @conforms("wrapper_tools.same-result")
     @needs_devices(1)
+    @for_pytorchs_engines()
     def test_broadcast_reaches_a_dtensor_buffer(self) -> None:
         mesh, model = init_device_mesh(self.device.type, (self.world_size,)), Block().to(self.device)
         own = torch.full((3,), 1.0 + self.rank, device=self.device)
@@ -207,6 +224,7 @@ class TestWrapperTools(FSDPTest):
         self.assertEqual(own.tolist(), [1.0] * 3)
 
     @conforms("wrapper_tools.same-result")
+    @for_pytorchs_engines()
     def test_scaler_on_the_host(self) -> None:
         """A run on the CPU has kernels of the scaler's own."""
         scaler = self.api.ShardedGradScaler(

@@ -1,5 +1,6 @@
 """The public bug reports in `bugs.toml`, each reproduced in a real implementation."""
 
+import ast
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,7 +49,20 @@ class Bug:
 
 def changed_files(patch: str) -> tuple[tuple[str, str], ...]:
     root = source_files("torch.distributed.fsdp")[0].parent
-    return tuple((str(root / name), text) for name, text in Patch(patch).apply(root.joinpath).items())
+    files = {root / name: text for name, text in Patch(patch).apply(root.joinpath).items()}
+    for file, text in files.items():
+        if _outline(text) != _outline(file.read_bytes()):
+            raise SetupError(f"A patch to {file.name} has no effect outside functions. Move it into one.")
+    return tuple((str(file), text) for file, text in files.items())
+
+
+def _outline(source: str | bytes) -> str:
+    """All but the bodies of the functions."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            node.body = []
+    return ast.dump(tree)
 
 
 @cache

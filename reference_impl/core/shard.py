@@ -190,7 +190,7 @@ class ShardedParameter:
         # `optimizer.zero_grad()` must discard it, but only knows `param.grad`: leave one there to watch.
         before = self.param.grad
         watched = self.wrap(
-            torch.zeros_like(self.local, dtype=self.grad_dtype)
+            torch.zeros_like(self.local, dtype=self._kept_dtype())
             if before is None
             else self.unwrap(before).data
         )

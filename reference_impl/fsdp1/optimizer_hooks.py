@@ -40,9 +40,8 @@ def _shards_of(optimizer: Optimizer) -> list[tuple[torch.Tensor, ShardedParamete
 
 def _show_dtensors(optimizer: Optimizer, state: dict[str, Any]) -> None:
     shards = _shards_of(optimizer)
-    for index, entries in state["state"].items():
-        param, shard = shards[index]
-        if shard is not None:
+    for index, (param, shard) in enumerate(shards):
+        if shard is not None and (entries := state["state"].get(index)) is not None:
             state["state"][index] = {
                 key: as_dtensor(shard, value) if is_elementwise(key, shape_of(value), param.shape) else value
                 for key, value in entries.items()

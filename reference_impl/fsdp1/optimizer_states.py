@@ -29,11 +29,16 @@ class OptimizerStates:
         """The state, of the model's state-dict type. Collective."""
         settings = TypedState.get_state_dict_type(model)
         config: Any = settings.optim_state_dict_config
-        own = own_optimizer_state(model, optim, optim_state_dict)
+        given = optim.state_dict() if optim_state_dict is None else optim_state_dict
+        of_parameters, common = _split(given)
+        own = own_optimizer_state(model, optim, of_parameters)
         device = torch.device("cpu") if config.offload_to_cpu else units_in(model)[0].config.device
         if settings.state_dict_type is options.StateDictType.FULL_STATE_DICT:
-            return _whole(model, own, device, config.rank0_only, group)
-        return _sharded(model, own, device)
+            saved = _whole(model, own, device, config.rank0_only, group)
+        else:
+            saved = _sharded(model, own, device)
+        saved.get("state", {}).update(copy.deepcopy(common))
+        return saved
 
     @staticmethod
     def optim_state_dict_to_load(
@@ -116,6 +121,12 @@ class OptimizerStates:
         }
 
 
+def _split(state: Mapping[str, Any]) -> tuple[State, State]:
+    """An optimizer may keep values for the whole model beside each parameter's dict. Returns them apart."""
+    common = {key: value for key, value in state["state"].items() if not isinstance(value, Mapping)}
+    return {**state, "state": {k: v for k, v in state["state"].items() if k not in common}}, common
+
+
 def _whole(model: nn.Module, own: State, device: torch.device, rank0_only: bool, group: Group) -> State:
     state = whole_optimizer_state(model, own)
     if rank0_only and dist.get_rank(group) != 0:
@@ -175,6 +186,7 @@ def _loadable(
     keys: dict[str, Any] = {name: name if by_name else index for index, name in enumerate(names)}
     pieces = optimizer_pieces(model, {"state": {n: v for n, v in state["state"].items() if n in keys}})
     loadable: State = {"state": {keys[name]: entries for name, entries in pieces.items()}}
+    loadable["state"].update(copy.deepcopy(_split(state)[1]))
     if saved_groups is not None:
         loadable["param_groups"] = [
             {**copy.deepcopy(saved), "params": [keys[name] for name in group]}

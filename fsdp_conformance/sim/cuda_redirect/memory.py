@@ -18,7 +18,7 @@ def redirect() -> None:
     replace_in_cuda(
         torch.cuda.memory,
         memory_stats_as_nested_dict=_nested_statistics,
-        memory_summary=device_module.memory_summary,
+        memory_summary=lambda device=None, abbreviated=False: device_module.memory_summary(_index(device)),
         memory_cached=torch.cuda.memory_reserved,
         max_memory_cached=torch.cuda.max_memory_reserved,
         reset_max_memory_allocated=torch.cuda.reset_peak_memory_stats,

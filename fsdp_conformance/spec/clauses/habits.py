@@ -6,8 +6,8 @@ from fsdp_conformance.spec.features import Feature
 CLAUSES = (
     Clause(
         "calls.signatures",
-        "A unit may have no parameters, take no tensor or one without rows, and return its input, integers "
-        "or nothing. It may use its parameters in any operator.",
+        "A unit, the root too, may have no parameters, take no tensor or one without rows, and return its "
+        "input, integers or nothing. It may use its parameters in any operator.",
         "An engine hooks a unit's backward onto its inputs and outputs, and packs gradients by their memory.",
         feature=Feature.AUTOGRAD,
     ),
@@ -143,17 +143,33 @@ CLAUSES = (
         feature=Feature.FSDP2_API,
     ),
     Clause(
+        "placed_gradients.description",
+        "At every point of a step, each DTensor among the parameters and gradients records its true shape "
+        "and dtype.",
+        "Operators are planned by that record, and a few, such as `bmm`, raise if it is wrong.",
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
+        "aftermath.schedule",
+        "From the second step after an evaluation, a save, a load or an unusual pass, collectives come at "
+        "their usual points. Prefetching adds no gather under activation checkpointing.",
+        "An engine records the order of its units, and one stale entry slows every later step.",
+        Level.SHOULD,
+        feature=Feature.COMMUNICATION,
+    ),
+    Clause(
+        "aftermath.memory",
+        "After any of these, the device holds what it holds after an ordinary step, and deleting the model "
+        "frees as much.",
+        "A buffer or a cache that only the ordinary step clears stays for the rest of the run.",
+        Level.SHOULD,
+        feature=Feature.BOUNDED_MEMORY,
+    ),
+    Clause(
         "construction.piecewise",
         "Units may be sharded as they are built, also while the default device is the meta device, and a "
         "model may gain or lose layers before its first forward.",
         "A large model never exists unsharded, and fine-tuning replaces its head.",
-        feature=Feature.FSDP2_API,
-    ),
-    Clause(
-        "construction.replicate",
-        "PyTorch's `replicate`, which is built on FSDP2, trains like plain PyTorch, alone and beside "
-        "`fully_shard`.",
-        "It takes DDP's place for small parts and for whole models.",
         feature=Feature.FSDP2_API,
     ),
     Clause(
@@ -165,7 +181,8 @@ CLAUSES = (
     ),
     Clause(
         "unit_settings.own",
-        "Each unit may have its own mesh and offload policy.",
+        "Each unit may have its own mesh and offload policy. In PyTorch's own engine, any may be made by "
+        "`replicate`.",
         "Large models offload or replicate only some of their parts.",
         feature=Feature.FSDP2_API,
     ),

@@ -91,3 +91,20 @@ def module_list_with_a_forward() -> None:
             return self[0](x)
 
     shard(Chain(layers(1)))(data())
+
+
+class Halves(torch.Tensor):
+    """A subclass that is gathered as two tensors."""
+
+    def fsdp_pre_all_gather(self, mesh: object) -> object:
+        return (self.as_subclass(torch.Tensor) / 2,) * 2, None
+
+    def fsdp_post_all_gather(self, outputs: list[torch.Tensor], *_: object, **__: object) -> object:
+        raise RuntimeError(f"the subclass got back {len(outputs)} of its 2 tensors")
+
+
+@reproduction(world_size=1)
+def one_rank_gathers_one_tensor_of_an_extension() -> None:
+    model = shard(layers(1))
+    model[0].weight._local_tensor = model[0].weight._local_tensor.as_subclass(Halves)
+    model(data())

@@ -192,3 +192,33 @@ def float16_norm_overflows() -> str:
         return float(total.full_tensor() if hasattr(total, "full_tensor") else total)
 
     return f"the norm is {norm(shard(layers().half()))}, and in plain PyTorch {norm(layers().half())}"
+
+
+@reproduction(accelerator=True)
+def list_member_leaves_its_gather() -> str:
+    model, held = layers(2, 128), []
+    shard(model, units=[list(model)])
+    for calls_again in (False, True):
+        output = model(data(1, 128))
+        (model[1](output) if calls_again else output).sum().backward()
+        held.append(torch.accelerator.memory_allocated())
+    return f"bytes after an ordinary backward, and after one with a further call of a member: {held}"
+
+
+class Reentrant(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for layer in self:
+            x = checkpoint(layer, x, use_reentrant=True)
+        return x
+
+
+@reproduction()
+def reentrant_recomputation_prefetches() -> str:
+    model, counts = shard(Reentrant(*layers())), []
+    for _ in range(2):
+        with torch.profiler.profile() as profile:
+            model(data().requires_grad_()).sum().backward()
+        counts.append(sum(event.name == "c10d::_allgather_base_" for event in profile.events()))
+        for layer, following in zip(model[:-1], model[1:], strict=True):
+            layer.set_modules_to_forward_prefetch([following])
+    return f"gathers without and with prefetch lists: {counts}"

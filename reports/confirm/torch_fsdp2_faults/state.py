@@ -170,3 +170,10 @@ def numbered_optimizer_state_is_lost() -> str:
     saved = dcp.get_optimizer_state_dict(model, optimizer, options=FULL)
     dcp.set_optimizer_state_dict(model, optimizer, saved, options=FULL)
     return f"the key 0 has become {list(optimizer.state[parameter]['blocks'])}"
+
+
+@reproduction()
+def template_is_empty_while_gradients_exist() -> str:
+    model = shard(layers())
+    model(data()).sum().backward()
+    return f"the state: {dcp.get_optimizer_state_dict(model, torch.optim.AdamW(model.parameters()))['state']}"
