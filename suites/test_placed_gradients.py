@@ -23,7 +23,7 @@ SETUPS: dict[str, dict[str, Any]] = {
 
 
 def is_misdescribed(tensor: Tensor | None) -> bool:
-    """Operators are planned by a DTensor's record of its shape and dtype, and most never notice a wrong one."""
+    """Operators are planned by a DTensor's record of its shape and dtype. Most overlook a wrong one."""
     if not isinstance(tensor, DTensor):
         return False
     record: Any = tensor._spec.tensor_meta

@@ -1,5 +1,6 @@
 """Faults that the habits of real models and trainers bring out."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -219,6 +220,6 @@ def reentrant_recomputation_prefetches() -> str:
         with torch.profiler.profile() as profile:
             model(data().requires_grad_()).sum().backward()
         counts.append(sum(event.name == "c10d::_allgather_base_" for event in profile.events()))
-        for layer, following in zip(model[:-1], model[1:], strict=True):
+        for layer, following in pairwise(model):
             layer.set_modules_to_forward_prefetch([following])
     return f"gathers without and with prefetch lists: {counts}"
