@@ -28,7 +28,13 @@ from fsdp_conformance import (
 from fsdp_conformance.models import MLP, Block, Buffered, Stack
 
 BOTH = (False, True)
-BF16 = Precision(torch.bfloat16)
+ORIGINAL = Wrapper({"use_orig_params": True})
+SETUPS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "offload": {"offload": True},
+    "bfloat16": {"precision": Precision(torch.bfloat16)},
+    "no_reshard": {"reshard_after_forward": False},
+}
 adam = partial(torch.optim.Adam, lr=0.02, eps=0.25)
 
 
@@ -117,7 +123,7 @@ class TestWrapperTools(FSDPTest):
 
         prepare = {"prepare": wrap_head} if where == "inside" else {}
         with torch.compiler.set_stance("force_eager"):
-            self.resume(lambda model: adam(model.parameters()), transfer, through=Wrapper(), **prepare)
+            self.resume(lambda model: adam(model.parameters()), transfer, through=ORIGINAL, **prepare)
 
     @grid(way=("helpers", "wrapper"), orig=BOTH, world_size=(4,))
     @conforms("wrapper_tools.optimizers")
@@ -137,19 +143,16 @@ class TestWrapperTools(FSDPTest):
         setup = {"through": Wrapper({"use_orig_params": orig}), "groups": ((0, 2), (1, 3))}
         self.resume(lambda model: adam(model.parameters()), transfer, **setup)
 
-    @grid([{}, {"offload": True}, {"precision": BF16}, {"reshard_after_forward": False}, {"world_size": 1}])
+    @grid([*({"name": name} for name in SETUPS), {"name": "plain", "world_size": 1}])
     @conforms("wrapper_tools.optimizers")
     @for_pytorchs_engines()
-    def test_optimizer_applied_in_backward(self, **setup: Any) -> None:
+    def test_optimizer_applied_in_backward(self, name: str) -> None:
         def attach(model: nn.Module) -> None:
             _apply_optimizer_in_backward(
                 torch.optim.SGD, model.parameters(), {"lr": 0.1}, register_hook=False
             )
 
-        usual, drive = (
-            self.drive(MLP, through=Wrapper(), **setup),
-            self.drive(MLP, through=Wrapper(), **setup),
-        )
+        usual, drive = (self.drive(MLP, through=ORIGINAL, **SETUPS[name]) for _ in range(2))
         attach(drive.sharded.module)
         optimizer = torch.optim.SGD(usual.sharded.module.parameters(), lr=0.1)
         for _ in range(3):
