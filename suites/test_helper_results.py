@@ -145,6 +145,7 @@ class TestHelperResults(FSDPTest):
 
     @grid(optimizer=OPTIMIZERS)
     @conforms("helper_results.arguments")
+    @for_pytorchs_engines()
     def test_loading_a_new_optimizer_moves_no_weight(self, optimizer: str) -> None:
         source, target = (
             self.drive(Buffered, through=FullyShard(), optimizer=OPTIMIZERS[optimizer]) for _ in range(2)
