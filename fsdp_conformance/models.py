@@ -20,6 +20,7 @@ __all__ = [
     "ExpertParallel",
     "Experts",
     "LongContext",
+    "Scaled",
     "Spiked",
     "Stack",
     "Summed",
@@ -39,6 +40,22 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.down(self.up(x).tanh())
+
+
+class Scaled(Block):
+    """It keeps a factor outside its parameters and buffers, as float8 layers do."""
+
+    factor = 1.0
+
+    def get_extra_state(self) -> dict[str, float]:
+        return {"factor": self.factor}
+
+    def set_extra_state(self, state: dict[str, float]) -> None:
+        self.factor = state["factor"]
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.factor /= 2
+        return super().forward(x) * (1 + self.factor)
 
 
 class MLP(Model):

@@ -54,14 +54,14 @@ def ones(drive: Drive) -> Tensor:
 
 def head_in_chunks(drive: Drive) -> None:
     hidden = drive.sharded.module(ones(drive), depth=DEPTH - 1)
-    sum(drive.model.layers[-1](hidden * scale).sum() for scale in (1, 2)).backward()
+    torch.cat([drive.model.layers[-1](hidden * scale) for scale in (1, 2)]).sum().backward()
 
 
 def head_after_the_model(drive: Drive) -> None:
     drive.model.layers[-1](drive.sharded.module(ones(drive))).sum().backward()
 
 
-def through_the_helpers(drive: Drive, **options: bool) -> None:
+def through_the_helpers(drive: Drive, **options: Any) -> None:
     chosen, pair = helpers.StateDictOptions(**options), (drive.sharded.module, drive.sharded.optimizer)
     weights, state = helpers.get_state_dict(*pair, options=chosen)
     helpers.set_state_dict(*pair, model_state_dict=weights, optim_state_dict=state, options=chosen)
@@ -135,7 +135,7 @@ class TestAftermath(FSDPTest):
             return y
 
         drive.train(1)  # An engine may prefetch by the order of its last pass.
-        start, found = len(self.collectives_so_far()), []
+        start, found = len(self.collectives_so_far()), list[dict[str, int]]()
         drive.train(1, run=run)
         note()
         drive.close()

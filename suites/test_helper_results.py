@@ -23,19 +23,12 @@ from fsdp_conformance import (
     conforms,
     for_pytorchs_engines,
     grid,
+    helper_options,
     recipe,
 )
 from fsdp_conformance.models import MLP, Block, Buffered, Stack, TiedLM
 
-#: name -> the options for saving, and those for loading
-WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "sharded": ({}, {}),
-    "full": ({"full_state_dict": True}, {"full_state_dict": True}),
-    "broadcast": (
-        {"full_state_dict": True, "cpu_offload": True},
-        {"full_state_dict": True, "broadcast_from_rank0": True},
-    ),
-}
+WAYS = ("sharded", "full", "broadcast")
 #: These move a weight, or their own state, even when the rate and the gradient are zero.
 OPTIMIZERS = {
     "decay": recipe(torch.optim.SGD, lr=0.1, momentum=0.5, weight_decay=0.25),
@@ -91,7 +84,7 @@ class TestHelperResults(FSDPTest):
     @for_pytorchs_engines()
     def test_under_ddp(self, wrapper: str, way: str) -> None:
         (source, target), wrap = self.pair(), WRAPPERS[wrapper]
-        saving, loading = (StateDictOptions(**options) for options in WAYS[way])
+        saving, loading = helper_options(way)
         weights, state = helpers.get_state_dict(wrap(source.model), source.sharded.optimizer, options=saving)
         found = self.exchange([set(weights), set(state.get("state", ()))])[0]
         self.assertEqual(found, [set(source.origin), source.parameter_names])
@@ -103,7 +96,8 @@ class TestHelperResults(FSDPTest):
     @conforms("helper_results.returned")
     def test_kinds_of_tensors(self, full: bool, to_cpu: bool) -> None:
         trial, options = self.pair()[0], StateDictOptions(full_state_dict=full, cpu_offload=to_cpu)
-        weights, state = helpers.get_state_dict(trial.model, trial.sharded.optimizer, options=options)
+        saved: Any = helpers.get_state_dict(trial.model, trial.sharded.optimizer, options=options)
+        weights, state = saved
         tensors = [t for name, t in weights.items() if name in trial.parameter_names]
         tensors += [entries["exp_avg"] for entries in state.get("state", {}).values()]
         due = {(Tensor if full else DTensor, "cpu" if to_cpu else self.device.type, False)}
@@ -115,7 +109,7 @@ class TestHelperResults(FSDPTest):
     @for_pytorchs_engines()
     def test_missing_and_unexpected_keys(self, way: str) -> None:
         source, target = self.pair()
-        saving, loading = (StateDictOptions(**options, strict=False) for options in WAYS[way])
+        saving, loading = helper_options(way, strict=False)
         saved = helpers.get_model_state_dict(source.model, options=saving)
         saved = {name.replace("head.bias", "old.bias"): entry for name, entry in saved.items()}
         result = helpers.set_model_state_dict(target.model, saved, options=loading)
@@ -127,7 +121,7 @@ class TestHelperResults(FSDPTest):
     @for_pytorchs_engines()
     def test_given_weights(self, wrapper: str, way: str) -> None:
         source, target = self.pair()
-        saving, loading = (StateDictOptions(**options) for options in WAYS[way])
+        saving, loading = helper_options(way)
         before = outline(saved := helpers.get_model_state_dict(source.model, options=saving))
         helpers.set_model_state_dict(WRAPPERS[wrapper](target.model), saved, options=loading)
         self.check_unchanged(saved, before)
@@ -137,7 +131,7 @@ class TestHelperResults(FSDPTest):
     @for_pytorchs_engines()
     def test_given_optimizer_state(self, way: str) -> None:
         source, target = self.pair()
-        saving, loading = (StateDictOptions(**options) for options in WAYS[way])
+        saving, loading = helper_options(way)
         saved = helpers.get_optimizer_state_dict(source.model, source.sharded.optimizer, options=saving)
         before = outline(saved)
         helpers.set_optimizer_state_dict(target.model, target.sharded.optimizer, saved, options=loading)
@@ -166,12 +160,12 @@ class TestHelperResults(FSDPTest):
         found = helpers.get_model_state_dict(trial.model, submodules={trial.model.blocks[1]}, options=options)
         self.assertEqual(list(found), list(Block().state_dict(prefix="blocks.1." if keep_prefixes else "")))
 
-    @grid(way=list(WAYS)[1:], model=("partly", "frozen", "tied", "uneven"), world_size=(3,))
+    @grid(way=WAYS[1:], model=("partly", "frozen", "tied", "uneven"), world_size=(3,))
     @conforms("state_helpers.meta")
     @for_pytorchs_engines()
     def test_full_state_into_a_meta_model(self, way: str, model: str) -> None:
         """Fine-tuning has its base on the meta device and frozen, and its adapters on the real one."""
-        factory = {"tied": TiedLM, "uneven": partial(Stack, (3, 1, 2))}.get(model, MLP)
+        factory: Any = {"tied": TiedLM, "uneven": partial(Stack, (3, 1, 2))}.get(model, MLP)
 
         def shard(plain: Any) -> nn.Module:
             given = {name: t.to("cpu", copy=True) for name, t in plain.state_dict().items()}
@@ -181,7 +175,7 @@ class TestHelperResults(FSDPTest):
             for unit in (*getattr(plain, "blocks", ()), plain):
                 self.api.fully_shard(unit)
             given = {} if way == "broadcast" and self.rank else given
-            helpers.set_model_state_dict(plain, given, options=StateDictOptions(**WAYS[way][1]))
+            helpers.set_model_state_dict(plain, given, options=helper_options(way)[1])
             return plain
 
         self.start_wrapped(factory, shard, frozen=("blocks.1",) if model == "frozen" else ()).train(2)

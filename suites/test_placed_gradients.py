@@ -74,7 +74,10 @@ class TestPlacedGradients(FSDPTest):
     @conforms("placed_gradients.description")
     def test_dtensors_describe_themselves(self, setup: str) -> None:
         """In forward, between forward and backward, and after it."""
-        drive, wrong = self.drive(partial(TensorParallel, 1), through=FullyShard(), **SETUPS[setup]), set()
+        drive, wrong = (
+            self.drive(partial(TensorParallel, 1), through=FullyShard(), **SETUPS[setup]),
+            set[str](),
+        )
 
         def look(*_: object) -> None:
             for name, parameter in drive.model.named_parameters():

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
@@ -18,24 +17,23 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.tensor import Shard
 
-from fsdp_conformance import Drive, FSDPTest, FullyShard, Mismatch, conforms, for_pytorchs_engines, grid
-from fsdp_conformance.models import MLP, Block, Buffered, Stack, TensorParallel, TiedLM
+from fsdp_conformance import (
+    Drive,
+    FSDPTest,
+    FullyShard,
+    Mismatch,
+    conforms,
+    for_pytorchs_engines,
+    grid,
+    helper_options,
+)
+from fsdp_conformance.models import MLP, Block, Buffered, Scaled, Stack, TensorParallel, TiedLM
 
 Optimizers = list[torch.optim.Optimizer]
 adam = partial(torch.optim.Adam, lr=0.02, eps=0.25)
 
 BY_COLUMNS = FullyShard({"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)})
-#: name -> the options for saving, and those for loading
-WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "sharded": ({}, {}),
-    "offloaded": ({"cpu_offload": True}, {"cpu_offload": True}),
-    "flat": ({"flatten_optimizer_state_dict": True}, {"flatten_optimizer_state_dict": True}),
-    "full": ({"full_state_dict": True}, {"full_state_dict": True}),
-    "broadcast": (
-        {"full_state_dict": True, "cpu_offload": True},
-        {"full_state_dict": True, "broadcast_from_rank0": True},
-    ),
-}
+WAYS = ("sharded", "offloaded", "flat", "full", "broadcast")
 
 
 @dataclass(frozen=True)
@@ -49,22 +47,6 @@ class Run:
     ignored: bool = False
     setup: Mapping[str, Any] = field(default_factory=dict)
     world_size: int = 2
-
-
-class Scaled(Block):
-    """It keeps a factor outside its parameters and buffers, as float8 layers do."""
-
-    factor = 1.0
-
-    def get_extra_state(self) -> dict[str, float]:
-        return {"factor": self.factor}
-
-    def set_extra_state(self, state: dict[str, float]) -> None:
-        self.factor = state["factor"]
-
-    def forward(self, x: Tensor) -> Tensor:
-        self.factor /= 2
-        return super().forward(x) * (1 + self.factor)
 
 
 class StrictAdam(torch.optim.Adam):
@@ -122,6 +104,11 @@ def in_groups(model: Any) -> Optimizers:
     return [adam([last, {"params": [*model.blocks.parameters(), *model.stem.parameters()]}])]
 
 
+def after_an_empty_group(model: nn.Module) -> Optimizers:
+    groups: list[dict[str, Any]] = [{"params": []}, {"params": list(model.parameters())}]
+    return [adam(groups)]
+
+
 RUNS = {
     "two_optimizers": Run(optimizers=by_rank),
     "groups": Run(optimizers=in_groups),
@@ -151,9 +138,7 @@ SETUPS = {
     "bfloat16": Run(Buffered, setup={"cast": torch.bfloat16}),
     "tied": Run(TiedLM),
     "module_with_two_names": Run(with_an_alias),
-    "empty_group": Run(
-        optimizers=lambda model: [adam([{"params": []}, {"params": list(model.parameters())}])]
-    ),
+    "empty_group": Run(optimizers=after_an_empty_group),
     "numbered_state": Run(optimizers=lambda model: [Blockwise(model.parameters())]),
     "strict_rate": Run(optimizers=lambda model: [StrictAdam(model.parameters(), torch.tensor(0.02))]),
 }
@@ -179,8 +164,8 @@ class TestResuming(FSDPTest):
     def resume(self, run: Run, way: str, at_once: bool = False) -> None:
         source, target = self.sharded(run), self.sharded(run)
         savers, loaders = run.optimizers(source.model), run.optimizers(target.model)
-        saving = StateDictOptions(**WAYS[way][0], ignore_frozen_params=run.trained_only)
-        loading = StateDictOptions(**WAYS[way][1], strict=not run.trained_only)
+        saving, loading = helper_options(way, strict=not run.trained_only)
+        saving.ignore_frozen_params = run.trained_only
         step(source, savers)
         weights, state = copy.deepcopy(get_state_dict(source.model, savers, options=saving))
         if at_once:
@@ -200,7 +185,7 @@ class TestResuming(FSDPTest):
     def test_from_shards(self, run: str) -> None:
         self.resume(RUNS[run], "sharded")
 
-    @grid(run=RUNS, way=list(WAYS)[1:])
+    @grid(run=RUNS, way=WAYS[1:])
     @conforms("resuming.helpers")
     @for_pytorchs_engines()
     def test_with_options(self, run: str, way: str) -> None:
@@ -212,7 +197,7 @@ class TestResuming(FSDPTest):
     def test_in(self, setup: str, way: str) -> None:
         self.resume(SETUPS[setup], way)
 
-    @grid(way=list(WAYS)[1:])
+    @grid(way=WAYS[1:])
     @conforms("resuming.helpers")
     @for_pytorchs_engines()
     def test_in_one_call(self, way: str) -> None:

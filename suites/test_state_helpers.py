@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
     get_model_state_dict,
     get_optimizer_state_dict,
     get_state_dict,
@@ -17,24 +16,21 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 
-from fsdp_conformance import ADAMW, Drive, FSDPTest, FullyShard, conforms, for_pytorchs_engines, grid, recipe
+from fsdp_conformance import (
+    ADAMW,
+    Drive,
+    FSDPTest,
+    FullyShard,
+    conforms,
+    for_pytorchs_engines,
+    grid,
+    helper_options,
+    recipe,
+)
 from fsdp_conformance.models import MLP, Block, Buffered, TiedLM
 
-#: name -> the options for saving, and those for loading
-WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "sharded": ({}, {}),
-    "flat": ({"flatten_optimizer_state_dict": True}, {"flatten_optimizer_state_dict": True}),
-    "full": ({"full_state_dict": True}, {"full_state_dict": True}),
-    "broadcast": (
-        {"full_state_dict": True, "cpu_offload": True},
-        {"full_state_dict": True, "broadcast_from_rank0": True},
-    ),
-}
+WAYS = ("sharded", "flat", "full", "broadcast")
 WAYS_FOR_WEIGHTS = ("sharded", "full", "broadcast")
-
-
-def options(way: str, **loading: Any) -> tuple[StateDictOptions, StateDictOptions]:
-    return StateDictOptions(**WAYS[way][0]), StateDictOptions(**WAYS[way][1] | loading)
 
 
 class Disguise(nn.Module):
@@ -126,7 +122,7 @@ class TestStateHelpers(FSDPTest):
             self.drive(lambda: wrapped(BLOCK_WRAPPERS[wrapper]), through=FullyShard(), variant=variant)
             for variant in range(2)
         )
-        saving, loading = options(way)
+        saving, loading = helper_options(way)
         self.check_keys(saved := get_model_state_dict(compiled(source), options=saving), TiedLM())
         set_model_state_dict(compiled(target), saved, options=loading)
         self.check_same_run(target, source)
@@ -135,7 +131,7 @@ class TestStateHelpers(FSDPTest):
     @conforms("state_helpers.names")
     def test_missing_and_unknown_keys_under_a_wrapper(self, way: str) -> None:
         source, target = (self.start(MLP, through=FullyShard(), variant=variant) for variant in range(2))
-        saving, loading = options(way, strict=False)
+        saving, loading = helper_options(way, strict=False)
         saved = get_model_state_dict(source.model, options=saving)
         saved = {name.replace("head.", "old_head."): entry for name, entry in saved.items()}
         due = source.state() | {name: t for name, t in target.state().items() if name.startswith("head.")}
@@ -148,7 +144,7 @@ class TestStateHelpers(FSDPTest):
     @for_pytorchs_engines()
     def test_unknown_key_with_offload(self, way: str) -> None:
         source, target = (self.start(MLP, through=FullyShard(), variant=variant) for variant in range(2))
-        saving, loading = options(way, strict=False, cpu_offload=True)
+        saving, loading = helper_options(way, strict=False, cpu_offload=True)
         saved = get_model_state_dict(source.model, options=saving)
         saved |= {f"old_{name}": entry for name, entry in saved.items()}
         with target.loading(source.state()):
@@ -164,7 +160,7 @@ class TestStateHelpers(FSDPTest):
                 self.api.fully_shard(unit, mesh=mesh, offload_policy=policy)
             self.check_keys(get_model_state_dict(model), factory())
             given = {} if way == "broadcast" and self.rank else state
-            set_model_state_dict(model, given, options=options(way, cpu_offload=offload)[1])
+            set_model_state_dict(model, given, options=helper_options(way, cpu_offload=offload)[1])
             return model
 
         self.start_wrapped(factory, shard).train(2)
@@ -193,7 +189,7 @@ class TestStateHelpers(FSDPTest):
             for variant in range(2)
         )
         source.train(2)
-        saving, loading = options(way)
+        saving, loading = helper_options(way)
         weights, state = copy.deepcopy(
             get_state_dict(compiled(source), source.sharded.optimizer, options=saving)
         )
@@ -205,7 +201,7 @@ class TestStateHelpers(FSDPTest):
     @conforms("state_helpers.values")
     def test_state_in_another_dtype(self, way: str) -> None:
         source, target = (self.start(Buffered, through=FullyShard(), variant=variant) for variant in range(2))
-        saving, loading = options(way)
+        saving, loading = helper_options(way)
         with target.loading(narrowed(source.state())):
             saved = narrowed(get_model_state_dict(source.model, options=saving))
             set_model_state_dict(target.model, saved, options=loading)
@@ -216,7 +212,7 @@ class TestStateHelpers(FSDPTest):
     def test_one_state_is_loaded_twice(self, way: str) -> None:
         """Training must not write into the state, which a run keeps to roll back to."""
         trial = self.start(Buffered, through=FullyShard())
-        saving, loading = options(way)
+        saving, loading = helper_options(way)
         due, saved = trial.state(), copy.deepcopy(get_model_state_dict(trial.model, options=saving))
         for _ in range(2):
             with trial.loading(due):
@@ -237,7 +233,7 @@ class TestStateHelpers(FSDPTest):
         source = self.start(MLP, through=FullyShard(), optimizer=ADAMW, frozen=("blocks.1",))
         source.train(2)
         target = self.start(MLP, through=FullyShard(), optimizer=ADAMW)
-        saving, loading = options(way, strict=False)
+        saving, loading = helper_options(way, strict=False)
         state = copy.deepcopy(
             get_optimizer_state_dict(source.model, source.sharded.optimizer, options=saving)
         )
@@ -250,7 +246,7 @@ class TestStateHelpers(FSDPTest):
     def test_more_is_trained_than_was_saved(self) -> None:
         self.train_more_than_was_saved("sharded")
 
-    @grid(way=list(WAYS)[1:])
+    @grid(way=WAYS[1:])
     @conforms("state_helpers.optimizer")
     @for_pytorchs_engines()
     def test_more_is_trained_with_options(self, way: str) -> None:

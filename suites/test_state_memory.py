@@ -1,6 +1,7 @@
 """Device memory while a model is saved and loaded, which must fit wherever training does."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from fsdp_conformance import (
     conforms,
     for_pytorchs_engines,
     grid,
+    helper_options,
     needs_devices,
     recipe,
 )
@@ -29,6 +31,11 @@ SHARDS = DEPTH * UNIT // 2
 IN_FLIGHT = 4 * UNIT
 LAYERS = partial(Stack, (WIDTH,) * (DEPTH + 1), bias=False, rows=1)
 SGD = recipe(torch.optim.SGD, lr=0.01, momentum=0.5, foreach=False)
+
+
+def on_the_host(way: str) -> tuple[StateDictOptions, StateDictOptions]:
+    saving, loading = helper_options(way)
+    return replace(saving, cpu_offload=True), loading
 
 
 @needs_devices(1)
@@ -88,7 +95,7 @@ class TestHelpers(StateMemoryTest):
     @conforms("state_memory.helpers")
     def test_weights(self, way: str) -> None:
         drive = self.trained(FullyShard())
-        saving, loading = self.options(way)
+        saving, loading = on_the_host(way)
         saved = self.check_phase("saving", partial(helpers.get_model_state_dict, drive.model, options=saving))
         saved = self.exchange(saved)[0] if way == "full" else saved
         self.check_phase(
@@ -102,7 +109,7 @@ class TestHelpers(StateMemoryTest):
     @for_pytorchs_engines()
     def test_optimizer(self, way: str) -> None:
         drive = self.trained(FullyShard())
-        (saving, loading), pair = self.options(way), (drive.model, drive.sharded.optimizer)
+        (saving, loading), pair = on_the_host(way), (drive.model, drive.sharded.optimizer)
         saved = self.check_phase("saving", partial(helpers.get_optimizer_state_dict, *pair, options=saving))
         saved = self.exchange(saved)[0] if way == "full" else saved
         load = partial(helpers.set_optimizer_state_dict, *pair, saved, options=loading)
@@ -116,10 +123,5 @@ class TestHelpers(StateMemoryTest):
         saved = model.state_dict() if way == "full" or self.rank == 0 else {}
         for unit in (*model.to("meta").layers, model):
             self.api.fully_shard(unit)
-        load = partial(helpers.set_model_state_dict, model, saved, options=self.options(way)[1])
+        load = partial(helpers.set_model_state_dict, model, saved, options=helper_options(way)[1])
         self.check_phase("loading", load, kept=SHARDS)
-
-    def options(self, way: str) -> tuple[StateDictOptions, StateDictOptions]:
-        is_full = way != "sharded"
-        loading = StateDictOptions(full_state_dict=is_full, broadcast_from_rank0=way == "broadcast")
-        return StateDictOptions(full_state_dict=is_full, cpu_offload=True), loading

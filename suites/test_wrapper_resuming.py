@@ -22,8 +22,9 @@ from fsdp_conformance import (
     conforms,
     for_pytorchs_engines,
     grid,
+    helper_options,
 )
-from fsdp_conformance.models import MLP, Block, Buffered, Stack, TiedLM
+from fsdp_conformance.models import MLP, Block, Buffered, Scaled, Stack, TiedLM
 
 BF16 = torch.bfloat16
 #: name -> the kind of state, and the arguments of its configurations
@@ -32,15 +33,6 @@ TYPES: dict[str, tuple[str, dict[str, bool]]] = {
     "first_rank": ("Full", {"offload_to_cpu": True, "rank0_only": True}),
     "sharded": ("Sharded", {"offload_to_cpu": False}),
     "offloaded": ("Sharded", {"offload_to_cpu": True}),
-}
-#: name -> the options of PyTorch's helpers for saving, and those for loading
-HELPERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "sharded": ({}, {}),
-    "full": ({"full_state_dict": True}, {"full_state_dict": True}),
-    "broadcast": (
-        {"full_state_dict": True, "cpu_offload": True},
-        {"full_state_dict": True, "broadcast_from_rank0": True},
-    ),
 }
 
 
@@ -55,22 +47,6 @@ class Run:
     world_size: int = 2
     #: Before the checkpoint.
     steps: int = 1
-
-
-class Scaled(Block):
-    """It keeps a factor outside its parameters and buffers, as float8 layers do."""
-
-    factor = 1.0
-
-    def get_extra_state(self) -> dict[str, float]:
-        return {"factor": self.factor}
-
-    def set_extra_state(self, state: dict[str, float]) -> None:
-        self.factor = state["factor"]
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        self.factor /= 2
-        return super().forward(x) * (1 + self.factor)
 
 
 class Shifted(Block):
@@ -172,11 +148,11 @@ class TestWrapperResuming(FSDPTest):
 
         self.resume(run, orig, transfer)
 
-    @grid(ROWS, way=HELPERS, orig=(False, True))
+    @grid(ROWS, way=("sharded", "full", "broadcast"), orig=(False, True))
     @conforms("wrapper_resuming.types")
     @for_pytorchs_engines()
     def test_by_helpers(self, run: str, way: str, orig: bool) -> None:
-        saving, loading = (helpers.StateDictOptions(**options) for options in HELPERS[way])
+        saving, loading = helper_options(way)
 
         def transfer(source: Any, target: Any) -> None:
             weights, state = helpers.get_state_dict(source.module, source.optimizer, options=saving)
@@ -191,7 +167,7 @@ class TestWrapperResuming(FSDPTest):
         drive = self.wrapped(RUNS[run], orig=True)
         drive.train(1)
         self.set_type(drive.sharded.module, way)
-        found = drive.sharded.module.state_dict(destination={"model.epoch": 1}, prefix="model.")
+        found: Any = drive.sharded.module.state_dict(destination={"model.epoch": 1}, prefix="model.")
         due = RUNS[run].model().state_dict(destination={"model.epoch": 1}, prefix="model.")
         layouts = [
             {key: (tuple(t.size()), t.dtype) if key != "model.epoch" else t for key, t in state.items()}

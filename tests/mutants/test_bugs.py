@@ -9,6 +9,7 @@ from fsdp_conformance.authoring.catalog import suite_cases
 from fsdp_conformance.cli import main
 from fsdp_conformance.mutants.bugs import bugs, changed_files
 from fsdp_conformance.programs.program import Program
+from fsdp_conformance.spec.errors import SetupError
 
 for_its_torch = pytest.mark.skipif(
     not torch.__version__.startswith("2.13."), reason="the patches fit torch 2.13"
@@ -49,3 +50,10 @@ def test_the_page_gives_the_blind_scores():
     for batch in {bug.batch for bug in bugs().values()} - {0}:
         tried = [bug.caught_blind for bug in bugs().values() if bug.batch == batch]
         assert re.search(rf"^\| {batch}, .*\| {sum(tried)} of {len(tried)} \|", page, re.MULTILINE)
+
+
+@for_its_torch
+def test_a_patch_outside_functions_is_refused_since_it_would_change_nothing():
+    patch = "@ checkpoint/state_dict.py\n- def _get_fqns(\n+ @functools.cache\n+ def _get_fqns("
+    with pytest.raises(SetupError, match="no effect outside functions"):
+        changed_files(patch)

@@ -29,6 +29,13 @@ def compare():
     return Comparison(rank=1, notes=Notes(), step=2)
 
 
+def test_a_mean_in_bfloat16_has_the_rounded_factor_of_nccl():
+    arithmetic = Arithmetic(master=None, precision=Precision(torch.bfloat16))
+    oracle = Oracle(torch.nn.Linear(1, 1, bias=False), 3, arithmetic, MOMENTUM_SGD, lambda model: None)
+    oracle.add_mean([{"weight": torch.full((1, 1), 5.0, dtype=torch.bfloat16)}, {}, {}])
+    assert oracle.gradients()["weight"].item() == 1.671875  # 5 / 3 would round to 1.6640625
+
+
 def test_oracle_equals_one_backward_through_the_mean_loss():
     workload = build(MLP, 0)
     model = copy.deepcopy(workload.model).double()

@@ -40,6 +40,11 @@ def test_strength_three_has_every_setup_and_the_default_has_one_rank_and_one_oth
     assert [setup["mesh"] == "one" for setup in setups(2)] == [True, False]
 
 
+def test_a_scenario_that_starts_its_own_backward_meets_no_loss_scaler():
+    setups = [ride.setup for ride in all_rides(3) if "test_head_is_called_apart" in ride.word]
+    assert setups == [setup for setup in SETUPS if not setup["scaling"]]
+
+
 def test_the_scenarios_own_settings_stand():
     own = Precision(torch.float16)
     assert overlaid({}, LOW, MLP) == {"offload": True, "precision": Precision(torch.bfloat16)}

@@ -1,0 +1,27 @@
+"""The ways in which programs pair the options of PyTorch's state-dict helpers."""
+
+from typing import Any
+
+from torch.distributed.checkpoint.state_dict import StateDictOptions
+
+#: name -> the options for saving, and those for loading
+_WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "sharded": ({}, {}),
+    "offloaded": ({"cpu_offload": True}, {"cpu_offload": True}),
+    "flat": ({"flatten_optimizer_state_dict": True}, {"flatten_optimizer_state_dict": True}),
+    "full": ({"full_state_dict": True}, {"full_state_dict": True}),
+    "broadcast": (
+        {"full_state_dict": True, "cpu_offload": True},
+        {"full_state_dict": True, "broadcast_from_rank0": True},
+    ),
+}
+
+
+def helper_options(way: str, **loading: Any) -> tuple[StateDictOptions, StateDictOptions]:
+    """The options for `get_state_dict`, and those with which `set_state_dict` takes its result.
+
+    Args:
+        way: "sharded", "offloaded", "flat", "full" or "broadcast".
+        loading: More options for the load.
+    """
+    return StateDictOptions(**_WAYS[way][0]), StateDictOptions(**_WAYS[way][1] | loading)
