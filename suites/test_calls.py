@@ -179,7 +179,8 @@ class Sampler(MLP):
         self.inputs = lambda generator: inputs
 
     def forward(self, rows: int = 3) -> Tensor:  # type: ignore[override]
-        return super().forward(self.stem.weight.new_ones(rows, 7).tril())
+        like = self.stem.weight
+        return super().forward(torch.ones(rows, 7, dtype=like.dtype, device=like.device).tril())
 
 
 ROOT_INPUTS: dict[str, Any] = {"nothing": (), "a_number": (2,), "a_keyword": {"rows": 2}}
