@@ -6,7 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from fsdp_conformance import Change, FSDPTest, FullyShard, conforms, grid, needs_api, torch_has
+from fsdp_conformance import (
+    Change,
+    FSDPTest,
+    FullyShard,
+    conforms,
+    for_pytorchs_engines,
+    grid,
+    needs_api,
+    torch_has,
+)
 from fsdp_conformance.models import Stack
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -103,3 +112,24 @@ class TestDtypes(FSDPTest):
         self.compare.identical(
             "gradient of", {"weight": model.weight.grad.full_tensor()}, {"weight": torch.full((5, 3), FINE)}
         )
+
+    @grid([{}, {"reshard": 2, "world_size": 4}], when=("before_sharding", "on_a_new_parameter"))
+    @conforms("dtypes.gradients")
+    @needs_api(Change.GRAD_DTYPE)
+    @for_pytorchs_engines()
+    def test_gradient_dtype_shows_at_every_point(self, when: str, reshard: int = True) -> None:
+        """Optimizers read it to make their state, and DTensor plans by the gradient's record."""
+        model = nn.Linear(4, 4, bias=False, device=self.device, dtype=BF16)
+        if when == "before_sharding":
+            model.weight.grad_dtype = FP32
+        self.shard(model, reshard_after_forward=reshard)
+        if when == "on_a_new_parameter":
+            model.weight = nn.Parameter(model.weight.detach().clone())
+            model.weight.grad_dtype = FP32
+        found = [model.weight.grad_dtype]
+        output = model(torch.ones(4, device=self.device, dtype=BF16))
+        found.append(model.weight.grad_dtype)
+        output.sum().backward()
+        gradient: Any = model.weight.grad
+        found += [model.weight.grad_dtype, gradient.dtype, gradient._spec.tensor_meta.dtype]
+        self.assertEqual(found, [FP32] * 5)
