@@ -223,3 +223,18 @@ def reentrant_recomputation_prefetches() -> str:
         for layer, following in pairwise(model):
             layer.set_modules_to_forward_prefetch([following])
     return f"gathers without and with prefetch lists: {counts}"
+
+
+class RecomputedAgain(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for index in (0, 1, 0):
+            x = checkpoint(self[index], x, use_reentrant=False)
+        return x
+
+
+@reproduction()
+def frozen_unit_stays_unsharded() -> str:
+    first, second = layers(2), layers(2)
+    model = shard(RecomputedAgain(first, second), units=[first[0].requires_grad_(False), first, second])
+    model(data()).sum().backward()
+    return f"unsharded after backward: {[n for n, p in model.named_parameters() if type(p) is nn.Parameter]}"

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from launcher import reproduction
 from pieces import (
+    Routed,
     data,
     layers,
 )
@@ -146,3 +147,12 @@ def divide_factor_takes_a_buffer() -> str:
         model(data(1, 128)).sum().backward()
         peaks.append(torch.accelerator.max_memory_allocated())
     return f"peak bytes without and with a factor: {peaks}"
+
+
+@reproduction(world_size=4)
+def deferred_all_reduce_of_other_parameters() -> None:
+    model = Routed(*layers())
+    shard(model, units=(), mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards")))
+    for last, route in ((False, (0,)), (True, (0, 1))):
+        model.set_requires_all_reduce(last)  # type: ignore[operator]
+        model(data(), route).sum().backward()
