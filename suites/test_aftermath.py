@@ -15,12 +15,14 @@ from torch.utils.checkpoint import checkpoint
 
 from fsdp_conformance import (
     Drive,
+    Feature,
     FSDPTest,
     FullyShard,
     Wrapper,
     conforms,
     grid,
     needs_devices,
+    needs_features,
     recipe,
 )
 from fsdp_conformance.models import Stack
@@ -88,12 +90,9 @@ EVENTS: dict[str, Callable[[Drive], object]] = {
     "helpers_full": partial(through_the_helpers, full_state_dict=True),
 }
 #: FSDP1 has no lists of modules, and takes no call of a unit from outside its root.
-ROWS = [
-    {"api": api, "event": event}
-    for api in ("fsdp2", "fsdp2_lists", "fsdp1")
-    for event in EVENTS
-    if (event.startswith("head") and api != "fsdp1")
-    or (not event.startswith("head") and api != "fsdp2_lists")
+FOR_BOTH = [event for event in EVENTS if not event.startswith("head")]
+FSDP2_ROWS = [{"api": "fsdp2", "event": event} for event in EVENTS] + [
+    {"api": "fsdp2_lists", "event": event} for event in EVENTS if event not in FOR_BOTH
 ]
 
 
@@ -114,7 +113,7 @@ PREFETCHES = {
 }
 
 
-class TestAftermath(FSDPTest):
+class AftermathTest(FSDPTest):
     def after(self, event: str, api: str, steps_before: int) -> Drive:
         drive = self.drive(Layers, through=APIS[api], optimizer=SGD)
         drive.train(steps_before)
@@ -141,17 +140,12 @@ class TestAftermath(FSDPTest):
         drive.close()
         return found
 
-    @grid(ROWS)
-    @conforms("aftermath.schedule")
-    def test_schedule(self, api: str, event: str) -> None:
+    def compare_schedules(self, api: str, event: str) -> None:
         due = self.schedule_of(self.after("nothing", api, 0))
         found = [self.schedule_of(self.after(event, api, steps_before)) for steps_before in (0, 1)]
         self.assertEqual(found, [due, due], "with the event before the first step, and after it")
 
-    @grid(ROWS)
-    @conforms("aftermath.memory")
-    @needs_devices(1)
-    def test_memory(self, api: str, event: str) -> None:
+    def compare_memory(self, api: str, event: str) -> None:
         meter, twin = self.memory_meter(), self.after("nothing", api, 1)
         due = meter.on_device()
         twin.close()
@@ -161,9 +155,7 @@ class TestAftermath(FSDPTest):
         drive.close()
         meter.check("left of the deleted model, beyond the twin's", meter.on_device() - 2 * left, UNIT // 8)
 
-    @grid(api=PREFETCHES, recomputation=RECOMPUTATIONS)
-    @conforms("aftermath.schedule")
-    def test_prefetching_adds_no_gather(self, api: str, recomputation: str) -> None:
+    def compare_gathers(self, api: str, recomputation: str) -> None:
         counts = []
         for through in PREFETCHES[api]:
             drive = self.drive(Layers, through=through)
@@ -172,3 +164,45 @@ class TestAftermath(FSDPTest):
                     drive.train(1, run=RECOMPUTATIONS[recomputation], input_grad=True)
             counts.append(sum(c.kind == "all_gather" for c in seen))
         self.assertEqual(counts[1], counts[0], "gathers with prefetching, and without")
+
+
+class TestAftermathOfFSDP2(AftermathTest):
+    @grid(FSDP2_ROWS)
+    @conforms("aftermath.schedule")
+    @needs_features(Feature.COMMUNICATION)
+    def test_schedule(self, api: str, event: str) -> None:
+        self.compare_schedules(api, event)
+
+    @grid(FSDP2_ROWS)
+    @conforms("aftermath.memory")
+    @needs_features(Feature.BOUNDED_MEMORY)
+    @needs_devices(1)
+    def test_memory(self, api: str, event: str) -> None:
+        self.compare_memory(api, event)
+
+    @grid(api=("fsdp2",), recomputation=RECOMPUTATIONS)
+    @conforms("aftermath.schedule")
+    @needs_features(Feature.COMMUNICATION)
+    def test_prefetching_adds_no_gather(self, api: str, recomputation: str) -> None:
+        self.compare_gathers(api, recomputation)
+
+
+class TestAftermathOfFSDP1(AftermathTest):
+    @grid(api=("fsdp1",), event=FOR_BOTH)
+    @conforms("aftermath.wrapper-schedule")
+    @needs_features(Feature.COMMUNICATION)
+    def test_schedule(self, api: str, event: str) -> None:
+        self.compare_schedules(api, event)
+
+    @grid(api=("fsdp1",), event=FOR_BOTH)
+    @conforms("aftermath.wrapper-memory")
+    @needs_features(Feature.BOUNDED_MEMORY)
+    @needs_devices(1)
+    def test_memory(self, api: str, event: str) -> None:
+        self.compare_memory(api, event)
+
+    @grid(api=("fsdp1",), recomputation=RECOMPUTATIONS)
+    @conforms("aftermath.wrapper-schedule")
+    @needs_features(Feature.COMMUNICATION)
+    def test_prefetching_adds_no_gather(self, api: str, recomputation: str) -> None:
+        self.compare_gathers(api, recomputation)

@@ -155,7 +155,7 @@ CLAUSES = (
         "their usual points. Prefetching adds no gather under activation checkpointing.",
         "An engine records the order of its units, and one stale entry slows every later step.",
         Level.SHOULD,
-        feature=Feature.COMMUNICATION,
+        feature=Feature.FSDP2_API,
     ),
     Clause(
         "aftermath.memory",
@@ -163,7 +163,21 @@ CLAUSES = (
         "frees as much.",
         "A buffer or a cache that only the ordinary step clears stays for the rest of the run.",
         Level.SHOULD,
-        feature=Feature.BOUNDED_MEMORY,
+        feature=Feature.FSDP2_API,
+    ),
+    Clause(
+        "aftermath.wrapper-schedule",
+        "The rule of `aftermath.schedule` holds for FSDP1, with `forward_prefetch`.",
+        "It prefetches by the order of the first pass, whatever that pass was.",
+        Level.SHOULD,
+        feature=Feature.FSDP1_API,
+    ),
+    Clause(
+        "aftermath.wrapper-memory",
+        "The rule of `aftermath.memory` holds for FSDP1.",
+        "Its state-dict hooks gather units outside any pass.",
+        Level.SHOULD,
+        feature=Feature.FSDP1_API,
     ),
     Clause(
         "construction.piecewise",
