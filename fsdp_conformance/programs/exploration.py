@@ -72,11 +72,14 @@ class Explorer(Generic[Y]):
             yield from self._look_before(cause, program, open_pairs, found)
 
     def failing_suspects(self, choices: Collection[str]) -> Generator[Y, None, list[Program]]:
-        """The single choices and pairs among `choices` that are expected to fail, and do."""
+        """The single choices and pairs among `choices` that are expected to fail, and do.
+
+        Each is run even if it holds a known cause, so that every case and shard gets the same answer.
+        """
         failing = []
         for suspect in _short_forms(self.known.suspects, choices):
-            yield from self._try(suspect)
-            if self._within(suspect):
+            if (yield from self.result(suspect)).verdict is not Verdict.PASS:
+                yield from self._try(suspect)
                 failing.append(suspect)
         return failing
 

@@ -158,9 +158,14 @@ def load_pieces(model: nn.Module, pieces: dict[str, Any], *, strict: bool = True
         for name, value in pieces.items()
     }
     result = nn.Module.load_state_dict(model, pieces, strict=strict)
-    # FSDP1's wrappers have a level in the module tree that their keys lack.
-    missing, unexpected = [key for key in own if key not in pieces], [key for key in pieces if key not in own]
+    missing, unexpected = _among(own, result.missing_keys), _among(pieces, result.unexpected_keys)
     return result._replace(missing_keys=missing, unexpected_keys=unexpected)
+
+
+def _among(keys: Mapping[str, Any], reported: list[str]) -> list[str]:
+    """PyTorch reports keys by the module tree, where FSDP1's wrappers have a level that their keys lack."""
+    by_plain_name = {key.replace("module.", ""): key for key in keys}
+    return [by_plain_name.get(key.replace("module.", ""), key) for key in reported]
 
 
 def _positions(model: nn.Module) -> list[list[int]]:
