@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.tensor import DTensor, Replicate
 
 from fsdp_conformance import (
@@ -147,6 +146,8 @@ class TestWrapperTools(FSDPTest):
     @conforms("wrapper_tools.optimizers")
     @for_pytorchs_engines()
     def test_optimizer_applied_in_backward(self, name: str) -> None:
+        from torch.distributed.optim import _apply_optimizer_in_backward  # Importing it gives warnings.
+
         def attach(model: nn.Module) -> None:
             _apply_optimizer_in_backward(
                 torch.optim.SGD, model.parameters(), {"lr": 0.1}, register_hook=False
