@@ -180,12 +180,12 @@ class Quantized(nn.Linear):
 
 
 class TestExtensions(FSDPTest):
-    def shard(self, kind: type[Boxed], model: Any, **keywords: Any) -> nn.Module:
-        keywords.setdefault("mesh", init_device_mesh(self.device.type, (self.world_size,)))
+    def shard(self, kind: type[Boxed], model: Any, mesh: Any = None, **keywords: Any) -> nn.Module:
+        mesh = init_device_mesh(self.device.type, (self.world_size,)) if mesh is None else mesh
         for layer in model.layers:
             layer.weight = nn.Parameter(kind(layer.weight.detach()))
-            self.api.fully_shard(layer, **keywords)
-        return self.api.fully_shard(model, **keywords)
+            self.api.fully_shard(layer, mesh=mesh, **keywords)
+        return self.api.fully_shard(model, mesh=mesh, **keywords)
 
     @grid(
         [

@@ -148,13 +148,9 @@ class TestWrapperTools(FSDPTest):
     def test_optimizer_applied_in_backward(self, name: str) -> None:
         from torch.distributed.optim import _apply_optimizer_in_backward  # Importing it gives warnings.
 
-        def attach(model: nn.Module) -> None:
-            _apply_optimizer_in_backward(
-                torch.optim.SGD, model.parameters(), {"lr": 0.1}, register_hook=False
-            )
-
         usual, drive = (self.drive(MLP, through=ORIGINAL, **SETUPS[name]) for _ in range(2))
-        attach(drive.sharded.module)
+        parameters = drive.sharded.module.parameters()
+        _apply_optimizer_in_backward(torch.optim.SGD, parameters, {"lr": 0.1}, register_hook=False)
         optimizer = torch.optim.SGD(usual.sharded.module.parameters(), lr=0.1)
         for _ in range(3):
             step(usual, optimizer)
