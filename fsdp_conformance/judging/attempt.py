@@ -42,6 +42,14 @@ class Raised:
 
 
 @dataclass(frozen=True)
+class NewGroup:
+    """A process group whose members have yet to connect. They find each other by its name."""
+
+    name: str
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class RankStatus:
     """Where a rank is: sent while a case takes long, and when the rank has finished it."""
 
@@ -55,6 +63,8 @@ class RankStatus:
     where: str = ""
     #: A wait that `counts` cannot show: "send", "recv", or a threaded rank's "collective".
     blocked_in: str = ""
+    #: The group that it sleeps in the making of.
+    joining: NewGroup | None = None
     #: Its stack shows it waiting for communication, which an asynchronous collective alone does not.
     is_waiting: bool = False
     #: The case left the process unfit for another.

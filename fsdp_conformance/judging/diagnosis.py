@@ -27,7 +27,14 @@ def _all_unanswered(rank: int, statuses: Mapping[int, RankStatus]) -> Iterator[C
 
 def is_stuck(status: RankStatus, statuses: Mapping[int, RankStatus]) -> bool:
     pending = _all_unanswered(status.rank, statuses)
-    return bool(status.blocked_in) or any(status.is_waiting or not each.is_async for each in pending)
+    is_left_alone = bool(status.blocked_in or _not_joining(status, statuses))
+    return is_left_alone or any(status.is_waiting or not each.is_async for each in pending)
+
+
+def _not_joining(status: RankStatus, statuses: Mapping[int, RankStatus]) -> list[int]:
+    """The members of the group that this rank is making which are doing something else."""
+    members = statuses.keys() & (status.joining.ranks if status.joining else ())
+    return sorted(peer for peer in members if statuses[peer].joining != status.joining)
 
 
 def is_deadlocked(statuses: Mapping[int, RankStatus]) -> bool:
@@ -56,6 +63,17 @@ def describe_divergence(statuses: Mapping[int, RankStatus]) -> str:
     # The smallest camp diverged; between equals, the one that stayed away.
     camps, accounts = split_into_camps(members, issued, finished, lambda c: (len(c), c[0] in issued, -c[0]))
     return f"{name_ranks(camps[0])} diverged: {accounts}"
+
+
+def describe_unmade_group(statuses: Mapping[int, RankStatus]) -> str:
+    """The first process group that only some of its members are making; empty if there is none."""
+    for rank, status in sorted(statuses.items()):
+        if status.joining and (absent := _not_joining(status, statuses)):
+            return (
+                f"rank {rank} waits for {name_ranks(absent)} to make a process group of "
+                f"{name_ranks(status.joining.ranks)} (all must make the same groups in one order)"
+            )
+    return ""
 
 
 def split_into_camps(

@@ -3,7 +3,7 @@
 import signal
 
 from fsdp_conformance.judging.attempt import COULD_NOT_START, Attempt, Death, Raised, RankStatus
-from fsdp_conformance.judging.diagnosis import describe_divergence, is_stuck
+from fsdp_conformance.judging.diagnosis import describe_divergence, describe_unmade_group, is_stuck
 from fsdp_conformance.report.results import CaseResult, RankReport
 from fsdp_conformance.report.text import name_ranks
 from fsdp_conformance.spec.verdicts import Verdict
@@ -26,8 +26,8 @@ def judge(attempt: Attempt, result: CaseResult) -> None:
         result.where = next((s.where for _, s in sorted(attempt.statuses.items()) if s.where), "")
     else:
         result.verdict = Verdict.PASS
-    if result.verdict in (Verdict.TIMEOUT, Verdict.CRASH):
-        result.message += _whereabouts(attempt, hung=result.verdict is Verdict.TIMEOUT)
+    if result.verdict is Verdict.TIMEOUT:
+        result.message += _whereabouts(attempt)
     if attempt.never_started and result.verdict in (Verdict.TIMEOUT, Verdict.CRASH):
         result.verdict, result.message = Verdict.ERROR, f"{COULD_NOT_START}: {result.message}"
     _add_notes(attempt, result)
@@ -78,10 +78,11 @@ def describe_death(code: int) -> str:
     return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
-def _whereabouts(attempt: Attempt, *, hung: bool) -> str:
-    if divergence := hung and describe_divergence(attempt.statuses):
-        return f"; {divergence}"
-    return f"; still running: {name_ranks(attempt.unfinished)}" if hung and attempt.unfinished else ""
+def _whereabouts(attempt: Attempt) -> str:
+    accounts = [describe_unmade_group(attempt.statuses), describe_divergence(attempt.statuses)]
+    if any(accounts):
+        return "".join(f"; {account}" for account in accounts if account)
+    return f"; still running: {name_ranks(attempt.unfinished)}" if attempt.unfinished else ""
 
 
 def _add_notes(attempt: Attempt, result: CaseResult) -> None:

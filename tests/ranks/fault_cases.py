@@ -206,6 +206,16 @@ class Trio(FSDPTest):
         if self.rank != 1:
             total()
 
+    def test_group_that_one_member_skips(self):
+        if self.rank != 1:
+            dist.new_group([0, 1])
+        total()
+
+    def test_group_with_a_late_member(self):
+        time.sleep(3 * (self.rank == 1))
+        dist.new_group([0, 1])
+        total()
+
     def test_mismatched_collective(self):
         total()
         if self.rank == 1:

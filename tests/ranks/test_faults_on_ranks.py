@@ -118,6 +118,13 @@ def test_a_hang_report_names_who_diverged(run_case, method, deed, stacks):
     assert {rank.collectives[0] for rank in result.ranks} == {"#0 all_reduce 16 B float32 on [0,1,2]"}
 
 
+def test_a_group_that_cannot_be_made_is_a_deadlock(run_case):
+    result = run_case(fault_cases.Trio, "test_group_that_one_member_skips")
+    assert result.verdict == "timeout"
+    assert "deadlocked; rank 0 waits for rank 1 to make a process group of ranks 0, 1" in result.message
+    assert run_case(fault_cases.Trio, "test_group_with_a_late_member").verdict == "pass"
+
+
 def test_watching_a_rank_keeps_none_of_its_tensors_alive(suffer):
     assert suffer("locals_die_with_their_frame").verdict == "pass"
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from fsdp_conformance.imports.footprint import take_footprint
 from fsdp_conformance.imports.locations import PACKAGE
-from fsdp_conformance.judging.attempt import Raised, RankStatus
+from fsdp_conformance.judging.attempt import NewGroup, Raised, RankStatus
 from fsdp_conformance.judging.blame import engine_line, from_case_on
 from fsdp_conformance.observe.records import Notes, RankWarning
 from fsdp_conformance.observe.statements import StatementRecorder
@@ -102,7 +102,8 @@ class Reporter:
         stacks = sample_stacks()
         own = stacks.pop(thread, [])
         stack, where = _format_stack(own), engine_line(from_case_on(own))
-        blocked_in = _untraced_wait(own) if own and self._has_slept(thread) else ""
+        is_asleep = bool(own) and self._has_slept(thread)
+        blocked_in, joining = (_untraced_wait(own), _group_in_the_making(thread)) if is_asleep else ("", None)
         is_waiting = _awaits_communication(own)
         if rank.config.mode is not Mode.THREAD:
             # On an accelerator, backward hooks run in a thread of the autograd engine.
@@ -111,7 +112,13 @@ class Reporter:
                 is_waiting |= _awaits_communication(stacks[other])
                 where = where or engine_line([*from_case_on(own)[:1], *stacks[other]])
         return _status(
-            rank, finished=False, stack=stack, where=where, blocked_in=blocked_in, is_waiting=is_waiting
+            rank,
+            finished=False,
+            stack=stack,
+            where=where,
+            blocked_in=blocked_in,
+            joining=joining,
+            is_waiting=is_waiting,
         )
 
     def _has_slept(self, thread: int) -> bool:
@@ -128,6 +135,14 @@ def _untraced_wait(stack: list[FrameSummary]) -> str:
         return "collective"
     in_c10d = stack[-1].filename == dist.distributed_c10d.__file__
     return stack[-1].name if in_c10d and stack[-1].name in ("send", "recv") else ""
+
+
+def _group_in_the_making(thread: int) -> NewGroup | None:
+    """Only for a thread that sleeps, since this holds its frames and with them their tensors."""
+    for frame, _ in traceback.walk_stack(sys._current_frames()[thread]):
+        if frame.f_code.co_name == "_new_process_group_helper":
+            return NewGroup(frame.f_locals["group_name"], tuple(frame.f_locals["global_ranks_in_group"]))
+    return None
 
 
 def _awaits_communication(stack: list[FrameSummary]) -> bool:
