@@ -12,6 +12,7 @@ import json
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean, quantiles
 
@@ -21,7 +22,7 @@ from fsdp_conformance.authoring.ranking import TABLE
 from fsdp_conformance.mutants.attempts import load_attempts
 from fsdp_conformance.mutants.bugs import bugs
 from fsdp_conformance.report.expectations import load_expectations
-from fsdp_conformance.report.expectations.entry import Subject
+from fsdp_conformance.report.expectations.entry import Entry, Subject
 from fsdp_conformance.report.results import CaseResult
 from fsdp_conformance.report.storage import read_report
 from fsdp_conformance.spec.features import CORE
@@ -65,15 +66,35 @@ def add_findings(offers: Offers, cases: list[Case]) -> None:
     for part in (part for bug in bugs().values() if not bug.patch for part in bug.cases):
         for case in (case for case in cases if part in case.address.method):
             offers[case.id].add(("finding", case.id))
-    blanks = [CaseResult(c.id, c.suite, [k.id for k in c.clauses], Verdict.FAIL, 0) for c in cases]
     for file in EXPECTED.glob("*.toml"):
-        entries = [e for e in load_expectations(file).entries if e.subject in (Subject.CASE, Subject.CLAUSE)]
-        for entry in entries:
-            if not {Verdict.PASS, Verdict.UNSUPPORTED}.issuperset(entry.verdicts):
-                # Where a pass is allowed too, only some of the named cases show the fault.
-                is_uncertain = Verdict.PASS in entry.verdicts
-                for blank in (blank for blank in blanks if entry.distance(blank) is not None):
-                    offers[blank.id].add(("finding", f"{file}:{entry.line} {blank.id * is_uncertain}"))
+        for entry, named in known_faults(file, cases):
+            # Where a pass is allowed too, only some of the named cases show the fault.
+            is_uncertain = Verdict.PASS in entry.verdicts
+            for case_id in named:
+                offers[case_id].add(("finding", f"{file}:{entry.line} {case_id * is_uncertain}"))
+
+
+def add_passing_neighbours(offers: Offers, cases: list[Case]) -> None:
+    """A case that an engine is known to fail catches nothing else, so its method needs another."""
+    for file in EXPECTED.glob("*.toml"):
+        failing = set().union(*(named for _, named in known_faults(file, cases)))
+        methods = {method_of(case) for case in cases if case.id in failing}
+        for case in cases:
+            if method_of(case) in methods and case.id not in failing:
+                offers[case.id].add(("value", f"{file} {method_of(case)} {case.world_size > 1}"))
+
+
+def known_faults(file: Path, cases: list[Case]) -> Iterator[tuple[Entry, set[str]]]:
+    """Each entry about hand-written cases, with those that it names."""
+    blanks = [CaseResult(c.id, c.suite, [k.id for k in c.clauses], Verdict.FAIL, 0) for c in cases]
+    for entry in load_expectations(file).entries:
+        is_fault = not {Verdict.PASS, Verdict.UNSUPPORTED}.issuperset(entry.verdicts)
+        if is_fault and entry.subject in (Subject.CASE, Subject.CLAUSE):
+            yield entry, {blank.id for blank in blanks if entry.distance(blank) is not None}
+
+
+def method_of(case: Case) -> str:
+    return f"{case.address.file} {case.address.class_name} {written_name(case)}"
 
 
 def add_values(offers: Offers, cases: list[Case], dear: set[str]) -> None:
@@ -85,7 +106,7 @@ def add_values(offers: Offers, cases: list[Case], dear: set[str]) -> None:
         )
         if address.class_name == "TestYourModel" or any(clause.profile == CORE for clause in case.clauses):
             offers[case.id].add(("value", case.id))  # For many users these are the whole run.
-        method = f"{address.file} {address.class_name} {written_name(case)}"
+        method = method_of(case)
         axes = {"", *(f"{axis}={value!r}" for axis, value in values.items() if axis != "world_size")}
         if case.id in dear:  # It has to earn its place. Generated programs cross the same values.
             axes = {""}
@@ -138,6 +159,7 @@ def main() -> None:
     add_catches(offers, options.caught)
     written = [case for case in cases if case.program is None]
     add_findings(offers, written)
+    add_passing_neighbours(offers, written)
     seconds = {case.id: mean(run[case.id].seconds for run in runs if case.id in run) for case in cases}
     costs = {case_id: each + OVERHEAD_SECONDS for case_id, each in seconds.items()}
     limit = quantiles((costs[case.id] for case in written), n=4)[-1]

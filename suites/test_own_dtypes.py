@@ -84,6 +84,9 @@ class TestOwnDtypes(FSDPTest):
         dtype = torch.float64 if trigger else torch.float32
         drive = self.drive(partial(Cast, torch.float32), through=APIS[api])
         drive.train(1)
+        plain = Cast(dtype)
+        plain.load_state_dict(drive.state())
         drive.sharded.module.to(dtype)
         drive.backward(forward := drive.forward())
-        self.assertEqual({forward.output.dtype, *(t.dtype for t in drive.state().values())}, {dtype})
+        expected = plain(forward.batch.args[0].cpu())
+        torch.testing.assert_close((forward.output.cpu(), drive.state()), (expected, plain.state_dict()))

@@ -74,10 +74,8 @@ class TestPlacedGradients(FSDPTest):
     @conforms("placed_gradients.description")
     def test_dtensors_describe_themselves(self, setup: str) -> None:
         """In forward, between forward and backward, and after it."""
-        drive, wrong = (
-            self.drive(partial(TensorParallel, 1), through=FullyShard(), **SETUPS[setup]),
-            set[str](),
-        )
+        drive = self.drive(partial(TensorParallel, 1), through=FullyShard(), **SETUPS[setup])
+        wrong: set[str] = set()
 
         def look(*_: object) -> None:
             for name, parameter in drive.model.named_parameters():
@@ -91,4 +89,5 @@ class TestPlacedGradients(FSDPTest):
                 look()
                 drive.backward(forward)
             look()
-        self.assertEqual(wrong, set(), "DTensors whose record differs from them")
+        wrong |= {name for name, p in drive.model.named_parameters() if not isinstance(p.grad, DTensor)}
+        self.assertEqual(wrong, set(), "DTensors that are missing, or whose record differs from them")

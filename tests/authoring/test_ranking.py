@@ -1,5 +1,9 @@
 """Which cases the default run and `-m smoke` have, their order, and the parts of a split run."""
 
+from collections import defaultdict
+from pathlib import Path
+from runpy import run_path
+
 import pytest
 from inner_runs import run_pytest
 
@@ -54,6 +58,14 @@ def test_the_default_run_has_every_written_method():
         return {(case.suite, case.address.class_name, written_name(case)) for case in cases}
 
     assert methods(case for case in suite_cases() if ranked(case).strength == 1) == methods(suite_cases())
+
+
+def test_beside_a_known_failure_the_default_run_has_a_case_of_its_method_that_can_catch():
+    cases, offers = [case for case in suite_cases() if case.program is None], defaultdict(set)
+    run_path(str(Path(__file__).parents[2] / "benchmarks" / "ranking.py"))["add_passing_neighbours"](offers, cases)
+    kept = set().union(*(offers[case.id] for case in cases if ranked(case).strength == 1))
+    assert kept
+    assert kept == set().union(*offers.values())
 
 
 @pytest.mark.parametrize("features", [Offer().features, Offer().features - APIS, frozenset()], ids=len)
