@@ -8,6 +8,7 @@ One change can hide another, so the few that are left then run alone where they 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fsdp_conformance.authoring.description import Case
 from fsdp_conformance.mutants.attempts import Pursuit
@@ -20,6 +21,9 @@ from fsdp_conformance.spec.errors import SetupError, type_name
 
 #: Tracing a catch in a shared run costs about as much as this many cases.
 _CASES_ALONE = 16
+#: Beside other changes, a case gets so many seconds and so many times its usual time. Tracing a change that
+#: loops takes several runs, and each would wait for the whole timeout. The run that counts still has that.
+_SPARE_SECONDS, _SLOWDOWN = 6.0, 3
 #: What older code raises when the attributes and signatures around it have changed.
 _MISFITS = frozenset(map(type_name, (AttributeError, NameError, TypeError)))
 
@@ -73,20 +77,21 @@ class Screening:
     def try_together(self, group: list[str]) -> Iterator[None]:
         """Yields after each of the group's `cases_left`."""
         cases = self.cases_left(group)
+        hurried = [*map(self._hurried, cases)]
         for position, case in enumerate(cases):
             while suspects := [name for name in group if case.id in self._open[name]]:
                 self._apply(group)
                 self._runner.plan(
-                    [c for c in cases[position:] if any(c.id in self._open[name] for name in group)]
+                    [c for c in hurried[position:] if any(c.id in self._open[name] for name in group)]
                 )
-                result = self._runner.run(case)
+                result = self._runner.run(hurried[position])
                 present = [name for name in group if case.id in self._reaching[name]]
                 if not self._is_disturbed(case, result):
                     for name in suspects:
                         self._record(name, case, result)
                         self._attempts[name].shared += [case.id] * (len(present) > 1)
                     break
-                name = self._trace(present, case)
+                name = self._trace(present, hurried[position])
                 if name in suspects:
                     self._record(name, case, self._result([name], case))
                 group = [other for other in group if other != name]
@@ -104,6 +109,10 @@ class Screening:
                 self._record(name, case, result)
                 return
             yield
+
+    def _hurried(self, case: Case) -> Case:
+        seconds = _SPARE_SECONDS + _SLOWDOWN * self._package.sound[case.id].seconds
+        return replace(case, slowness=min(case.slowness, seconds / self._runner.settings.timeout))
 
     def _trace(self, suspects: list[str], case: Case) -> str:
         """The one that disturbs the case when it is added to those before it."""

@@ -39,9 +39,9 @@ class ScriptedRunner:
 
     def run(self, case):
         self.runs += 1
-        return SimpleNamespace(
-            verdict=self.verdict_of(self.dropped, CASES.index(case)) or Verdict.PASS, message=""
-        )
+        self.timeout = self.settings.timeout * case.slowness
+        verdict = self.verdict_of(self.dropped, IDS.index(case.id))
+        return SimpleNamespace(verdict=verdict or Verdict.PASS, message="")
 
 
 def package_in(folder, older=()):
@@ -60,9 +60,9 @@ def older_version(folder, **replaced):
     return folder
 
 
-def screen(folder, verdict_of, explained=""):
+def screen(folder, verdict_of, explained="", runner=None):
     package = package_in(folder)
-    changes, runner = package.sample(0), ScriptedRunner(verdict_of)
+    changes, runner = package.sample(0), runner or ScriptedRunner(verdict_of)
     attempts = {name: Pursuit() for name in changes}
     screening = Screening(package, runner, changes, attempts, CASES)
     for name in changes:
@@ -108,6 +108,21 @@ def test_an_error_is_no_catch_and_hides_none(tmp_path, spoilt):
         return Verdict.CRASH if case == spoilt and "g" in dropped else None
 
     assert screen(tmp_path, verdict_of)[0] == {"g"}
+
+
+def test_a_change_that_loops_waits_out_one_timeout_and_a_slow_one_is_no_catch(tmp_path):
+    waits = []
+
+    def verdict_of(dropped, case):
+        if (case == 30 and "c" in dropped) or (case == 40 and "k" in dropped and runner.timeout < 30):
+            waits.append(runner.timeout)
+            return Verdict.TIMEOUT
+        return None
+
+    runner = ScriptedRunner(verdict_of)
+    assert screen(tmp_path, verdict_of, runner=runner)[0] == {"c"}
+    assert len(waits) > 3
+    assert sum(wait >= Settings().timeout for wait in waits) == 1
 
 
 def test_several_older_versions_undo_each_place_once(tmp_path):
