@@ -4,7 +4,7 @@ Each event meets each monitor, under both APIs. The twin of a model has only ord
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -113,6 +113,20 @@ PREFETCHES = {
 }
 
 
+def unshard_by_hand(drive: Drive) -> None:
+    for layer in drive.model.layers:
+        layer.unshard()
+        layer.reshard()
+
+
+def count_hooks(model: nn.Module) -> int:
+    tables = [
+        table for each in model.modules() for name, table in vars(each).items() if name.endswith("_hooks")
+    ]
+    tables += [p._backward_hooks for p in model.parameters()]
+    return sum(len(table or ()) for table in tables)
+
+
 class AftermathTest(FSDPTest):
     def after(self, event: str, api: str, steps_before: int) -> Drive:
         drive = self.drive(Layers, through=APIS[api], optimizer=SGD)
@@ -155,6 +169,16 @@ class AftermathTest(FSDPTest):
         drive.close()
         meter.check("left of the deleted model, beyond the twin's", meter.on_device() - 2 * left, UNIT // 8)
 
+    def compare_hooks(self, api: str, events: Sequence[Callable[[Drive], object]]) -> None:
+        drive, counts = self.drive(Layers, through=APIS[api], optimizer=SGD), []
+        for _ in range(2):
+            for event in events:
+                drive.train(1)
+                event(drive)
+                drive.zero_grad()
+            counts.append(count_hooks(drive.sharded.module))
+        self.assertEqual(counts[1], counts[0], "hooks after two rounds of events, and after one")
+
     def compare_gathers(self, api: str, recomputation: str) -> None:
         counts = []
         for through in PREFETCHES[api]:
@@ -180,6 +204,10 @@ class TestAftermathOfFSDP2(AftermathTest):
     def test_memory(self, api: str, event: str) -> None:
         self.compare_memory(api, event)
 
+    @conforms("aftermath.memory")
+    def test_hooks_do_not_pile_up(self) -> None:
+        self.compare_hooks("fsdp2", [*EVENTS.values(), unshard_by_hand])
+
     @grid(api=("fsdp2",), recomputation=RECOMPUTATIONS)
     @conforms("aftermath.schedule")
     @needs_features(Feature.COMMUNICATION)
@@ -200,6 +228,10 @@ class TestAftermathOfFSDP1(AftermathTest):
     @needs_devices(1)
     def test_memory(self, api: str, event: str) -> None:
         self.compare_memory(api, event)
+
+    @conforms("aftermath.wrapper-memory")
+    def test_hooks_do_not_pile_up(self) -> None:
+        self.compare_hooks("fsdp1", [EVENTS[name] for name in FOR_BOTH])
 
     @grid(api=("fsdp1",), recomputation=RECOMPUTATIONS)
     @conforms("aftermath.wrapper-schedule")

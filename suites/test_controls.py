@@ -212,7 +212,7 @@ class TestReductions(FSDPTest):
             unit.set_gradient_divide_factor(factor)
             unit.set_force_sum_reduction_for_comms(sums)
 
-        for factor in (2.0, 4.0, 16.0):
+        for factor in (0.5, 2.0, 4.0, 16.0):
             drive = self.drive(
                 Summed,
                 through=on_each_unit(partial(configure, factor)),

@@ -19,6 +19,7 @@ from fsdp_conformance import (
     Precision,
     conforms,
     fake_world,
+    for_pytorchs_engines,
     grid,
     needs_api,
     needs_devices,
@@ -251,6 +252,22 @@ class TestExtensions(FSDPTest):
         for _ in range(2):
             drive.accumulate()
             drive.step()
+
+    @conforms("extensions.protocol")
+    @needs_devices(1)
+    def test_moved_from_the_host(self) -> None:
+        """Assigning to a subclass's `data` would leave the tensor inside it behind."""
+        self.start_wrapped(Stack, partial(self.shard, Widened), placement=Placement.HOST).train(2)
+
+    @conforms("extensions.protocol")
+    @for_pytorchs_engines()
+    def test_added_after_sharding(self) -> None:
+        def shard(model: Any) -> nn.Module:
+            for layer in self.shard(Boxed, model).layers:  # type: ignore[union-attr]
+                layer.weight._local_tensor.__class__ = Widened
+            return model
+
+        self.start_wrapped(Stack, shard).train(2)
 
     @conforms("extensions.protocol")
     @needs_devices(1)

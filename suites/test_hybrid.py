@@ -176,6 +176,15 @@ class TestHybrid(FSDPTest):
         Checkpoint.of(first, Format.SHARDED).restore(second)
         second.train(1)
 
+    @conforms("checkpoint.resume")
+    def test_checkpoint_of_weights_over_tensor_parallelism(self) -> None:
+        """With no optimizer state, whose faults would hide those of the weights."""
+        setup = {"tensor_parallel": 2, "optimizer": PLAIN_SGD}
+        first, second = (self.start(Splittable, variant=variant, **setup) for variant in range(2))
+        first.train(1)
+        Checkpoint.of(first, Format.SHARDED).restore(second)
+        second.train(1)
+
     @grid([{"ways": 2}, {"ways": 4}, {"ways": 2, "clips": True}])
     @conforms("hybrid.context-parallel")
     def test_over_context_parallelism(self, ways: int, clips: bool = False) -> None:

@@ -136,5 +136,13 @@ class TestOwnMeshes(FSDPTest):
 
     @conforms("own_meshes.methods")
     @needs_api("ShardPlacementResult")
+    def test_roots_share_their_streams(self) -> None:
+        trials = [self.start(Shifts, through=self.through(), replicas=2, variant=n) for n in range(2)]
+        self.api.share_comm_ctx([trial.model for trial in trials])
+        for trial in trials:
+            trial.train(1)
+
+    @conforms("own_meshes.methods")
+    @needs_api("ShardPlacementResult")
     def test_from_the_meta_device(self) -> None:
         self.start(Shifts, through=self.through(), replicas=2, placement=Placement.META).train(2)

@@ -59,9 +59,9 @@ class StateMemoryTest(FSDPTest):
 
 
 class TestFSDP1(StateMemoryTest):
-    def with_type(self, kind: str, orig: bool) -> Any:
+    def with_type(self, kind: str, orig: bool, to_cpu: bool = True) -> Any:
         sharded, api = self.trained(Wrapper({"use_orig_params": orig})).sharded, self.api
-        configs = [getattr(api, f"{kind}{part}StateDictConfig")(True) for part in ("", "Optim")]
+        configs = [getattr(api, f"{kind}{part}StateDictConfig")(to_cpu) for part in ("", "Optim")]
         chosen = api.StateDictType[f"{kind.upper()}_STATE_DICT"]
         api.FullyShardedDataParallel.set_state_dict_type(sharded.module, chosen, *configs)
         return sharded
@@ -80,6 +80,16 @@ class TestFSDP1(StateMemoryTest):
         saved = self.check_phase("saving", partial(fsdp.optim_state_dict, sharded.module, sharded.optimizer))
         load = partial(fsdp.optim_state_dict_to_load, sharded.module, sharded.optimizer, saved)
         self.check_phase("loading", load, kept=SHARDS)
+
+    @grid(orig=(False, True))
+    @conforms("state_memory.types")
+    def test_loaded_optimizer_lets_go_of_the_full_state(self, orig: bool) -> None:
+        sharded, fsdp = self.with_type("Full", orig, to_cpu=False), self.api.FullyShardedDataParallel
+        before = self.meter.on_device()
+        saved = fsdp.optim_state_dict(sharded.module, sharded.optimizer)
+        fsdp.optim_state_dict_to_load(sharded.module, sharded.optimizer, saved, load_directly=True)
+        del saved
+        self.meter.check("held after loading", self.meter.on_device() - before, UNIT, above=before)
 
     @grid(orig=(False, True))
     @conforms("state_memory.types")

@@ -19,7 +19,7 @@ from fsdp_conformance import (
     grid,
     needs_devices,
 )
-from fsdp_conformance.models import MLP
+from fsdp_conformance.models import MLP, TensorParallel
 
 BF16 = Precision(torch.bfloat16)
 BF16_SUMMED_IN_FP32 = Precision(torch.bfloat16, torch.float32)
@@ -70,6 +70,11 @@ class TestStreams(FSDPTest):
     def test_hybrid(self, situation: str) -> None:
         setup, syncs = SITUATIONS[situation]
         self.check_timing_independence(MLP, partial(train_and_evaluate, syncs=syncs), replicas=2, **setup)
+
+    @grid(world_size=(4,))
+    @conforms("streams.ordered")
+    def test_over_tensor_parallelism(self) -> None:
+        self.check_timing_independence(TensorParallel, train_and_evaluate, tensor_parallel=2)
 
     @conforms("streams.ordered")
     def test_recomputed_unit_called_again(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance import FSDPTest, Precision, Trial, conforms, grid
+from fsdp_conformance import FSDPTest, Precision, Trial, Wrapper, conforms, grid
 from fsdp_conformance.models import MLP, Block
 
 
@@ -59,6 +59,16 @@ class TestSummon(FSDPTest):
         with self.summon(trial) as module:
             self.compare.identical("summoned", copies(module), state)
         trial.train(1)
+
+    @grid(orig=(False, True))
+    @conforms("summon.parameters")
+    def test_frozen_parameters_stay_frozen(self, orig: bool) -> None:
+        """Scripts count, log and save the trainable parameters in here."""
+        trial = self.start(MLP, through=Wrapper({"use_orig_params": orig}), frozen=("blocks.1",))
+        trial.train(1)
+        with self.summon(trial) as module:
+            frozen = {name for name, parameter in module.named_parameters() if not parameter.requires_grad}
+        self.assertEqual(frozen, {name for name in trial.origin if name.startswith("blocks.1.")})
 
     @conforms("summon.parameters")
     def test_rank0_only(self) -> None:

@@ -82,6 +82,22 @@ class TestWrapperHabits(FSDPTest):
             {(table.weight.device.type, table.weight.shape) for table in tables}, {("cpu", (3, 2))}
         )
 
+    @grid([{"by": "modules"}, {"by": "modules", "start": "meta"}, {"by": "parameters"}])
+    @conforms("wrapper_habits.set-up")
+    @needs_devices(1)
+    def test_what_an_inner_wrapper_ignores_is_left_alone(self, by: str, start: str = "cpu") -> None:
+        """By the wrappers around it, by their initialisation, and by a state."""
+        model: Any = Buffered().to(start)
+        model.blocks[1].table = table = nn.BatchNorm1d(3, track_running_stats=by == "modules")
+        due = {name: tensor.fill_(3).clone() for name, tensor in table.state_dict().items()}
+        policy = self.api.MixedPrecision(buffer_dtype=torch.float64)
+        ignored = [table] if by == "modules" else list(table.parameters())
+        model.blocks[1] = self.fsdp(model.blocks[1], ignored_states=ignored, mixed_precision=policy)
+        wrapped = self.fsdp(model, mixed_precision=policy)
+        wrapped(torch.ones(1, 7, device=self.device)).sum().backward()
+        wrapped.state_dict()
+        self.assertEqual(dict(table.state_dict()), due, exact_device=True)
+
     @grid(orig=BOTH)
     @conforms("wrapper_habits.set-up")
     def test_names_lead_to_their_tensors(self, orig: bool) -> None:

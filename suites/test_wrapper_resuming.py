@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from fsdp_conformance import (
     ADAMW,
@@ -18,6 +19,7 @@ from fsdp_conformance import (
     Drive,
     FSDPTest,
     Precision,
+    Units,
     Wrapper,
     conforms,
     for_pytorchs_engines,
@@ -73,6 +75,13 @@ def checkpointed() -> nn.Module:
     return checkpoint_wrapper(nn.Sequential(Shifted(), Block()))
 
 
+def with_a_second_name() -> MLP:
+    """The path to it has a child that is called like the wrapper's own attribute."""
+    model = MLP(depth=2)
+    model.again = nn.ModuleDict({"module": model.blocks[1]})
+    return model
+
+
 RUNS = {
     "one_rank": Run(world_size=1),
     "no_shard": Run(strategy="NO_SHARD"),
@@ -84,6 +93,7 @@ RUNS = {
     "ignored": Run(setup={"frozen": ("stem",)}, ignored=("stem", "blocks.0.0", "gate")),
     "frozen": Run(setup={"frozen": ("blocks.0",)}),
     "tied": Run(TiedLM),
+    "unit_with_two_names": Run(with_a_second_name, {"units": ("blocks.0", "blocks.1")}),
     "extra_state": Run(partial(with_block, Scaled)),
     "checkpointed": Run(partial(with_block, checkpointed)),
     "unit_in_a_checkpoint": Run(
@@ -189,9 +199,12 @@ class TestWrapperResuming(FSDPTest):
         saved = {key: t for key, t in source.sharded.module.state_dict().items() if key not in lacking}
         with trial.loading(due):
             result = trial.sharded.module.load_state_dict(saved | {"gone": torch.ones(1)}, strict=False)
-        missing = sorted(key.replace("_fsdp_wrapped_module.", "") for key in result.missing_keys)
-        self.assertEqual([missing, len(result.unexpected_keys)], [lacking, 1])
+        self.assertEqual([sorted(result.missing_keys), result.unexpected_keys], [lacking, ["gone"]])
         trial.train(1)
+
+    @conforms("wrapper_resuming.keys")
+    def test_policy_meets_a_unit_with_two_names(self) -> None:
+        self.start(with_a_second_name, through=Wrapper({"use_orig_params": True})).check_weights()
 
     @grid(orig=(False, True))
     @conforms("wrapper_resuming.keys")
@@ -202,6 +215,28 @@ class TestWrapperResuming(FSDPTest):
         due = {key: t for key, t in trial.state().items() if key.startswith("blocks.0.")}
         self.compare.identical("the unit's", found, due)
         trial.train(1)
+
+    @grid(way=("full", "sharded"), orig=(False, True))
+    @conforms("wrapper_resuming.types")
+    def test_optimizer_state_is_of_its_moment(self, way: str, orig: bool) -> None:
+        """Training goes on while it is written, and its counts of steps must stay those of its averages."""
+        drive = self.wrapped(Run(), orig)
+        drive.train(1)
+        module, optimizer = drive.sharded.module, drive.sharded.optimizer
+        self.set_type(module, way)
+        state = self.api.FullyShardedDataParallel.optim_state_dict(module, optimizer)["state"]
+        drive.train(1)
+        self.assertEqual({float(entries["step"]) for entries in state.values()}, {1})
+
+    @grid(model=(MLP, Stack), units=(Units.ROOT, Units.NESTED))
+    @conforms("wrapper_resuming.keys")
+    def test_sharded_optimizer_state_on_a_mesh(self, model: Any, units: Units) -> None:
+        drive = self.wrapped(Run(model, {"units": units}, on_a_mesh=True), orig=True)
+        drive.train(1)
+        module, optimizer = drive.sharded.module, drive.sharded.optimizer
+        self.set_type(module, "sharded")
+        state = self.api.FullyShardedDataParallel.optim_state_dict(module, optimizer)["state"]
+        self.assertEqual({type(entries["exp_avg"]) for entries in state.values()}, {DTensor})
 
     @grid(habit=("order_differs_by_rank", "no_groups", "given_twice"), orig=(False, True))
     @conforms("wrapper_resuming.types")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fsdp_conformance import (
     ADAMW,
@@ -21,7 +22,7 @@ from fsdp_conformance import (
     needs_devices,
     recipe,
 )
-from fsdp_conformance.models import MLP, Buffered, Stack, TiedLM
+from fsdp_conformance.models import MLP, Block, Buffered, Stack, TiedLM
 
 STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD")
 BF16 = Precision(torch.bfloat16)
@@ -40,6 +41,31 @@ class StrategyTest(FSDPTest):
 
     def gathers_so_far(self) -> int:
         return sum(c.kind == "all_gather" for c in self.collectives_so_far())
+
+
+class Regularized(Block):
+    """It finds its weights through `parameters()`, as a penalty or Transformers' `dtype` does."""
+
+    def branch(self, x: Tensor) -> Tensor:
+        return super().forward(x) * torch.stack([p.square().mean() for p in self.parameters()]).sum().cos()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return checkpoint(self.branch, x, use_reentrant=False)
+
+
+class Stopping(Stack):
+    """It can stop early, as a model does that is probed for features."""
+
+    def forward(self, x: Tensor, layers: int = 2) -> Tensor:
+        for layer in self.layers[:layers]:
+            x = layer(x).tanh()
+        return x
+
+
+def regularized() -> MLP:
+    model = MLP(depth=2)
+    model.blocks[1] = Regularized()
+    return model
 
 
 def on_host(module: nn.Module) -> dict[str, Tensor]:
@@ -108,6 +134,34 @@ class TestResults(StrategyTest):
         fsdp.optim_state_dict_to_load(loader.module, loader.optimizer, state, load_directly=True)
         for oracle, earlier in zip(trial.oracles, source.oracles, strict=True):
             oracle.load_optimizer_state(earlier.optimizer_state())
+        trial.train(1)
+
+    @grid(strategy=STRATEGIES)
+    @conforms("wrapper_strategies.results")
+    def test_recomputed_forward_walks_its_parameters(self, strategy: str) -> None:
+        self.start(regularized, through=self.through(strategy, orig=True)).train(2)
+
+    @grid([{"low": False}, {"low": True}, {"low": False, "before_the_step": True}], strategy=STRATEGIES)
+    @conforms("wrapper_strategies.results")
+    def test_evaluation_leaves_a_prefetched_unit_unused(
+        self, strategy: str, low: bool, before_the_step: bool = False
+    ) -> None:
+        through = self.through(strategy, orig=True, forward_prefetch=True)
+        trial = self.start(Stopping, through=through, precision=BF16 if low else Precision())
+        trial.train(1)
+        if before_the_step:
+            trial.accumulate()
+        trial.evaluate(layers=1)
+        if before_the_step:
+            trial.step()
+        trial.train(2)
+
+    @grid(strategy=STRATEGIES, orig=BOTH)
+    @conforms("wrapper_strategies.results")
+    def test_one_load_after_another(self, strategy: str, orig: bool) -> None:
+        trial = self.start(Stack, through=self.through(strategy, orig))
+        for factor in (0.5, 0.25):
+            trial.load({name: tensor * factor for name, tensor in trial.origin.items()})
         trial.train(1)
 
     @grid(strategy=STRATEGIES)

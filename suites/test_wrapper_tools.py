@@ -172,6 +172,19 @@ class TestWrapperTools(FSDPTest):
         trial.load(trial.state())
         trial.train(1)
 
+    @conforms("wrapper_tools.same-result")
+    @for_pytorchs_engines()
+    def test_only_the_highest_debug_level_adds_collectives(self) -> None:
+        self.addCleanup(dist.set_debug_level, dist.get_debug_level())
+        counts = []
+        for level in (dist.DebugLevel.OFF, dist.DebugLevel.INFO, dist.DebugLevel.DETAIL):
+            dist.set_debug_level(level)
+            drive = self.drive(MLP, through=ORIGINAL)
+            with self.collectives() as seen:
+                drive.accumulate()
+            counts.append(len(seen))
+        self.assertTrue(counts[0] == counts[1] < counts[2], f"collectives in a first step: {counts}")
+
     @grid(strategy=("FULL_SHARD", "NO_SHARD"), orig=BOTH, sync=BOTH)
     @conforms("wrapper_tools.same-result")
     def test_low_precision_gradients_accumulate(self, strategy: str, orig: bool, sync: bool) -> None:

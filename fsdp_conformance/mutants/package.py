@@ -44,12 +44,22 @@ class Package:
         }
 
     def steered(self, cases: Sequence[Case], runner: Runner) -> list[Case]:
-        """A generated program with known causes gives way to the most of it that passes without them."""
-        changed = {}
+        """A generated program with known causes gives way to the most of it that passes without them.
+
+        Choices that no earlier one has kept go first, or one that is part of many causes would never run.
+        """
+        changed, kept = {}, set[str]()
+
+        def news(program: Program) -> tuple[int, int]:
+            return len(program.choices - kept), len(program.choices)
+
         for case in cases:
             if case.program is not None and case.id in self.sound and self.sound[case.id].causes:
                 causes = [Program.parse(" ".join(each.choices)) for each in self.sound.pop(case.id).causes]
-                program = avoiding(case.program, causes, pairs_of(case.program))
+                pairs = pairs_of(case.program)
+                new = {pair for pair in pairs if not kept.issuperset(pair)}
+                program = max((avoiding(case.program, causes, each) for each in (new, pairs)), key=news)
+                kept |= program.choices
                 changed[case.id] = replace(case, program=program, world_size=program.world_size)
         if changed:
             runner.plan(list(changed.values()))

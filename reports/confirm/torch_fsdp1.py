@@ -4,7 +4,7 @@ They run with `use_orig_params=True`, or with `False` when the variable FLAT is 
 """
 
 from launcher import main
-from torch_fsdp1_faults import calls, habits, meshes, pairs, side_paths, state, streams, training  # noqa: F401 - they register themselves
+from torch_fsdp1_faults import calls, habits, meshes, pairs, sharing, side_paths, state, streams, training  # noqa: F401 - they register themselves
 
 if __name__ == "__main__":
     main()

@@ -62,7 +62,9 @@ def test_the_default_run_has_every_written_method():
 
 def test_beside_a_known_failure_the_default_run_has_a_case_of_its_method_that_can_catch():
     cases, offers = [case for case in suite_cases() if case.program is None], defaultdict(set)
-    run_path(str(Path(__file__).parents[2] / "benchmarks" / "ranking.py"))["add_passing_neighbours"](offers, cases)
+    run_path(str(Path(__file__).parents[2] / "benchmarks" / "ranking.py"))["add_passing_neighbours"](
+        offers, cases
+    )
     kept = set().union(*(offers[case.id] for case in cases if ranked(case).strength == 1))
     assert kept
     assert kept == set().union(*offers.values())

@@ -74,7 +74,7 @@ CLAUSES = (
     Clause(
         "summon.parameters",
         "`summon_full_params` shows unsharded parameters under their original names, on rank 0 alone if "
-        "asked, and without nested units if asked.",
+        "asked, and without nested units if asked. Frozen ones stay frozen.",
         "It is how users inspect a sharded model.",
         feature=Feature.FSDP1_API,
     ),

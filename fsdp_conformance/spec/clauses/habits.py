@@ -160,7 +160,7 @@ CLAUSES = (
     Clause(
         "aftermath.memory",
         "After any of these, the device holds what it holds after an ordinary step, and deleting the model "
-        "frees as much.",
+        "frees as much. Repeating them adds no hooks to the model.",
         "A buffer or a cache that only the ordinary step clears stays for the rest of the run.",
         Level.SHOULD,
         feature=Feature.FSDP2_API,

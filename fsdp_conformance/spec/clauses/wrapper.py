@@ -110,13 +110,14 @@ CLAUSES = (
         "wrapper_resuming.types",
         "After a full or sharded state of the model and the optimizer is loaded, a run continues bit for "
         "bit: under every strategy, mesh and precision, with offload, and with ignored, frozen and "
-        "tied parts.",
+        "tied parts. Further training does not change an optimizer's state that has been taken.",
         "Each state-dict type has its own path for each of these.",
     ),
     _clause(
         "wrapper_resuming.keys",
         "A state has the plain model's keys, shapes and dtypes, also under a prefix or from an inner "
-        "wrapper. With `strict=False`, a load reports what it lacks and keeps those values.",
+        "wrapper. With `strict=False`, a load reports what it lacks and keeps those values. On a device "
+        "mesh, a sharded state has DTensors.",
         "Models gain and lose parameters between checkpoints.",
     ),
     _clause(
@@ -148,7 +149,7 @@ CLAUSES = (
     _clause(
         "state_memory.types",
         "With `offload_to_cpu`, saving, loading and summoning hold only a few units on the device at a time, "
-        "and leave nothing there.",
+        "and leave nothing there. A loaded optimizer keeps only its shards of a full state.",
         "A run that fits while it trains would die at its first checkpoint.",
         Level.SHOULD,
     ),

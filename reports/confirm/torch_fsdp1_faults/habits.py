@@ -13,6 +13,7 @@ from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 from torch_fsdp1_faults.common import beside_plain, wrap
 from torch_fsdp1_faults.meshes import split_two_ways
 
@@ -107,3 +108,44 @@ def flat_tie_across_units() -> str:
     step(model, torch.optim.SGD(model.parameters(), lr=0.1))
     state = model.state_dict()
     return f"still tied after a step: {torch.equal(state['0.weight'], state['2.weight'])}"
+
+
+@reproduction(accelerator=True)
+def prefetched_unit_outlives_the_step() -> str:
+    def loop(model: Any, optimizer: Any) -> None:
+        step(model, optimizer)
+        model(data()).sum().backward()
+        with torch.no_grad():
+            model(data(), (0,))
+        optimizer.step()
+        step(model, optimizer)
+
+    return beside_plain(loop, Routed(*layers()), forward_prefetch=True)
+
+
+@reproduction(accelerator=True)
+def prefetched_unit_loses_its_gradient() -> str:
+    model = wrap(Routed(*layers()), forward_prefetch=True, sharding_strategy=ShardingStrategy.NO_SHARD)
+    trained = dict(model.named_parameters())
+    step(model, torch.optim.SGD(trained.values()))
+    with torch.no_grad():
+        model(data(), (0,))
+    model(data()).sum().backward()
+    lost = [name for name, p in trained.items() if p.grad is None or not p.grad.any()]
+    return f"without a gradient: {lost}"
+
+
+@reproduction(accelerator=True)
+def recomputed_unit_has_no_parameters() -> str:
+    counts = []
+
+    class Counting(nn.Linear):
+        def branch(self, x: torch.Tensor) -> torch.Tensor:
+            counts.append(len(list(self.parameters())))
+            return super().forward(x).tanh()
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return checkpoint(self.branch, x, use_reentrant=False)
+
+    wrap(nn.Sequential(nn.Linear(4, 4), Counting(4, 4)))(data()).sum().backward()
+    return f"parameters() has {counts[0]} in forward, and {counts[1]} when it is recomputed"
