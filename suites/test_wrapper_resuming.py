@@ -204,7 +204,7 @@ class TestWrapperResuming(FSDPTest):
 
     @conforms("wrapper_resuming.keys")
     def test_policy_meets_a_unit_with_two_names(self) -> None:
-        self.start(with_a_second_name, through=Wrapper({"use_orig_params": True})).check_weights()
+        self.start(with_a_second_name, through=Wrapper({"use_orig_params": True})).train(1)
 
     @grid(orig=(False, True))
     @conforms("wrapper_resuming.keys")

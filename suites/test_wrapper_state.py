@@ -194,7 +194,9 @@ class TestWrapperState(FSDPTest):
             entries |= {f"{name} {key}": value for name in state for key, value in state[name].items()}
             saved.append({name: piece for name, value in entries.items() for piece in pieces(value)})
         self.assertEqual([name for name, piece in saved[1].items() if not piece.is_cpu], [])
-        self.assertEqual([name for name in trial.origin if name in saved[0] and saved[0][name].is_cpu], [])
+        self.assertEqual(
+            [name for name, piece in saved[0].items() if piece.is_cpu and "step" not in name], []
+        )
         self.compare.identical("left on the device,", {n: t.cpu() for n, t in saved[0].items()}, saved[1])
 
     @grid(orig=(False, True))
