@@ -29,6 +29,7 @@ from fsdp_conformance.trial.rank import Rank
 _HEARTBEAT_SECONDS = 0.3
 _RECENT_COLLECTIVES = 12
 _COMMUNICATION = (os.path.dirname(dist.__file__), str(PACKAGE / "sim"))
+_MAKES_GROUPS = "_new_process_group_helper"
 _MOST_WARNINGS = 50
 _LONGEST_WARNING = 2000
 
@@ -103,7 +104,9 @@ class Reporter:
         own = stacks.pop(thread, [])
         stack, where = _format_stack(own), engine_line(from_case_on(own))
         is_asleep = bool(own) and self._has_slept(thread)
-        blocked_in, joining = (_untraced_wait(own), _group_in_the_making(thread)) if is_asleep else ("", None)
+        blocked_in = _untraced_wait(own) if is_asleep else ""
+        is_joining = is_asleep and any(frame.name == _MAKES_GROUPS for frame in own)
+        joining = _group_in_the_making(thread) if is_joining else None
         is_waiting = _awaits_communication(own)
         if rank.config.mode is not Mode.THREAD:
             # On an accelerator, backward hooks run in a thread of the autograd engine.
@@ -138,9 +141,9 @@ def _untraced_wait(stack: list[FrameSummary]) -> str:
 
 
 def _group_in_the_making(thread: int) -> NewGroup | None:
-    """Only for a thread that sleeps, since this holds its frames and with them their tensors."""
+    """Only for a thread that sleeps in there, since this holds its frames and with them their tensors."""
     for frame, _ in traceback.walk_stack(sys._current_frames()[thread]):
-        if frame.f_code.co_name == "_new_process_group_helper":
+        if frame.f_code.co_name == _MAKES_GROUPS:
             return NewGroup(frame.f_locals["group_name"], tuple(frame.f_locals["global_ranks_in_group"]))
     return None
 
