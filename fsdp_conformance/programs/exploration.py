@@ -1,7 +1,7 @@
 """From a program that fails to the fewest choices that make it fail, and on past them to other faults."""
 
 import fnmatch
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
@@ -18,6 +18,8 @@ Y = TypeVar("Y")
 _MOST_STAND_INS = 6
 #: The part of their words that two messages of one error have in common.
 _LEAST_LIKENESS = 0.6
+#: These have no message that would tell one fault from another.
+_MUTE = frozenset({Verdict.TIMEOUT, Verdict.CRASH})
 
 
 @dataclass
@@ -118,8 +120,9 @@ class Explorer(Generic[Y]):
 
     def _explaining(self, program: Program, result: CaseResult) -> list[Program]:
         known = self.known
-        firsts = {cause: known.results.get(cause, known.causes[cause]) for cause in self._within(program)}
-        return [cause for cause, first in firsts.items() if is_same_error(first, result)]
+        # A refusal's first run was a mere failure, which would pass for the cause of any hang.
+        shown = known.causes if result.verdict in _MUTE else ChainMap(known.results, known.causes)
+        return [cause for cause in self._within(program) if is_same_error(shown[cause], result)]
 
     def _within(self, program: Program) -> list[Program]:
         return [cause for cause in self.known.causes if _holds(program, cause)]
@@ -144,7 +147,10 @@ class Explorer(Generic[Y]):
         result = self._early_result if program in self.known.early_failures else self.result
 
         def fails(smaller: Program) -> Generator[Y, None, bool]:
-            return is_same_error((yield from result(smaller)), first)
+            found = yield from result(smaller)
+            if first.verdict in _MUTE:
+                found = yield from as_refusal(self.run, smaller, found)
+            return is_same_error(found, first)
 
         if program.sizes and (yield from fails(Program(program.choices))):
             program = Program(program.choices)
@@ -164,11 +170,11 @@ class Explorer(Generic[Y]):
 
 
 def is_same_error(one: CaseResult, other: CaseResult) -> bool:
-    """Whether two results could show one fault. A hang or a crash says too little to tell."""
+    """Whether two results could show one fault. A hang or a crash could be any failure, but no refusal."""
     if Verdict.PASS in (one.verdict, other.verdict):
         return False
-    if {one.verdict, other.verdict} & {Verdict.TIMEOUT, Verdict.CRASH}:
-        return True
+    if {one.verdict, other.verdict} & _MUTE:
+        return one.verdict.is_failure and other.verdict.is_failure
     return SequenceMatcher(None, _telling_words(one), _telling_words(other)).ratio() >= _LEAST_LIKENESS
 
 

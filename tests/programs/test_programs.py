@@ -163,6 +163,21 @@ def test_only_pytorchs_engines_get_the_pairs_that_its_tools_fail():
         assert any(pair in pairs_of(program) for program in programs_of(rows)) == owns_tools
 
 
+@pytest.mark.parametrize("suspects", [(), ("unused=*",)])
+def test_a_hang_is_not_shrunk_to_a_refusal(suspects):
+    def run(program, as_refusal):
+        verdict = Verdict.PASS
+        if "unused=on_some_ranks" in program.choices:
+            refusal = Verdict.REFUSED if as_refusal else Verdict.FAIL
+            verdict = Verdict.TIMEOUT if "mesh=three" in program.choices else refusal
+        return CaseResult("", "", [], verdict, 0, "the ranks differ", silent=False)
+        yield
+
+    program, found = Program.parse("clip=two mesh=three offload=on unused=on_some_ranks"), Exploration()
+    list(Explorer(run, Knowledge(suspects)).explore(program, pairs_of(program), found))
+    assert found.causes[Program.parse("mesh=three unused=on_some_ranks")].verdict is Verdict.TIMEOUT
+
+
 def test_a_known_cause_is_not_shrunk_again():
     other = Program.parse("offload=on route=twice units=root")
     _, runs = explore("offload=on", programs=(ROW, other))
