@@ -66,6 +66,7 @@ from .trial.drop_in import FullyShard as FullyShard
 from .trial.drop_in import Wrapper as Wrapper
 from .trial.full_size import FullSizeRank as FullSizeRank
 from .trial.helper_options import helper_options as helper_options
+from .trial.helper_options import state_type as state_type
 from .trial.lightning import LightningTrial as LightningTrial
 from .trial.setup import Setup as Setup
 from .trial.setup import Units as Units

@@ -169,21 +169,20 @@ class TestHybrid(FSDPTest):
     def test_clipping_over_tensor_parallelism(self) -> None:
         self.start(Splittable, tensor_parallel=2, clip=Clip(0.25)).train(2)
 
-    @conforms("checkpoint.resume")
-    def test_checkpoint_over_tensor_parallelism(self) -> None:
-        first, second = (self.start(Splittable, tensor_parallel=2, variant=variant) for variant in range(2))
+    def resume_over_tensor_parallelism(self, **setup: Any) -> None:
+        first, second = (self.start(Splittable, tensor_parallel=2, variant=n, **setup) for n in range(2))
         first.train(1)
         Checkpoint.of(first, Format.SHARDED).restore(second)
         second.train(1)
 
     @conforms("checkpoint.resume")
+    def test_checkpoint_over_tensor_parallelism(self) -> None:
+        self.resume_over_tensor_parallelism()
+
+    @conforms("checkpoint.resume")
     def test_checkpoint_of_weights_over_tensor_parallelism(self) -> None:
         """With no optimizer state, whose faults would hide those of the weights."""
-        setup = {"tensor_parallel": 2, "optimizer": PLAIN_SGD}
-        first, second = (self.start(Splittable, variant=variant, **setup) for variant in range(2))
-        first.train(1)
-        Checkpoint.of(first, Format.SHARDED).restore(second)
-        second.train(1)
+        self.resume_over_tensor_parallelism(optimizer=PLAIN_SGD)
 
     @grid([{"ways": 2}, {"ways": 4}, {"ways": 2, "clips": True}])
     @conforms("hybrid.context-parallel")

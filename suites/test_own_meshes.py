@@ -136,7 +136,7 @@ class TestOwnMeshes(FSDPTest):
 
     @conforms("own_meshes.methods")
     @needs_api("ShardPlacementResult")
-    def test_roots_share_their_streams(self) -> None:
+    def test_roots_train_on_shared_streams(self) -> None:
         trials = [self.start(Shifts, through=self.through(), replicas=2, variant=n) for n in range(2)]
         self.api.share_comm_ctx([trial.model for trial in trials])
         for trial in trials:

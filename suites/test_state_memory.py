@@ -20,6 +20,7 @@ from fsdp_conformance import (
     helper_options,
     needs_devices,
     recipe,
+    state_type,
 )
 from fsdp_conformance.models import Stack
 
@@ -60,10 +61,9 @@ class StateMemoryTest(FSDPTest):
 
 class TestFSDP1(StateMemoryTest):
     def with_type(self, kind: str, orig: bool, to_cpu: bool = True) -> Any:
-        sharded, api = self.trained(Wrapper({"use_orig_params": orig})).sharded, self.api
-        configs = [getattr(api, f"{kind}{part}StateDictConfig")(to_cpu) for part in ("", "Optim")]
-        chosen = api.StateDictType[f"{kind.upper()}_STATE_DICT"]
-        api.FullyShardedDataParallel.set_state_dict_type(sharded.module, chosen, *configs)
+        sharded = self.trained(Wrapper({"use_orig_params": orig})).sharded
+        chosen = state_type(self.api, kind, offload_to_cpu=to_cpu)
+        self.api.FullyShardedDataParallel.set_state_dict_type(sharded.module, *chosen)
         return sharded
 
     @grid(kind=("Full", "Sharded"), orig=(False, True))

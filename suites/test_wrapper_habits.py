@@ -95,8 +95,9 @@ class TestWrapperHabits(FSDPTest):
         model.blocks[1] = self.fsdp(model.blocks[1], ignored_states=ignored, mixed_precision=policy)
         wrapped = self.fsdp(model, mixed_precision=policy)
         wrapped(torch.ones(1, 7, device=self.device)).sum().backward()
-        wrapped.state_dict()
-        self.assertEqual(dict(table.state_dict()), due, exact_device=True)
+        state = wrapped.state_dict()
+        found = [{name: state[f"blocks.1.table.{name}"] for name in due}, dict(table.state_dict())]
+        self.assertEqual(found, [due, due], exact_device=True)
 
     @grid(orig=BOTH)
     @conforms("wrapper_habits.set-up")

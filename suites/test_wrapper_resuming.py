@@ -25,6 +25,7 @@ from fsdp_conformance import (
     for_pytorchs_engines,
     grid,
     helper_options,
+    state_type,
 )
 from fsdp_conformance.models import MLP, Block, Buffered, Scaled, Stack, TiedLM
 
@@ -139,9 +140,7 @@ class TestWrapperResuming(FSDPTest):
 
     def set_type(self, module: nn.Module, way: str) -> None:
         kind, options = TYPES[way]
-        configs = [getattr(self.api, f"{kind}{part}StateDictConfig")(**options) for part in ("", "Optim")]
-        chosen = self.api.StateDictType[f"{kind.upper()}_STATE_DICT"]
-        self.api.FullyShardedDataParallel.set_state_dict_type(module, chosen, *configs)
+        self.api.FullyShardedDataParallel.set_state_dict_type(module, *state_type(self.api, kind, **options))
 
     @grid(ROWS, way=TYPES, orig=(False, True))
     @conforms("wrapper_resuming.types")

@@ -23,6 +23,7 @@ from fsdp_conformance import (
     grid,
     needs_devices,
     recipe,
+    state_type,
 )
 from fsdp_conformance.models import MLP, Block, Buffered, Spiked, TiedLM
 
@@ -123,14 +124,13 @@ class TestWrapperState(FSDPTest):
     def wrapped(self, model: Any = MLP, orig: bool = True, **setup: Any) -> Trial:
         return self.start(model, through=Wrapper({"use_orig_params": orig}), optimizer=ADAMW, **setup)
 
-    def of_type(self, trial: Trial, name: str, *configs: Any) -> Any:
-        return self.fsdp.state_dict_type(trial.sharded.module, self.api.StateDictType[name], *configs)
+    def of_type(self, trial: Trial, name: str) -> Any:
+        return self.fsdp.state_dict_type(trial.sharded.module, self.api.StateDictType[name])
 
     def saved(self, trial: Trial, kind: str, to_cpu: bool, **options: bool) -> tuple[Any, Any]:
         """The model's state, and the optimizer's."""
-        classes = [getattr(self.api, f"{kind}{part}StateDictConfig") for part in ("", "Optim")]
-        module = trial.sharded.module
-        with self.of_type(trial, f"{kind.upper()}_STATE_DICT", *(c(to_cpu, **options) for c in classes)):
+        module, chosen = trial.sharded.module, state_type(self.api, kind, offload_to_cpu=to_cpu, **options)
+        with self.fsdp.state_dict_type(module, *chosen):
             return module.state_dict(), self.fsdp.optim_state_dict(module, trial.sharded.optimizer)
 
     @grid([{"kind": kind, "orig": orig} for kind in TYPES for orig in (False, True)][:-1])

@@ -1,4 +1,4 @@
-"""The ways in which programs pair the options of PyTorch's state-dict helpers."""
+"""The ways in which programs pair the options of PyTorch's state-dict helpers, and of FSDP1's own."""
 
 from typing import Any
 
@@ -25,3 +25,15 @@ def helper_options(way: str, **loading: Any) -> tuple[StateDictOptions, StateDic
         loading: More options for the load.
     """
     return StateDictOptions(**_WAYS[way][0]), StateDictOptions(**_WAYS[way][1] | loading)
+
+
+def state_type(api: Any, kind: str, **options: bool) -> tuple[Any, ...]:
+    """What FSDP1's `set_state_dict_type` takes after the module.
+
+    Args:
+        api: A case's `self.api`.
+        kind: "Full", "Sharded" or "Local".
+        options: For the model's configuration and the optimizer's alike.
+    """
+    configs = (getattr(api, f"{kind}{part}StateDictConfig")(**options) for part in ("", "Optim"))
+    return api.StateDictType[f"{kind.upper()}_STATE_DICT"], *configs
