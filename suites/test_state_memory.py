@@ -45,6 +45,7 @@ class StateMemoryTest(FSDPTest):
         self.meter = self.memory_meter()
         drive = self.drive(LAYERS, through=through, optimizer=SGD)
         drive.train(1)
+        drive.evaluate()  # FSDP1 frees zeroed gradients only now. Freed later, they would hide a leak.
         return drive
 
     def check_phase(self, name: str, action: Callable[[], Any], kept: int = 0, staged: int = 0) -> Any:
