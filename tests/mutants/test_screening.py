@@ -166,6 +166,17 @@ def test_a_program_with_a_known_cause_still_catches_without_it(tmp_path):
     assert package.sound.keys() & {first.id, second.id} == {first.id}
 
 
+def test_a_choice_that_one_program_had_to_leave_out_is_kept_by_the_next(tmp_path):
+    package = package_in(tmp_path)
+    program = Program.parse("offload=on clip=two route=twice", "row_1")
+    rows = [replace(case, program=program) for case in CASES[:2]]
+    for row in rows:
+        package.sound[row.id].causes = [Cause(["clip=two", "offload=on"], Verdict.FAIL, "")]
+    runner = SimpleNamespace(plan=list, run=lambda case: SimpleNamespace(verdict=Verdict.PASS))
+    kept = [row.program.choices for row in package.steered(rows, runner)]
+    assert kept[0] | kept[1] == program.choices
+
+
 def test_a_reason_counts_only_after_all_the_cases():
     assert Pursuit(passed=["a"]).outcome(["a", "b"], "equivalent") == "undecided"
     assert Pursuit(passed=["a", "b"]).outcome(["a", "b"], "equivalent") == "equivalent"
