@@ -102,13 +102,19 @@ class TypedState(ShardedModule):
         settle(self)
         earlier = set(state)
         self.module.state_dict(destination=state, prefix=prefix, keep_vars=True)
+        # An ignored table may be on the host because it does not fit the device.
+        devices = {
+            name: self.compute_device if find_shard(entry) else entry.device
+            for name, entry in state.items()
+            if isinstance(entry, torch.Tensor)
+        }
         if is_full:
             make_whole(self, state, prefix)
-        device = torch.device("cpu") if config.offload_to_cpu else self.compute_device
         for name in [name for name in state if name not in earlier]:
             if is_full and config.rank0_only and self.process_group.rank() != 0:
                 del state[name]
             elif isinstance(state[name], torch.Tensor):
+                device = torch.device("cpu") if config.offload_to_cpu else devices[name]
                 shard, data = find_shard(state[name]), state[name].detach().to(device)
                 state[name] = data if shard is None else as_dtensor(shard, data)
         return state
