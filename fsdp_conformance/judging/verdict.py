@@ -1,5 +1,6 @@
 """Turns what was heard from the ranks into one verdict, with the root cause first."""
 
+import math
 import signal
 
 from fsdp_conformance.judging.attempt import COULD_NOT_START, Attempt, Death, Raised, RankStatus
@@ -52,11 +53,20 @@ def root_cause(attempt: Attempt) -> Raised | Death | None:
         return 2 if not event.verdict.is_failure else int(event.by_transport)
 
     cause = min(attempt.events, key=remoteness, default=None)
+    if isinstance(cause, Raised) and remoteness(cause) == 0:
+        # Ranks often fail at once with different errors, and which is heard first changes from run to run.
+        own = [event for event in attempt.events if isinstance(event, Raised) and remoteness(event) == 0]
+        cause = min(own, key=lambda event: (_collectives_issued(attempt, event.rank), event.rank))
     if isinstance(cause, Raised) and not cause.verdict.is_failure and attempt.hang:
         # A skip explains why the ranks that did not skip wait in vain, and no other hang.
         left_behind = set(attempt.unfinished) - {event.rank for event in attempt.events}
         return cause if attempt.deadlocked and left_behind else None
     return cause
+
+
+def _collectives_issued(attempt: Attempt, rank: int) -> float:
+    status = attempt.statuses.get(rank)
+    return sum(status.counts.values()) if status and status.finished else math.inf
 
 
 def _only_waited(attempt: Attempt, rank: int) -> bool:
