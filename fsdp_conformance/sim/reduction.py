@@ -1,7 +1,6 @@
 """NCCL's reductions, on a backend that knows only some of them."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -10,8 +9,6 @@ import torch.distributed as dist
 from fsdp_conformance.spec.releases import Change
 
 _COMBINE: dict[str, Any] = {"SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.fmin, "MAX": torch.fmax}
-#: What takes the place of a NaN, which NCCL's extremes pass over.
-_NEVER_CHOSEN = {"MIN": math.inf, "MAX": -math.inf}
 
 
 class Reduction:
@@ -34,14 +31,16 @@ class Reduction:
     def is_scaled_sum(self) -> bool:
         return self._kind == dist.ReduceOp.PREMUL_SUM
 
+    @property
+    def is_extreme(self) -> bool:
+        return self._kind in (dist.ReduceOp.MIN, dist.ReduceOp.MAX)
+
     def misreads_factor(self, dtype: torch.dtype) -> bool:
         is_exposed = self._is_for_nccl and self.is_scaled_sum and dtype == torch.bfloat16
         return is_exposed and not Change.BFLOAT16_PREMUL_SUM.is_in(torch.__version__)
 
     def for_backend(self, values: torch.Tensor) -> tuple[torch.Tensor, dist.ReduceOp]:
         """A copy of a contribution for the backend to reduce in place, and how."""
-        if values.is_floating_point() and self._kind.name in _NEVER_CHOSEN:
-            values = values.masked_fill(values.isnan(), _NEVER_CHOSEN[self._kind.name])
         return values.clone(), dist.ReduceOp(self._plain_kind)
 
     def of_rows(self, rows: torch.Tensor) -> torch.Tensor:

@@ -169,6 +169,9 @@ def _reduced(call: Call, tensor: torch.Tensor) -> torch.Tensor:
     rows = values.new_empty(call.size, values.numel() if values.nbytes <= MOST_BYTES else 0)
     if call.gather_directly(b"r", rows, values):
         return reduction.of_rows(rows)
+    if reduction.is_extreme:  # NCCL's extremes pass over a NaN, and the backend's need not.
+        _gather_bytes(call, rows := values.new_empty(call.size, values.numel()), values)
+        return reduction.of_rows(rows)
     values, kind = reduction.for_backend(values)
     call.backend.allreduce([values], call.options(c10d.AllreduceOptions, reduceOp=kind)).wait()
     return values

@@ -38,6 +38,8 @@ def test_reductions():
     for size in (1, 1 << 20):  # small and large tensors take different ways
         dist.all_reduce(extreme := on_device([math.nan, -2, -1][rank]).repeat(size), dist.ReduceOp.MAX)
         assert extreme.unique().tolist() == [-1]
+        dist.all_reduce(lost := on_device([math.nan]).repeat(size), dist.ReduceOp.MIN)
+        assert lost.isnan().all()
     dist.all_reduce(flags := on_device([rank > 0, False], torch.bool))
     assert flags.tolist() == [True, False]
     dist.reduce(value := on_device([rank]), dst=1)
