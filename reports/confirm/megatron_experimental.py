@@ -85,6 +85,28 @@ def unused_prefetch_races_with_the_step() -> str:
     return races_in(evaluate_and_step)
 
 
+@reproduction(world_size=1)
+def unit_without_a_backward_races_with_the_state() -> str:
+    class Observer(nn.Linear):
+        def forward(self, x: torch.Tensor) -> Any:
+            return None
+
+    class Observed(nn.Sequential):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            self[0](x)
+            return self[1](x)
+
+    (model, optimizer), x = shard(Observed(Observer(1, 1), layers()[0])), data()
+
+    def step_and_save() -> None:
+        model(x).sum().backward()
+        optimizer.step()
+        for tensor in whole(model).values():
+            tensor.cpu()
+
+    return races_in(step_and_save)
+
+
 @reproduction()
 def output_in_a_dict() -> None:
     class Boxed(nn.Linear):
