@@ -20,6 +20,7 @@ from fsdp_conformance.oracle.optimizers import MOMENTUM_SGD
 from fsdp_conformance.sim.dataless.ledger import record_memory
 from fsdp_conformance.spec.errors import NotRun
 from fsdp_conformance.spec.features import Feature
+from fsdp_conformance.trial.global_state import groups_held
 from fsdp_conformance.trial.rank import Rank
 
 _BACKEND = f"cpu:gloo,{sim.DEVICE_TYPE}:{sim.BACKEND}"
@@ -98,7 +99,7 @@ class FullSizeRank:
 
     def groups(self) -> int:
         """How many process groups this rank is a member of."""
-        return len(dist.distributed_c10d._world.pg_map)
+        return groups_held()
 
     @contextmanager
     def measure(self) -> Iterator[Usage]:

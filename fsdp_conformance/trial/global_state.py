@@ -12,6 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules import module as nn_module
 
+#: Engines leave their process groups behind, and each keeps threads, sockets or a communicator's memory.
+_MOST_GROUPS = 32
+
 
 class GlobalState:
     """A snapshot. Folder, environment and warning filters can be put back; PyTorch's modes cannot."""
@@ -39,7 +42,12 @@ class GlobalState:
         for name in now.keys() - self._environment.keys():
             os.environb.pop(name, None)
         os.environb.update(_changes(now, self._environment))
-        return _modes(self._device) == self._modes
+        return _modes(self._device) == self._modes and groups_held() <= _MOST_GROUPS
+
+
+def groups_held() -> int:
+    """How many process groups this rank is a member of."""
+    return len(dist.distributed_c10d._world.pg_map)
 
 
 def _changes(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:

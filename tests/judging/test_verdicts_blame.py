@@ -69,3 +69,8 @@ def test_what_is_not_claimed_is_unsupported(judge, method, missing):
 def test_only_isolation_takes_new_processes(run_case, isolate, processes):
     results = [run_case(verdict_cases.Cases, "test_process_id", isolate=isolate) for _ in range(3)]
     assert len({result.ranks[0].output for result in results}) == processes
+
+
+def test_ranks_are_replaced_once_groups_have_piled_up(run_case):
+    processes = [run_case(verdict_cases.Cases, "test_leaves_groups").ranks[0].output for _ in range(6)]
+    assert 1 < len(set(processes)) < 4

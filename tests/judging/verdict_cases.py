@@ -1,5 +1,7 @@
 import os
 
+import torch.distributed as dist
+
 from fsdp_conformance import Clause, Feature, FSDPTest, Level, conforms, grid, needs_features
 from fsdp_conformance.models import Stack
 
@@ -39,3 +41,8 @@ class Cases(FSDPTest):
 
     def test_process_id(self):
         print(os.getpid())
+
+    def test_leaves_groups(self):
+        self.test_process_id()
+        for _ in range(12):
+            dist.new_group()
