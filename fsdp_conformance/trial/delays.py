@@ -5,8 +5,9 @@ for the device in between, so nothing here does.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,6 +78,8 @@ class _Delays(Observer):
     def __init__(self, rank: Rank, slowed: Slowed) -> None:
         self.rank, self._slowed, self._updates = rank, slowed, 0
         self.sent: _Sent = []
+        #: Those that have carried a collective since the last layer began.
+        self._used_streams: set[torch.Stream] = set()
         #: An evaluation leaves no trace in the weights.
         self.output_sum = torch.zeros((), dtype=torch.float32, device=rank.device)
 
@@ -101,19 +104,24 @@ class _Delays(Observer):
             yield
         if self._slowed is Slowed.AFTER_COLLECTIVES and not is_async:
             self._delay(_FOR_A_COLLECTIVE)
+            self._used_streams.add(torch.accelerator.current_stream())
 
     def _delay(self, times: int = 1) -> None:
         for _ in range(times):
             self.rank.hooks.delay()
 
     def before_sharding(self, workload: Workload) -> None:
-        delay = self.rank.hooks.delay  # The hooks must not keep this object alive.
+        if self._slowed not in (Slowed.COMPUTE, Slowed.AFTER_COLLECTIVES):
+            return
+        delay: Callable[[], None] = self.rank.hooks.delay  # The hooks must not keep this object alive.
+        if self._slowed is Slowed.AFTER_COLLECTIVES:
+            delay = partial(_hold_back, self._used_streams, delay)
 
         def delay_backward(module: nn.Module, args: object, output: object) -> None:
             if isinstance(output, Tensor) and output.requires_grad:
                 output.register_hook(lambda _: delay())
 
-        for leaf in workload.model.modules() if self._slowed is Slowed.COMPUTE else ():
+        for leaf in workload.model.modules():
             if next(leaf.children(), None) is None:
                 leaf.register_forward_pre_hook(lambda *_: delay())
                 leaf.register_forward_hook(delay_backward)
@@ -130,15 +138,31 @@ class _Delays(Observer):
         return update()
 
 
-@contextmanager
-def _on_a_branch(device: torch.device) -> Iterator[None]:
+def _hold_back(streams: set[torch.Stream], delay: Callable[[], None]) -> None:
+    """Compute waits for a delay that directly follows a collective, since the engine's event comes later.
+
+    This one comes after that event, so compute can overtake what the stream does next.
+    """
+    while streams:
+        with _on(streams.pop()):
+            for _ in range(_FOR_THE_OPTIMIZER):
+                delay()
+
+
+def _on_a_branch(device: torch.device) -> AbstractContextManager[None]:
     """An asynchronous collective runs on the backend's own stream, which waits for the current one.
 
     Issued from a branch of the caller's stream, it can be held back while the caller's goes on.
     """
-    caller, branch = torch.accelerator.current_stream(), torch.Stream(device)
-    branch.wait_stream(caller)
-    torch.accelerator.set_stream(branch)
+    branch = torch.Stream(device)
+    branch.wait_stream(torch.accelerator.current_stream())
+    return _on(branch)
+
+
+@contextmanager
+def _on(stream: torch.Stream) -> Iterator[None]:
+    caller = torch.accelerator.current_stream()
+    torch.accelerator.set_stream(stream)
     try:
         yield
     finally:

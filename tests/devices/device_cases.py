@@ -107,6 +107,21 @@ class Reference(FSDPTest):
         self.assertTrue(self.overlaps(scenario))
 
 
+class Prefetches(FSDPTest):
+    world_size = 1
+
+    def test_compute_is_busy_before_the_step(self):
+        def scenario(drive):
+            drive.preload(4)
+            for _ in range(2):
+                drive.accumulate()
+                drive.evaluate(route=(0,))
+                drive.rank.hooks.delay()  # An abandoned prefetch that is not held back itself ends meanwhile.
+                drive.step()
+
+        self.check_timing_independence(MLP, scenario)
+
+
 class Sleeps(FSDPTest):
     def test_hours_pass_in_their_order(self):
         hour, value = 7_200_000_000_000, torch.zeros(1, device=self.device)

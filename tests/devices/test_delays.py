@@ -39,13 +39,17 @@ def test_threaded_collectives_follow_each_ranks_stream(deferred):
     assert result.verdict == "pass", result.ranks
 
 
+@pytest.mark.parametrize("is_compute_busy", [False, True])
 @pytest.mark.parametrize(
     ("adapter", "verdict"),
     [("reference", "pass"), (entries()["dropped_prefetch_is_not_awaited"].adapter, "fail")],
 )
-def test_delays_show_a_race_that_changes_no_result(deferred, adapter, verdict):
+def test_delays_show_a_race_that_changes_no_result(deferred, adapter, verdict, is_compute_busy):
     deferred.use_adapter(adapter)
-    result = deferred.run(next(case for case in suite_cases() if "step_plain_cut_short" in case.id))
+    case = next(case for case in suite_cases() if "step_plain_cut_short" in case.id)
+    if is_compute_busy:
+        case = describe(device_cases.Prefetches, "test_compute_is_busy_before_the_step")
+    result = deferred.run(case)
     assert (result.verdict, "weights from after it" in result.message) == (verdict, verdict == "fail")
 
 
