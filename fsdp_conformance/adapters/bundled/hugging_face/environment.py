@@ -34,11 +34,12 @@ def check_distributed(accelerator: Any, plan: Plan) -> None:
 
 def name_unit_classes(plan: Plan) -> list[str]:
     """It takes units by the name of their class, so each gets a class that no other module has."""
+    bases = list(dict.fromkeys(map(type, plan.units)))  # Two may have the same name.
     for unit in plan.units:
-        unit.__class__ = _unit_class(type(unit))  # type: ignore[arg-type]
+        unit.__class__ = _unit_class(type(unit), bases.index(type(unit)))  # type: ignore[arg-type]
     return sorted({type(unit).__name__ for unit in plan.units})
 
 
 @cache
-def _unit_class(base: type[nn.Module]) -> type[nn.Module]:
-    return type(f"{base.__name__}Unit{_unit_class.cache_info().currsize}", (base,), {})
+def _unit_class(base: type[nn.Module], number: int) -> type[nn.Module]:
+    return type(f"{base.__name__}Unit{number}", (base,), {})
