@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fsdp_conformance.adapters.interface import Adapter
+from fsdp_conformance.devices.hooks import DeviceHooks
 from fsdp_conformance.oracle.comparison import Comparison
 from fsdp_conformance.oracle.workload import ModelFactory, Workload, named_tensors
 from fsdp_conformance.spec.errors import Mismatch
@@ -100,22 +102,18 @@ class _Delays(Observer):
             if self._slowed is (Slowed.GATHERS if is_gather else Slowed.REDUCTIONS):
                 if is_async:
                     stack.enter_context(_on_a_branch(self.rank.device))
-                self._delay(_FOR_A_COLLECTIVE)
+                _delay(self.rank.hooks, _FOR_A_COLLECTIVE)
             yield
         if self._slowed is Slowed.AFTER_COLLECTIVES and not is_async:
-            self._delay(_FOR_A_COLLECTIVE)
+            _delay(self.rank.hooks, _FOR_A_COLLECTIVE)
             self._used_streams.add(torch.accelerator.current_stream())
-
-    def _delay(self, times: int = 1) -> None:
-        for _ in range(times):
-            self.rank.hooks.delay()
 
     def before_sharding(self, workload: Workload) -> None:
         if self._slowed not in (Slowed.COMPUTE, Slowed.AFTER_COLLECTIVES):
             return
-        delay: Callable[[], None] = self.rank.hooks.delay  # The hooks must not keep this object alive.
+        delay = partial(_delay, self.rank.hooks)  # The hooks must not keep this object alive.
         if self._slowed is Slowed.AFTER_COLLECTIVES:
-            delay = partial(_hold_back, self._used_streams, delay)
+            delay = partial(_hold_back, self.rank.hooks, self._used_streams)
 
         def delay_backward(module: nn.Module, args: object, output: object) -> None:
             if isinstance(output, Tensor) and output.requires_grad:
@@ -133,20 +131,26 @@ class _Delays(Observer):
 
     def step(self, update: Callable[[], Any]) -> Any:
         if self._slowed is Slowed.COMPUTE:
-            self._delay(_FOR_THE_OPTIMIZER)
+            _delay(self.rank.hooks, _FOR_THE_OPTIMIZER)
         self._updates += 1
         return update()
 
 
-def _hold_back(streams: set[torch.Stream], delay: Callable[[], None]) -> None:
+def _delay(hooks: DeviceHooks, times: int = 1) -> None:
+    """Unseen by dispatch modes: selective checkpointing would take it for one of the model's operators."""
+    with _disable_current_modes():
+        for _ in range(times):
+            hooks.delay()
+
+
+def _hold_back(hooks: DeviceHooks, streams: set[torch.Stream]) -> None:
     """Compute waits for a delay that directly follows a collective, since the engine's event comes later.
 
     This one comes after that event, so compute can overtake what the stream does next.
     """
     while streams:
         with _on(streams.pop()):
-            for _ in range(_FOR_THE_OPTIMIZER):
-                delay()
+            _delay(hooks, _FOR_THE_OPTIMIZER)
 
 
 def _on_a_branch(device: torch.device) -> AbstractContextManager[None]:

@@ -53,10 +53,13 @@ def test_delays_show_a_race_that_changes_no_result(deferred, adapter, verdict, i
     assert (result.verdict, "weights from after it" in result.message) == (verdict, verdict == "fail")
 
 
-def test_a_generated_program_passes_under_delays(deferred):
+@pytest.mark.parametrize(
+    "program", ["start=meta", "microbatches=synced recompute=selective unused=first_microbatch"]
+)
+def test_a_generated_program_passes_under_delays(deferred, program):
     deferred.use_adapter("reference")
     case = next(case for case in suite_cases() if case.id.endswith("test_as_given"))
-    result = deferred.run(replace(case, program=Program.parse("start=meta")))
+    result = deferred.run(replace(case, program=Program.parse(program)))
     assert result.verdict == "pass", result.message
 
 
