@@ -138,6 +138,7 @@ def test_torchscript_custom_operators_and_dynamo_still_know_devices():
     operator = torch.library.custom_op(
         "redirect_test::on_device", on_device, mutates_args=(), device_types="cuda"
     )
-    for function in (torch.jit.script(on_device), operator):
+    scripted = [torch.jit.script(on_device)] if hasattr(torch.jit, "script") else []  # gone in torch 2.16
+    for function in (*scripted, operator):
         assert function(x, torch.device("cuda")).tolist() == [2, 2]
     assert torch.compile(by_name, backend="eager", fullgraph=True)(x).tolist() == [2, 2]

@@ -53,6 +53,19 @@ def test_nccls_options_are_taken():
     assert mesh.device_type in {"cuda"} and total(mesh.get_group()) == 3
 
 
+@pytest.mark.skipif(not hasattr(dist, "ProcessGroupNCCLLazy"), reason="this torch has one NCCL backend")
+@pytest.mark.parametrize("name", ["nccl2", "nccl-lazy", "cpu:gloo,cuda:nccl2"])
+@on_cuda(ranks=2)
+def test_nccls_variants_are_taken(name):
+    rank, device = dist.get_rank(), torch.device("cuda", dist.get_rank())
+    assert total(dist.new_group(backend=name)) == 3
+    dist.barrier()
+    dist.destroy_process_group()
+    store = dist.FileStore("second", 2)
+    dist.init_process_group(name, store=store, rank=rank, world_size=2, device_id=device)
+    assert (dist.group.WORLD.name(), total()) == ("nccl", 3)
+
+
 @on_cuda(ranks=4)
 def test_a_bound_device_allows_meshes_and_splits():
     rank, device = dist.get_rank(), torch.device("cuda", dist.get_rank())

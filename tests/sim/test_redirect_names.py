@@ -29,10 +29,14 @@ UNTOUCHED = {
         "register_graph_instantiate_hook register_graph_destroy_hook register_graph_replay_start_hook "
         "register_graph_replay_end_hook"
     ),
+    "it labels the kernels of a graph that is being captured, and none ever is": (
+        "mark_kernels get_kernel_annotations clear_kernel_annotations get_kernel_py_stacks "
+        "dump_kernel_py_stacks"
+    ),
     "it is about ROCm, and says no on CUDA too": "is_ck_sdpa_available",
     "plumbing of PyTorch's": (
         "classproperty Tensor Storage ContextProp PropModule SDPBackend cuFFTPlanCacheAttrContextProp "
-        "cuFFTPlanCache cuFFTPlanCacheManager"
+        "cuFFTPlanCache cuFFTPlanCacheManager BackendBase"
     ),
     "it is about another backend": "is_gloo_available is_mpi_available is_ucc_available is_xccl_available",
     "it parses names": "Backend BackendConfig DistBackendError",
@@ -113,12 +117,13 @@ def memory_proofs():
 
 def device_proofs():
     on_two = torch.ones(1, device="cuda:2")
+    absent = ("torch.cuda.gds", "torch.cuda.graph_annotations")
     return {
         "is_initialized is_bf16_supported is_tf32_supported is_built is_nccl_available": lambda f: (
             f() is True
         ),
         "is_available": lambda f: (
-            f([on_two]) if f is cuda.nccl.is_available else f() is (f.__module__ != "torch.cuda.gds")
+            f([on_two]) if f is cuda.nccl.is_available else f() is (f.__module__ not in absent)
         ),
         "init": lambda f: after(f, cuda.is_initialized),
         "device_count": lambda f: f() == 8,
@@ -135,6 +140,8 @@ def device_proofs():
         ),
         "get_device_properties": lambda f: f("cuda").major == 8 and f(0).uuid != f(1).uuid,
         "can_device_access_peer": lambda f: f(0, 1) and not f(1, 1),
+        "get_num_locality_domains": lambda f: f(1) == 1,
+        "is_localization_supported": lambda f: f(1) is False,
         "get_arch_list": lambda f: f() == ["sm_80"],
         "get_gencode_flags": lambda f: "code=sm_80" in f(),
         "version": lambda f: f() >= ((2, 10) if f is cuda.nccl.version else 90000),
@@ -155,6 +162,7 @@ def stream_proofs():
         "set_stream": lambda f: after(lambda: f(side), cuda.current_stream) == side,
         "current_stream": lambda f: entered(cuda.stream(side), lambda: f("cuda")) == side,
         "default_stream": lambda f: entered(cuda.stream(side), f).cuda_stream == 0 != side.cuda_stream,
+        "execute_on_streams": lambda f: f([side], lambda x: (x, cuda.current_stream()), [7]) == [(7, side)],
         "synchronize": lambda f: after(lambda: f("cuda:0"), side.query),
         "is_current_stream_capturing": lambda f: f() is False,
         "set_sync_debug_mode": lambda f: after(lambda: f("warn"), cuda.get_sync_debug_mode) == 1,
@@ -232,7 +240,9 @@ def backend_proofs():
         "get_backend_config": lambda f: f() == "cuda:nccl",
         "get_default_backend_for_device": lambda f: f("cuda") == f(torch.device("cuda:1")) == "nccl",
         "is_backend_available": lambda f: f("nccl") and f("cpu:gloo,cuda:nccl") and not f("ucc"),
-        "ProcessGroupNCCL": lambda f: isinstance(dist.group.WORLD._get_backend(torch.device("cuda")), f),
+        "ProcessGroupNCCL ProcessGroupNCCL2 ProcessGroupNCCLLazy": lambda f: isinstance(
+            dist.group.WORLD._get_backend(torch.device("cuda")), f
+        ),
         "new_group": lambda f: is_nccl(f(backend="NCCL")),
         "new_subgroups": lambda f: is_nccl(f(1, backend="nccl")[0]),
         "new_subgroups_by_enumeration": lambda f: is_nccl(f([[0]], backend="nccl")[0]),

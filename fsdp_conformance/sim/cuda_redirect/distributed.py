@@ -15,6 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from fsdp_conformance.sim.cuda_redirect.translation import (
     answering,
+    do_nothing,
     is_told_the_truth,
     replace,
     translate_arguments_of,
@@ -24,6 +25,12 @@ from fsdp_conformance.spec.releases import Change
 
 _NCCL_TIMEOUT = timedelta(minutes=10)
 _IS_OLD_SPLIT = not Change.SPLIT_GROUP_KEEPS_ORDER.is_in(torch.__version__)
+#: Other builds of the NCCL backend that this release has, and the names of their classes.
+_VARIANTS = {
+    name: kind
+    for name, kind in (("nccl2", "ProcessGroupNCCL2"), ("nccl-lazy", "ProcessGroupNCCLLazy"))
+    if hasattr(dist, kind)
+}
 
 
 class _Config(SimpleNamespace):
@@ -61,10 +68,10 @@ def redirect() -> None:
     _redirect_creation()
     _redirect_queries()
     # With a bound device PyTorch makes later groups by splitting the first, which only NCCL can do.
-    replace(c10d, _get_split_source=lambda group: None)
+    replace(c10d, _get_split_source=do_nothing)
     for home in (dist, c10d, device_mesh):
         replace(home, split_group=split_group)
-    replace(dist, ProcessGroupNCCL=ProcessGroupNCCL)
+    replace(dist, ProcessGroupNCCL=ProcessGroupNCCL, **dict.fromkeys(_VARIANTS.values(), ProcessGroupNCCL))
     if not hasattr(c10d, "ProcessGroupNCCL"):
         replace(c10d, ProcessGroupNCCL=ProcessGroupNCCL, default_pg_nccl_timeout=_NCCL_TIMEOUT)
     translate_arguments_of(dist, "init_device_mesh")
@@ -76,7 +83,7 @@ def redirect() -> None:
 
 def _for_device(backend: str) -> str:
     """Takes one name, or pairs such as "cpu:gloo,cuda:nccl"."""
-    names = {"cuda": DEVICE_TYPE, "nccl": BACKEND}
+    names = {"cuda": DEVICE_TYPE, "nccl": BACKEND} | dict.fromkeys(_VARIANTS, BACKEND)
     pairs = (pair.split(":") for pair in backend.lower().split(","))
     return ",".join(":".join(names.get(word, word) for word in pair) for pair in pairs)
 
@@ -156,6 +163,8 @@ def split_group(
     parent = parent_pg or c10d._get_default_group()
     own = next((ranks for ranks in split_ranks if parent.rank() in ranks), None)
     if own is None:
+        # Where naming a group counts it, a rank that fell behind would give later groups other names.
+        c10d._process_group_name(split_ranks[0], use_hashed_name=True)
         return None if _IS_OLD_SPLIT else dist.GroupMember.NON_GROUP_MEMBER
     members = [dist.get_global_rank(parent, rank) for rank in own]
     backend = backend or dist.get_backend(parent)

@@ -26,7 +26,8 @@ _TUNABLE = (
     "set_max_tuning_duration get_max_tuning_duration set_max_tuning_iterations get_max_tuning_iterations "
     "set_filename get_filename get_results get_validators read_file set_rotating_buffer_size "
     "get_rotating_buffer_size set_numerical_check_tolerances tune_gemm_in_file mgpu_tune_gemm_in_file "
-    "get_cublaslt_requested_algo_count set_cublaslt_requested_algo_count"
+    "get_cublaslt_requested_algo_count set_cublaslt_requested_algo_count "
+    "wildcard_fallback_enable wildcard_fallback_is_enabled dynamic_dims_mask"
 )
 
 #: The module, its names, and why.
@@ -36,9 +37,10 @@ _TABLE = (
     ("cuda", "utilization memory_usage temperature power_draw clock_rate", _SENSORS),
     ("cuda", "current_blas_handle current_solver_handle get_stream_from_external CudaError", _POINTERS),
     ("cuda.streams", "ExternalStream", _POINTERS),
-    ("cuda.green_contexts", "GreenContext", _POINTERS),
+    ("cuda.green_contexts", "GreenContext SMPartition", _POINTERS),
     ("cuda.memory", "caching_allocator_alloc caching_allocator_delete", _POINTERS),
     ("cuda.memory", "CUDAPluggableAllocator change_current_allocator MemPool use_mem_pool", _ALLOCATOR),
+    ("cuda.memory", "HostMemPool LocalizedAllocator", _ALLOCATOR),
     ("cuda.memory", "host_memory_stats host_memory_stats_as_nested_dict", _PINNED),
     ("cuda.memory", "reset_accumulated_host_memory_stats reset_peak_host_memory_stats", _PINNED),
     ("cuda.nccl", "unique_id init_rank all_reduce reduce broadcast all_gather reduce_scatter", _ONE_PROCESS),

@@ -129,6 +129,12 @@ def _describe_devices() -> None:
     replace(
         torch.accelerator, get_device_capability=lambda device=None, /: {"supported_dtypes": set(_DTYPES)}
     )
+    # These would ask the driver of a real GPU, where the machine has one.
+    replace_in_cuda(
+        torch.cuda.green_contexts,
+        get_num_locality_domains=lambda device_id=None: 1,
+        is_localization_supported=lambda device_id=None: False,
+    )
 
 
 def _existing_index(device: Any) -> int:
