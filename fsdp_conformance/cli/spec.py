@@ -28,7 +28,8 @@ sum or mean, and which ranks hold a full state are left to the implementation.
 | CORRECT-OR-REFUSED | fails, unless it raises on every rank before any weight is wrongly changed. |
 | SHOULD | gets a warning. |
 
-`fsdp-conformance spec CLAUSE` lists a clause's case ids in full.
+`fsdp-conformance spec CLAUSE` lists a clause's case ids in full. The [generated programs](combinations.md)
+count as one case here, because their number depends on the release of torch.
 """
 
 
@@ -61,7 +62,10 @@ def cases_by_clause() -> dict[str, list[Case]]:
 
 
 def markdown() -> str:
-    cases = cases_by_clause()
+    cases = {
+        clause: [case for case in found if case.row in (None, 1)]
+        for clause, found in cases_by_clause().items()
+    }
     lines = [_INTRODUCTION, *_profile_table(cases)]
     for suite, clauses in groupby(CLAUSES.values(), _suite_of):
         lines += [
