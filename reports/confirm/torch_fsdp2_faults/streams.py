@@ -3,12 +3,14 @@
 import torch
 from launcher import reproduction
 from pieces import (
+    Viewing,
     data,
     evaluate_and_step,
     layers,
     races_in,
 )
 from torch import nn
+from torch.distributed._composable import checkpoint as composable_checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.utils.checkpoint import checkpoint
@@ -78,6 +80,25 @@ def hook_reads_an_offloaded_gradient_in_flight() -> str:
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
     return races_in(lambda: model(data()).sum().backward())
+
+
+@reproduction(accelerator=True)
+def recomputed_view_races_with_the_step() -> str:
+    class Changing(nn.Sequential):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            for part in self:
+                x = part(x).mul_(0.5).view(x.shape)
+            return x
+
+    model, x = Changing(*(composable_checkpoint(Viewing(each, nn.Softplus())) for each in layers())), data()
+    optimizer = sgd(shard(model))
+
+    def train() -> None:
+        for _ in range(2):
+            model(x).sum().backward()
+            optimizer.step()
+
+    return races_in(train)
 
 
 @reproduction(accelerator=True)

@@ -240,6 +240,32 @@ def part_of_a_list_runs() -> str:
 
 
 @reproduction()
+def part_of_a_list_has_two_backwards() -> str:
+    model = Routed(*layers(4))
+    loss = shard(model, units=[[model[1], model[2]], model[3]])(data(), (0, 1, 3)).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    return "trained"
+
+
+@reproduction()
+def recomputed_list_after_a_backward_that_is_not_the_last() -> str:
+    class Recomputed(nn.Sequential):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            for layer in self:
+                x = checkpoint(nn.Sequential(layer, nn.Tanh()), x, use_reentrant=False)
+            return x
+
+    model = Recomputed(*layers(2))
+    model[0].requires_grad_(False)
+    shard(model, units=[[model[0], model[1]]])
+    for is_last in (False, True):
+        model.set_is_last_backward(is_last)
+        model(data()).sum().backward()
+    return "trained"
+
+
+@reproduction()
 def part_of_a_list_stays_whole() -> str:
     model = Routed(*layers())
     shard(model, units=[[model[1], model[2]]])(data(), (0, 1))
