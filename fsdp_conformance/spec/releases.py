@@ -19,6 +19,7 @@ class Change(Enum):
     GRAD_DTYPE = "2.15", "shards that keep a parameter's `grad_dtype`"
     RESET_DROPS_GRADIENTS = "2.15", "a `reset_iter_state` that drops the sharded gradients"
     EARLY_RELEASE = "2.15", "all-gather extensions that can have their gathered inputs freed early"
+    ASSIGNMENT_DOES_NOT_WAIT = "2.15", "assignments of a number for which the host does not wait"
     HELPERS_KEEP_GRAD_DTYPE = "2.16", "state-dict helpers that take parameters with a `grad_dtype`"
     UNEVEN_ANY_DIMENSION = "2.16", "uneven shards on any dimension"
     UNPADDED_IS_VALUE_ERROR = "2.16", "ValueError for an all-gather extension that does not pad"

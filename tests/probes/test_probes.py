@@ -32,5 +32,10 @@ def test_sim_answers_as_an_h100_did():
     with Runner(Settings(device="sim")) as runner:
         modelled = survey(runner, 2)
     differing = {name for name in recorded if modelled[name] != recorded[name]}
-    fixed_since = {name for name in recorded if name.startswith("scaled sum of bfloat16")}
-    assert differing == (fixed_since if torch_has(Change.BFLOAT16_PREMUL_SUM) else set())
+    changed_since = {
+        "scaled sum of bfloat16": Change.BFLOAT16_PREMUL_SUM,
+        "assigning a number to an element": Change.ASSIGNMENT_DOES_NOT_WAIT,
+        "assigning a number at indices": Change.ASSIGNMENT_DOES_NOT_WAIT,
+    }
+    changed = [words for words, change in changed_since.items() if torch_has(change)]
+    assert differing == {name for name in recorded if any(words in name for words in changed)}

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from sim_process import on_sim
 
-from fsdp_conformance import sim
+from fsdp_conformance import Change, sim, torch_has
 from fsdp_conformance.sim import RaceKind
 from fsdp_conformance.sim.regions import overlap
 
@@ -247,3 +247,15 @@ REGIONS = st.builds(
 @hypothesis.given(REGIONS, REGIONS)
 def test_overlap_is_exact(first, second):
     assert overlap(first, second) == bool(bytes_of(first) & bytes_of(second))
+
+
+@on_sim
+def test_assigning_a_number_at_two_indices_waits_only_where_cuda_uploads_it():
+    x, table = torch.ones(4, device="sim"), torch.ones(2, 2, device="sim")
+    index, side = torch.zeros(1, dtype=torch.long, device="sim"), torch.sim.Stream()
+    with sim.record_races() as report:
+        x.add_(1)
+        table[index, index] = 2.0
+        with torch.sim.stream(side):
+            x.sum()
+    assert bool(report.races) == torch_has(Change.ASSIGNMENT_DOES_NOT_WAIT)

@@ -3,6 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
+#include <torch/headeronly/version.h>
 
 #include "memory.h"
 
@@ -34,6 +35,8 @@ inline Tensor scalar_tensor(const at::Scalar& number, std::optional<at::ScalarTy
 }
 
 inline bool is_assigned_number(const Tensor& tensor) {
+  // From torch 2.15 on, CUDA too makes the tensor on the device.
+  if (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 215) return false;
   return tensor.has_storage() && tensor.storage().unsafeGetStorageImpl() == last_number._unsafe_get_target();
 }
 
