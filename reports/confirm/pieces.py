@@ -59,6 +59,13 @@ class Viewing(nn.Sequential):
         return super().forward(x).view(-1)
 
 
+class Recomputed(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for layer in self:
+            x = checkpoint(nn.Sequential(layer, nn.Tanh()), x, use_reentrant=False)
+        return x
+
+
 class RecomputedTwice(nn.Sequential):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self[0](x)

@@ -3,6 +3,7 @@
 import torch
 from launcher import reproduction
 from pieces import (
+    Recomputed,
     Viewing,
     data,
     evaluate_and_step,
@@ -13,7 +14,6 @@ from torch import nn
 from torch.distributed._composable import checkpoint as composable_checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
-from torch.utils.checkpoint import checkpoint
 from torch_fsdp2_faults.common import sgd, shard
 
 
@@ -82,6 +82,12 @@ def hook_reads_an_offloaded_gradient_in_flight() -> str:
     return races_in(lambda: model(data()).sum().backward())
 
 
+def two_steps(model: nn.Module, optimizer: torch.optim.Optimizer, x: torch.Tensor) -> None:
+    for _ in range(2):
+        model(x).sum().backward()
+        optimizer.step()
+
+
 @reproduction(accelerator=True)
 def recomputed_view_races_with_the_step() -> str:
     class Changing(nn.Sequential):
@@ -92,29 +98,11 @@ def recomputed_view_races_with_the_step() -> str:
 
     model, x = Changing(*(composable_checkpoint(Viewing(each, nn.Softplus())) for each in layers())), data()
     optimizer = sgd(shard(model))
-
-    def train() -> None:
-        for _ in range(2):
-            model(x).sum().backward()
-            optimizer.step()
-
-    return races_in(train)
+    return races_in(lambda: two_steps(model, optimizer, x))
 
 
 @reproduction(accelerator=True)
 def recomputed_list_races_with_the_step() -> str:
-    class Recomputed(nn.Sequential):
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            for layer in self:
-                x = checkpoint(nn.Sequential(layer, nn.Tanh()), x, use_reentrant=False)
-            return x
-
     model, x = Recomputed(*layers(4)), data()
     optimizer = sgd(shard(model, units=[[model[1], model[2]], model[3]]))
-
-    def train() -> None:
-        for _ in range(2):
-            model(x).sum().backward()
-            optimizer.step()
-
-    return races_in(train)
+    return races_in(lambda: two_steps(model, optimizer, x))

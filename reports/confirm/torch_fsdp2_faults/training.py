@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from launcher import reproduction
 from pieces import (
+    Recomputed,
     RecomputedTwice,
     Routed,
     Viewing,
@@ -250,12 +251,6 @@ def part_of_a_list_has_two_backwards() -> str:
 
 @reproduction()
 def recomputed_list_after_a_backward_that_is_not_the_last() -> str:
-    class Recomputed(nn.Sequential):
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            for layer in self:
-                x = checkpoint(nn.Sequential(layer, nn.Tanh()), x, use_reentrant=False)
-            return x
-
     model = Recomputed(*layers(2))
     model[0].requires_grad_(False)
     shard(model, units=[[model[0], model[1]]])
